@@ -1,0 +1,1 @@
+"""Dtypes, devices, array backends, matrix products, random state and threads. Private to minigrad."""

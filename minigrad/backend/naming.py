@@ -1,0 +1,29 @@
+"""The names of devices."""
+
+from __future__ import annotations
+
+import re
+
+
+class device:
+    """Where a tensor lives: `device("cpu")`, `device("cuda")` or `device("cuda:1")`."""
+
+    def __init__(self, type: str | device, index: int | None = None) -> None:
+        name = str(type) if index is None else f"{type}:{index}"
+        match = re.fullmatch(r"cpu|cuda(?::(\d+))?", name)
+        if match is None:
+            raise ValueError(f"unknown device {name!r}; use 'cpu', 'cuda' or 'cuda:N'")
+        self.type: str = name.partition(":")[0]
+        self.index: int | None = None if match[1] is None else int(match[1])
+
+    def __str__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"device('{self}')"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str | device) and str(other) == str(self)
+
+    def __hash__(self) -> int:
+        return hash(str(self))

@@ -1,0 +1,1 @@
+"""The kernel language and its targets. Private to minigrad; formulas reach it through `minigrad.ops`."""

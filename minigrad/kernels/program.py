@@ -1,0 +1,176 @@
+"""The kernel language: expressions, and the straight-line programs that targets compile.
+
+A program describes one element of a domain that all operands are broadcast to. Its primitives are
+
+    load, number     the argument at position `value`: an array, or a Python number
+    word             a number argument read as 32 bits
+    const            the literal `value`
+    column, columns  the index along the last axis, and that axis's length
+    position         the low 32 bits of the index in the flattened domain
+    add sub mul div neg abs sqrt floor rint fmod copysign pow sin cos
+    muladd           a * b + c, in one rounding where the processor can
+    pow2             2 ** n for a whole n in the exponent range; 0 just below it
+    exponent, mantissa   e and m in [1, 2) of a positive normal m * 2 ** e
+    lt le eq ne, and or xor not, where
+    shr, real        a right shift of bits, and bits below 2 ** 31 as a number
+    costly           its argument, marked as better stored than computed twice
+    sum, max         along the last axis; the result is the same for the whole row
+
+and `composites.py` writes everything else in terms of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+NUMBER, BOOL, BITS = "number", "bool", "bits"
+REDUCTIONS = frozenset({"sum", "max"})
+ARGUMENTS = frozenset({"load", "number", "word"})
+_COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+_LOGIC = frozenset({"and", "or", "xor", "not"})
+
+_Node = TypeVar("_Node")
+
+
+def in_order(roots: Iterable[_Node], parents: Callable[[_Node], Sequence[_Node]]) -> list[_Node]:
+    """Every node that `roots` depend on, each after its parents. Nodes are told apart by identity."""
+    order, seen = [], set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif id(node) not in seen:
+            seen.add(id(node))
+            stack.append((node, True))
+            stack += [(parent, False) for parent in reversed(parents(node))]
+    return order
+
+
+@dataclass(eq=False, slots=True)
+class Expr:
+    """One value of a kernel: a number in the kernel's precision, a truth value, or 32 bits."""
+
+    op: str
+    args: tuple[Expr, ...] = ()
+    value: Any = None
+    kind: str = NUMBER
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return call("add", self, other)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return call("sub", self, other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return call("sub", other, self)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return call("mul", self, other)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return call("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return call("div", other, self)
+
+    def __xor__(self, other: Expr) -> Expr:
+        return call("xor", self, other)
+
+    def __rshift__(self, count: int) -> Expr:
+        return call("shr", self, count)
+
+    def __lt__(self, other: Expr | float) -> Expr:
+        return call("lt", self, other)
+
+    def __gt__(self, other: Expr | float) -> Expr:
+        return call("lt", other, self)
+
+
+def as_number(x: Expr) -> Expr:
+    """`x`, with truth values turned into 0 and 1."""
+    return where(x, 1, 0) if x.kind == BOOL else x
+
+
+def as_bool(x: Expr) -> Expr:
+    """Whether `x` is non-zero."""
+    return x if x.kind == BOOL else call("ne", x, 0)
+
+
+def where(condition: Expr, yes: Expr | float, no: Expr | float) -> Expr:
+    """`yes` where the condition holds, else `no`."""
+    return call("where", condition, yes, no)
+
+
+def call(op: str, *operands: Expr | float) -> Expr:
+    """Apply a primitive or a composite, converting the operands to the kinds it takes."""
+    kind = BITS if any(isinstance(x, Expr) and x.kind == BITS for x in operands) else NUMBER
+    args = [x if isinstance(x, Expr) else Expr("const", value=x, kind=kind) for x in operands]
+    if op in _LOGIC and all(x.kind == BOOL for x in args):
+        return Expr(op, tuple(args), kind=BOOL)
+    if op == "where":
+        return Expr(op, (as_bool(args[0]), as_number(args[1]), as_number(args[2])))
+    kind = BOOL if op in _COMPARISONS else NUMBER if op in ("real", "uniform") else kind
+    return Expr(op, tuple(map(as_number, args)), kind=kind)
+
+
+class Step(NamedTuple):
+    """One line of a program. `args` are the numbers of earlier lines."""
+
+    op: str
+    args: tuple[int, ...]
+    value: Any
+    kind: str
+
+
+class Program:
+    """Expressions in order of evaluation, with equal ones computed once."""
+
+    def __init__(self, outputs: Sequence[Expr]) -> None:
+        steps: dict[Step, int] = {}
+        line: dict[int, int] = {}
+        for x in in_order(outputs, lambda x: x.args):
+            step = Step(x.op, tuple(line[id(arg)] for arg in x.args), x.value, x.kind)
+            line[id(x)] = steps.setdefault(step, len(steps))
+        self.steps = tuple(steps)
+        self.outputs = tuple(line[id(x)] for x in outputs)
+        self.ops = frozenset(step.op for step in steps)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and (self.steps, self.outputs) == (other.steps, other.outputs)
+
+    def __hash__(self) -> int:
+        return hash((self.steps, self.outputs))
+
+    @cached_property
+    def arrays(self) -> tuple[int, ...]:
+        """The positions of the arguments that are read as arrays."""
+        return tuple(sorted(step.value for step in self.steps if step.op == "load"))
+
+    def needed_for(self, lines: Iterable[int], known: Iterable[int] = ()) -> list[int]:
+        """The lines to evaluate, in order, to get `lines` when the lines `known` are at hand."""
+        wanted, have = set(lines), set(known)
+        for line in reversed(range(len(self.steps))):
+            if line in wanted and line not in have:
+                wanted.update(self.steps[line].args)
+        return sorted(wanted - have)
+
+    def passes(self) -> list[list[int]]:
+        """The reductions, grouped so that those of one group can share a sweep along the row."""
+        depth: list[int] = []
+        groups: dict[int, list[int]] = {}
+        for line, step in enumerate(self.steps):
+            depth.append(max((depth[arg] for arg in step.args), default=0) + (step.op in REDUCTIONS))
+            if step.op in REDUCTIONS:
+                groups.setdefault(depth[line], []).append(line)
+        return [groups[level] for level in sorted(groups)]
+
+    def __str__(self) -> str:
+        lines = [
+            f"v{line} = {op}({', '.join(f'v{arg}' for arg in args) if value is None else value})"
+            for line, (op, args, value, _) in enumerate(self.steps)
+        ]
+        return "\n".join([*lines, "return " + ", ".join(f"v{line}" for line in self.outputs)])

@@ -1,0 +1,44 @@
+"""What a target is asked to run."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from ..backend.arrays import Array, Shape
+from ..backend.dtypes import DType
+from .program import Program
+
+#: Takes the arguments, and arrays to write the results into or None; returns the results.
+Launch: TypeAlias = Callable[[Sequence[Any], Sequence[Array] | None], Sequence[Array]]
+
+
+class Output(NamedTuple):
+    """A result. It has a value for each element (`wide`) or each row, and is summed down to `shape`."""
+
+    shape: Shape
+    dtype: DType
+    wide: bool
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A program, the `shape` of its domain, the `dtype` that it computes in, and its outputs."""
+
+    name: str
+    program: Program
+    shape: Shape
+    dtype: DType
+    outputs: tuple[Output, ...]
+
+    def natural_shape(self, output: Output) -> Shape:
+        """The shape of an output before any summing."""
+        return self.shape if output.wide or not self.shape else (*self.shape[:-1], 1)
+
+    def is_summed(self, output: Output) -> bool:
+        """Whether several computed values go into each element of an output."""
+        return math.prod(output.shape) != math.prod(self.natural_shape(output))
+
+    def is_column_sum(self, output: Output) -> bool:
+        """Whether an output is summed over all rows, as the gradient of a bias is."""
+        return output.wide and self.is_summed(output) and math.prod(output.shape[:-1]) == 1
