@@ -1,0 +1,184 @@
+"""Functions that make tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+
+from ..backend import naming
+from ..backend.devices import backend_for
+from ..backend.dtypes import OF_NUMBER, DType, as_dtype, float32, int64
+from ..backend.random import Generator, default_generator
+from ..ops.op import ShapeError
+from ..ops.symbol import Symbol
+from .grad_mode import no_grad
+from .tensor import Tensor, sizes
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every function here takes."""
+
+    dtype: DType | None
+    device: str | naming.device | None
+    requires_grad: bool
+
+
+def tensor(data: Any, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
+    return Tensor(data, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """A tensor that shares the memory of a NumPy array. The tape cannot see edits made through NumPy."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}")
+    as_dtype(array.dtype)
+    return Tensor._wrap(array.view(np.ndarray))
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A tensor that shares the memory of another library's array, on the CPU or a GPU."""
+    kind, index = source.__dlpack_device__()
+    array = backend_for(f"cuda:{index}" if kind == 2 else None).xp.from_dlpack(source)  # 2 is kDLCUDA
+    as_dtype(array.dtype)
+    return Tensor._wrap(array)
+
+
+def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
+    """`data` as a tensor, copied only if it must be."""
+    if isinstance(data, np.ndarray):
+        data = from_numpy(data)
+    return data.to(dtype=dtype, device=device) if isinstance(data, Tensor) else tensor(data, dtype, device)
+
+
+def empty(*size: Any, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """A tensor whose elements are not set."""
+    shape = sizes(size)
+    if any(length < 0 for length in shape):
+        raise ShapeError(f"cannot make a tensor of shape {shape}: sizes must not be negative")
+    array = backend_for(device).xp.empty(shape, float32 if dtype is None else as_dtype(dtype))
+    return Tensor._wrap(array).requires_grad_(requires_grad)
+
+
+def _with_dtype(options: Options, default: DType) -> Options:
+    return options if options.get("dtype") is not None else {**options, "dtype": default}
+
+
+@no_grad()
+def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
+    """A tensor filled with one value, whose type is the default dtype."""
+    return empty(size, **_with_dtype(options, OF_NUMBER.get(type(fill_value), float32))).fill_(fill_value)
+
+
+def zeros(*size: Any, **options: Unpack[Options]) -> Tensor:
+    """A tensor of zeros."""
+    return full(sizes(size), 0.0, **options)
+
+
+def ones(*size: Any, **options: Unpack[Options]) -> Tensor:
+    """A tensor of ones."""
+    return full(sizes(size), 1.0, **options)
+
+
+def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    """An identity matrix of `n` rows and `m` columns."""
+    return Tensor(np.eye(n, m), **_with_dtype(options, float32))
+
+
+def arange(start: float, end: float | None = None, step: float = 1, **options: Unpack[Options]) -> Tensor:
+    """The numbers from `start` (or 0) up to but without `end`."""
+    if step == 0:
+        raise ValueError("arange: step must not be 0")
+    start, end = (0, start) if end is None else (start, end)
+    bounds = [bound.item() if isinstance(bound, Tensor) else bound for bound in (start, end, step)]
+    numbers = bounds[0] + bounds[2] * np.arange(max(0, math.ceil((bounds[1] - bounds[0]) / bounds[2])))
+    whole = all(isinstance(bound, int | np.integer) for bound in bounds)
+    return Tensor(numbers, **_with_dtype(options, int64 if whole else float32))
+
+
+def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`."""
+    return Tensor(np.linspace(start, end, steps), **_with_dtype(options, float32))
+
+
+@no_grad()
+def randn(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """Numbers from the standard normal distribution."""
+    return empty(*size, **options).normal_(generator=generator)
+
+
+@no_grad()
+def rand(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """Numbers from the uniform distribution on [0, 1)."""
+    return empty(*size, **options).uniform_(generator=generator)
+
+
+def randint(
+    low: int = 0, high: Any = None, size: Any = None, *, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """Integers from `low` up to but without `high`. `randint(high, size)` starts at 0."""
+    if size is None:
+        high, size = None, high
+    if high is None:
+        low, high = 0, low
+    if not isinstance(size, Sequence) or low >= high:
+        raise ValueError(f"randint: expected low < high and a tuple as size, got {low}, {high} and {size!r}")
+    numbers = (generator or default_generator)._next_sampler().integers(low, high, tuple(size))
+    return Tensor(numbers, **_with_dtype(options, int64))
+
+
+def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+    """The integers below `n` in a random order."""
+    return Tensor((generator or default_generator)._next_sampler().permutation(n), **_with_dtype(options, int64))
+
+
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """Indices drawn from each row of `input`, in proportion to its weights."""
+    weights = input.detach().double().numpy(force=True)
+    if weights.ndim not in (1, 2) or not np.isfinite(weights).all() or (weights < 0).any():
+        raise ValueError(f"multinomial: expected a vector or matrix of finite weights >= 0, got {input}")
+    rows = weights.reshape(-1, weights.shape[-1])
+    if ((rows > 0).sum(-1) < (1 if replacement else num_samples)).any():
+        raise ValueError(f"multinomial: a row has too few positive weights to draw {num_samples} from")
+    sampler = (generator or default_generator)._next_sampler()
+    drawn = [sampler.choice(len(row), num_samples, replacement, row / row.sum()) for row in rows]
+    return Tensor(np.reshape(drawn, (*weights.shape[:-1], num_samples)), dtype=int64, device=input.device)
+
+
+def _like(input: Tensor, options: Options) -> Options:
+    return {**_with_dtype(options, input.dtype), "device": options.get("device") or input.device}
+
+
+def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`empty` with the shape, dtype and device of `input`."""
+    return empty(input.shape, **_like(input, options))
+
+
+def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
+    """`full` with the shape, dtype and device of `input`."""
+    if isinstance(input, Symbol) and not options:  # so that formulas can say `ones_like(x)`
+        return input._constant(fill_value).recast(input.extent, input.dtype)
+    return full(input.shape, fill_value, **_like(input, options))
+
+
+def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`zeros` with the shape, dtype and device of `input`."""
+    return full_like(input, 0, **options)
+
+
+def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`ones` with the shape, dtype and device of `input`."""
+    return full_like(input, 1, **options)
+
+
+def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`randn` with the shape, dtype and device of `input`."""
+    return randn(input.shape, **_like(input, options))
+
+
+def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`rand` with the shape, dtype and device of `input`."""
+    return rand(input.shape, **_like(input, options))

@@ -1,0 +1,184 @@
+"""The activations as modules."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ..core.creation import full
+from ..core.tensor import Tensor
+from . import functional as F
+from .module import Module, Parameter
+from .stateless import Stateless
+
+
+class _Activation(Stateless):
+    def __init__(self, inplace: bool = False, **settings: Any) -> None:
+        super().__init__(**settings, inplace=inplace)
+
+
+class ReLU(_Activation):
+    """max(x, 0)."""
+
+    _function = staticmethod(F.relu)
+
+
+class ReLU6(_Activation):
+    """x clamped to [0, 6]."""
+
+    _function = staticmethod(F.relu6)
+
+
+class Sigmoid(_Activation):
+    """1 / (1 + exp(-x))."""
+
+    _function = staticmethod(F.sigmoid)
+
+
+class Tanh(_Activation):
+    """The hyperbolic tangent."""
+
+    _function = staticmethod(F.tanh)
+
+
+class GELU(_Activation):
+    """x · Φ(x), exactly or with `approximate="tanh"`."""
+
+    _function = staticmethod(F.gelu)
+
+    def __init__(self, approximate: str = "none", inplace: bool = False) -> None:
+        super().__init__(inplace, approximate=approximate)
+
+
+class SiLU(_Activation):
+    """x · sigmoid(x), also called swish."""
+
+    _function = staticmethod(F.silu)
+
+
+class Mish(_Activation):
+    """x · tanh(softplus(x))."""
+
+    _function = staticmethod(F.mish)
+
+
+class ELU(_Activation):
+    """x above zero, else alpha · (exp x - 1)."""
+
+    _function = staticmethod(F.elu)
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace, alpha=alpha)
+
+
+class LeakyReLU(_Activation):
+    """x above zero, else negative_slope · x."""
+
+    _function = staticmethod(F.leaky_relu)
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        super().__init__(inplace, negative_slope=negative_slope)
+
+
+class Hardswish(_Activation):
+    """x · relu6(x + 3) / 6."""
+
+    _function = staticmethod(F.hardswish)
+
+
+class Softplus(_Activation):
+    """ln(1 + exp(beta · x)) / beta. It cannot overflow, so it needs no `threshold`, but honours one."""
+
+    _function = staticmethod(F.softplus)
+
+    def __init__(self, beta: float = 1.0, threshold: float = math.inf, inplace: bool = False) -> None:
+        super().__init__(inplace, beta=beta, threshold=threshold)
+
+
+class LogSigmoid(_Activation):
+    """ln sigmoid(x)."""
+
+    _function = staticmethod(F.logsigmoid)
+
+
+class Threshold(_Activation):
+    """x above `threshold`, else `value`."""
+
+    _function = staticmethod(F.threshold)
+
+    def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
+        super().__init__(inplace, threshold=threshold, value=value)
+
+
+class Hardshrink(_Activation):
+    """x where |x| is above `lambd`, else 0."""
+
+    _function = staticmethod(F.hardshrink)
+
+    def __init__(self, lambd: float = 0.5, inplace: bool = False) -> None:
+        super().__init__(inplace, lambd=lambd)
+
+
+class GLU(Stateless):
+    """The first half along `dim` times the sigmoid of the second."""
+
+    _function = staticmethod(F.glu)
+
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(dim=dim)
+
+
+class Softmax(Stateless):
+    """exp x over its sum along `dim`."""
+
+    _function = staticmethod(F.softmax)
+
+    def __init__(self, dim: int) -> None:
+        super().__init__(dim=dim)
+
+
+class LogSoftmax(Softmax):
+    """The logarithm of `Softmax`."""
+
+    _function = staticmethod(F.log_softmax)
+
+
+class PReLU(Module):
+    """x above zero, else a learned slope times x: one slope, or one for each channel along dim 1."""
+
+    def __init__(self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
+        self.num_parameters = num_parameters
+        self.weight = Parameter(full((num_parameters,), float(init), device=device, dtype=dtype))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.prelu(input, self.weight)
+
+    def extra_repr(self) -> str:
+        return f"num_parameters={self.num_parameters}"
+
+
+#: The activations that a name selects, as in a model's configuration.
+ACTIVATIONS: dict[str, Callable[[], Module]] = {
+    "elu": ELU,
+    "gelu": GELU,
+    "gelu_tanh": lambda: GELU("tanh"),
+    "hardswish": Hardswish,
+    "leaky_relu": LeakyReLU,
+    "mish": Mish,
+    "relu": ReLU,
+    "relu6": ReLU6,
+    "sigmoid": Sigmoid,
+    "silu": SiLU,
+    "softplus": Softplus,
+    "swish": SiLU,
+    "tanh": Tanh,
+}
+
+
+def resolve_activation(activation: str | Callable[..., Any]) -> Callable[..., Any]:
+    """The module that a name selects; a function, functor or module is returned as it is."""
+    if callable(activation):
+        return activation
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[activation]()

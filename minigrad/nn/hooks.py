@@ -1,0 +1,78 @@
+"""Calling a module that has hooks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..core.differentiable import borrowed, check_gradient
+from ..core.tensor import Tensor
+from ..ops.op import Op
+from ..ops.shape import Clone
+from ..tape import mode
+
+
+class _Tap(Op):
+    """Passes copies of tensors on, and shows all their gradients to `watch` at once."""
+
+    def __init__(self, watch: Callable[[list[Any]], Sequence[Any] | None]) -> None:
+        self.watch = watch
+
+    def forward(self, *arrays: Any) -> tuple[Any, ...]:
+        return tuple(map(Clone(), arrays))
+
+    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
+        grads = [g if g is None or isinstance(g, Tensor) else Tensor._wrap(Clone()(g)) for g in grad]
+        replaced = self.watch(grads)
+        if replaced is None:
+            return grad
+        for old, new in zip(grads, replaced):
+            if old is not None and new is not None:
+                check_gradient("a backward hook's result", new, old._array)
+        return [g if g is None or mode.recording else borrowed(g) for g in replaced]
+
+
+def _tapped(values: tuple[Any, ...], watch: Callable[[tuple[Any, ...]], Any]) -> tuple[Any, ...]:
+    """`values`, with `watch` to be called on their gradients: None for those that have none."""
+    tracked = [index for index, x in enumerate(values) if isinstance(x, Tensor) and x.requires_grad]
+    count = len(values)
+
+    def spread(grads: list[Any]) -> list[Any] | None:
+        replaced = watch(tuple(map(dict(zip(tracked, grads)).get, range(count))))
+        if replaced is not None and len(replaced) != count:
+            raise ValueError(f"a backward hook returned {len(replaced)} gradients for {count} inputs")
+        return replaced and [replaced[index] for index in tracked]
+
+    tapped = dict(zip(tracked, _Tap(spread)(*(values[index] for index in tracked))))
+    return tuple(tapped.get(index, x) for index, x in enumerate(values))
+
+
+def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`module.forward` between its hooks."""
+    pre, post, backward = (
+        [hook for kind, hook in module._hooks.values() if kind == wanted] for wanted in ("pre", "forward", "backward")
+    )
+    for hook in pre:
+        if (replaced := hook(module, args)) is not None:
+            args = replaced if isinstance(replaced, tuple) else (replaced,)
+    tapping, count = bool(backward) and mode.recording, len(args)
+    inputs_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
+    seen: list[tuple[Any, ...]] = []
+
+    def at_inputs(grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        grad_output = seen.pop() if seen else ()
+        for hook in backward:
+            grads = hook(module, grads, grad_output) or grads
+        return grads
+
+    def at_outputs(grads: tuple[Any, ...]) -> None:
+        seen[:] = [grads]
+        if not inputs_tracked:
+            at_inputs((None,) * count)
+
+    args = _tapped(args, at_inputs) if tapping else args
+    output = module.forward(*args, **kwargs)
+    for hook in post:
+        if (replaced := hook(module, args, output)) is not None:
+            output = replaced
+    if tapping:
+        output = _tapped(output, at_outputs) if isinstance(output, tuple) else _tapped((output,), at_outputs)[0]
+    return output

@@ -1,0 +1,31 @@
+"""The base of modules that are a function with fixed settings."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from ..core.tensor import Tensor
+from .module import Module
+
+
+class Stateless(Module):
+    """Calls `_function` with the settings as keywords. Each is an attribute, and may be changed."""
+
+    _function: ClassVar[Callable[..., Any]]
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self._settings = tuple(settings)
+        for name, value in settings.items():
+            if isinstance(value, Tensor):
+                self.register_buffer(name, value)
+            else:
+                setattr(self, name, value)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return type(self)._function(*inputs, **named, **{name: getattr(self, name) for name in self._settings})
+
+    def extra_repr(self) -> str:
+        shown = {name: getattr(self, name) for name in self._settings}
+        return ", ".join(
+            f"{name}={x!r}" for name, x in shown.items() if isinstance(x, str | int | float) and x is not False
+        )

@@ -1,0 +1,61 @@
+"""Functors: formulas that compile to one kernel forward and one backward."""
+
+from .activations import (
+    EluFunctor,
+    ExpFunctor,
+    GeluFunctor,
+    GluFunctor,
+    LogSigmoidFunctor,
+    MishFunctor,
+    SigmoidFunctor,
+    SiluFunctor,
+    SoftplusFunctor,
+    SqrtFunctor,
+    SwishFunctor,
+    TanhFunctor,
+)
+from .arithmetic import AddFunctor, DivFunctor, MulFunctor, PowFunctor, SubFunctor
+from .functor import Functor
+from .piecewise import (
+    AbsFunctor,
+    HardshrinkFunctor,
+    HardswishFunctor,
+    LeakyReluFunctor,
+    PreluFunctor,
+    Relu6Functor,
+    ReluFunctor,
+    RoundFunctor,
+    ScaleFunctor,
+    ThresholdFunctor,
+)
+
+__all__ = [
+    "AbsFunctor",
+    "AddFunctor",
+    "DivFunctor",
+    "EluFunctor",
+    "ExpFunctor",
+    "Functor",
+    "GeluFunctor",
+    "GluFunctor",
+    "HardshrinkFunctor",
+    "HardswishFunctor",
+    "LeakyReluFunctor",
+    "LogSigmoidFunctor",
+    "MishFunctor",
+    "MulFunctor",
+    "PowFunctor",
+    "PreluFunctor",
+    "Relu6Functor",
+    "ReluFunctor",
+    "RoundFunctor",
+    "ScaleFunctor",
+    "SigmoidFunctor",
+    "SiluFunctor",
+    "SoftplusFunctor",
+    "SqrtFunctor",
+    "SubFunctor",
+    "SwishFunctor",
+    "TanhFunctor",
+    "ThresholdFunctor",
+]

@@ -1,0 +1,232 @@
+"""The smooth activations. Each gives its true limit at ±inf, and keeps its small tail."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from .arithmetic import where
+from .elementary import Ndtr
+from .functor import Functor
+
+if TYPE_CHECKING:
+    from .value import Value
+
+# Beyond this every gate below is exactly 0 or 1, even in float64. Clamping there avoids inf * 0.
+_FAR = 1e4
+
+
+class ExpFunctor(Functor):
+    """exp x."""
+
+    _primitive = "exp"
+
+    def forward(self, x: Value) -> Value:
+        return x.exp()
+
+    def use_x(self, x: Value) -> Value:
+        return x.exp()
+
+    def use_out(self, out: Value) -> Value:
+        return out
+
+
+class SqrtFunctor(Functor):
+    """√x."""
+
+    _primitive = "sqrt"
+
+    def forward(self, x: Value) -> Value:
+        return x.sqrt()
+
+    def use_x(self, x: Value) -> Value:
+        return self.use_out(x.sqrt())
+
+    def use_out(self, out: Value) -> Value:
+        return 0.5 / out
+
+
+class SigmoidFunctor(Functor):
+    """1 / (1 + exp(-x))."""
+
+    def forward(self, x: Value) -> Value:
+        return 1 / (1 + (-x).exp())
+
+    def use_x(self, x: Value) -> Value:
+        return x.sigmoid() * (-x).sigmoid()
+
+    def use_out(self, out: Value) -> Value:
+        return out * (1 - out)
+
+
+class TanhFunctor(Functor):
+    """tanh x."""
+
+    _primitive = "tanh"
+
+    def forward(self, x: Value) -> Value:
+        return x.tanh()
+
+    def use_x(self, x: Value) -> Value:
+        return 4 * SigmoidFunctor().use_x(2 * x)
+
+    def use_out(self, out: Value) -> Value:
+        return (1 - out) * (1 + out)
+
+
+class _Gated(Functor):
+    """x · gate(x), for a gate that rises from 0 to 1."""
+
+    def _gate(self, x: Value) -> Value:
+        raise NotImplementedError
+
+    def _gate_slope(self, x: Value, gate: Value) -> Value:
+        raise NotImplementedError
+
+    def forward(self, x: Value) -> Value:
+        return x.clamp(min=-_FAR) * self._gate(x)
+
+    def use_x(self, x: Value) -> Value:
+        x = x.clamp(-_FAR, _FAR)
+        gate = self._gate(x)
+        return gate + x * self._gate_slope(x, gate)
+
+    def _why_no_use_out(self) -> str | None:
+        if self._defines("use_out"):
+            return None
+        return (
+            "it is not monotonic, so the output does not determine the gradient: "
+            "two inputs on either side of its minimum have the same output and opposite slopes"
+        )
+
+
+class GeluFunctor(_Gated):
+    """x · Φ(x). With `approximate="tanh"`, Φ is (1 + tanh y) / 2 for y = √(2/π)(x + 0.044715x³)."""
+
+    # (1 + tanh y) / 2 is sigmoid(2y), which is quicker and does not cancel in the negative tail.
+    _LINEAR = 2 * math.sqrt(2 / math.pi)
+    _CUBIC = 0.044715 * _LINEAR
+
+    def __init__(self, approximate: str = "none") -> None:
+        if approximate not in ("none", "tanh"):
+            raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+        self.approximate = approximate
+
+    def _gate(self, x: Value) -> Value:
+        if self.approximate == "none":
+            return Ndtr()(x)
+        return (x * (self._LINEAR + self._CUBIC * (x * x))).sigmoid()
+
+    def _gate_slope(self, x: Value, gate: Value) -> Value:
+        if self.approximate == "none":
+            return Ndtr().use_x(x)
+        return SigmoidFunctor().use_out(gate) * (self._LINEAR + 3 * self._CUBIC * (x * x))
+
+
+class SiluFunctor(_Gated):
+    """x · sigmoid(x), also called swish."""
+
+    def _gate(self, x: Value) -> Value:
+        return x.sigmoid()
+
+    def _gate_slope(self, x: Value, gate: Value) -> Value:
+        return SigmoidFunctor().use_out(gate)
+
+    def use_x_and_out(self, x: Value, out: Value) -> Value:
+        return x.sigmoid() + out.clamp(max=_FAR) * (-x).sigmoid()
+
+
+SwishFunctor = SiluFunctor
+
+
+class MishFunctor(_Gated):
+    """x · tanh(softplus(x))."""
+
+    # With e = exp x the gate is n / (n + 2) for n = e(e + 2). From x = 25 on it rounds to 1.
+    def _gate(self, x: Value) -> Value:
+        e = x.clamp(max=25).exp()
+        return e * (e + 2) / (e * (e + 2) + 2)
+
+    def _gate_slope(self, x: Value, gate: Value) -> Value:
+        e = x.clamp(max=25).exp()
+        r = 2 / (e * (e + 2) + 2)
+        return (e * r) * ((e + 1) * r)
+
+
+class EluFunctor(Functor):
+    """x above zero, else alpha · (exp x - 1)."""
+
+    saves = "x"  # out + alpha cancels in the tail
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        self.alpha = float(alpha)
+
+    def forward(self, x: Value) -> Value:
+        return where(x > 0, x, self.alpha * x.expm1())
+
+    def use_x(self, x: Value) -> Value:
+        return where(x > 0, 1, self.alpha * x.clamp(max=0).exp())
+
+    def use_out(self, out: Value) -> Value:
+        if self._why_no_use_out():
+            return super().use_out(out)
+        return where(out > 0, 1, out + self.alpha)
+
+    def _why_no_use_out(self) -> str | None:
+        if self.alpha < 0:
+            return f"with alpha={self.alpha} a positive output may come from either side of zero"
+        return super()._why_no_use_out()
+
+
+class SoftplusFunctor(Functor):
+    """ln(1 + exp(beta · x)) / beta, and simply x where beta · x is above `threshold`."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = math.inf) -> None:
+        if beta == 0:
+            raise ValueError("softplus: beta must not be 0")
+        self.beta, self.threshold = float(beta), float(threshold)
+
+    def forward(self, x: Value) -> Value:
+        z = self.beta * x
+        smooth = where(z > 0, x, 0) + (-z.abs()).exp().log1p() / self.beta
+        return where(z > self.threshold, x, smooth)
+
+    def use_x(self, x: Value) -> Value:
+        return where(self.beta * x > self.threshold, 1, (self.beta * x).sigmoid())
+
+    def use_out(self, out: Value) -> Value:
+        if self._why_no_use_out():
+            return super().use_out(out)
+        return where(self.beta * out > self.threshold, 1, -(-self.beta * out).expm1())
+
+    def _why_no_use_out(self) -> str | None:
+        # From 17 on, the two branches agree to float32's precision, slopes included.
+        if self.threshold < 17:
+            return f"with threshold={self.threshold} the outputs of its two branches overlap"
+        return super()._why_no_use_out()
+
+
+class LogSigmoidFunctor(Functor):
+    """ln sigmoid(x)."""
+
+    def forward(self, x: Value) -> Value:
+        return -SoftplusFunctor()(-x)
+
+    def use_x(self, x: Value) -> Value:
+        return (-x).sigmoid()
+
+    def use_out(self, out: Value) -> Value:
+        return -out.expm1()
+
+
+class GluFunctor(Functor):
+    """x · sigmoid(y): the gated linear unit, on the two halves of its input."""
+
+    def forward(self, x: Value, y: Value) -> Value:
+        return x * y.sigmoid()
+
+    def dx(self, x: Value, y: Value) -> Value:
+        return y.sigmoid()
+
+    def dy(self, x: Value, y: Value) -> Value:
+        return x * SigmoidFunctor().use_x(y)

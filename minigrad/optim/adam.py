@@ -1,0 +1,71 @@
+"""Adam and AdamW."""
+
+from typing import Any
+
+from ..core.tensor import Tensor
+from ..ops.functor import Functor
+from ..ops.value import Value
+from .optimizer import Optimizer, Params
+
+
+class _AdamRule(Functor):
+    _several = True
+
+    def __init__(self, penalises: bool) -> None:
+        self.penalises = penalises
+
+    def forward(self, p: Value, mean: Value, square: Value, grad: Value, *numbers: Value) -> tuple[Value, ...]:
+        # The numbers come ready from Python: 1 - beta in float32 would lose most of its digits.
+        step_size, correction, fresh1, fresh2, eps, penalty, shrink = numbers
+        grad = grad + penalty * p if self.penalises else grad
+        mean = mean + fresh1 * (grad - mean)
+        square = square * (1 - fresh2) + fresh2 * grad * grad
+        return p * shrink - step_size * mean / (square.sqrt() * correction + eps), mean, square
+
+
+class Adam(Optimizer):
+    """Adam, with weight decay added to the gradient. Half parameters get float32 moments."""
+
+    _decoupled = False
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float | None = None,
+        *,
+        fused: bool | None = None,
+    ) -> None:
+        """The update is always one kernel, whatever `fused` says."""
+        if weight_decay is None:
+            weight_decay = 0.01 if self._decoupled else 0.0
+        super().__init__(params, {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay})
+
+    def _check(self, group: dict[str, Any]) -> None:
+        super()._check(group)
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"{type(self).__name__}: betas must be two numbers in [0, 1), got {group['betas']}")
+
+    def _update(self, p: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+        lr, (beta1, beta2), decay = group["lr"], group["betas"], group["weight_decay"]
+        step = int(state.get("step", 0)) + 1
+        penalty, shrink = (0, 1 - lr * decay) if self._decoupled else (decay, 1)
+        numbers = (
+            lr / (1 - beta1**step),
+            (1 - beta2**step) ** -0.5,
+            1 - beta1,
+            1 - beta2,
+            group["eps"],
+            penalty,
+            shrink,
+        )
+        self._run(_AdamRule(bool(penalty)), p, state, ["exp_avg", "exp_avg_sq"], *numbers)
+        state["step"] = step
+
+
+class AdamW(Adam):
+    """Adam with weight decay applied to the weights themselves, by default 0.01."""
+
+    _decoupled = True

@@ -1,0 +1,50 @@
+"""Stochastic gradient descent."""
+
+from typing import Any
+
+from ..core.tensor import Tensor
+from ..ops.functor import Functor
+from ..ops.value import Value
+from .optimizer import Optimizer, Params
+
+
+class _SgdRule(Functor):
+    _several = True
+
+    def __init__(self, decays: bool, nesterov: bool) -> None:
+        self.decays, self.nesterov = decays, nesterov
+
+    def forward(self, p: Value, *rest: Value) -> tuple[Value, ...]:
+        *buffer, grad, lr, decay, momentum, fresh = rest
+        grad = grad + decay * p if self.decays else grad
+        if not buffer:
+            return (p - lr * grad,)
+        velocity = momentum * buffer[0] + fresh * grad
+        return p - lr * (grad + momentum * velocity if self.nesterov else velocity), velocity
+
+
+class SGD(Optimizer):
+    """Gradient descent with momentum, as in PyTorch."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+    ) -> None:
+        settings = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
+        super().__init__(params, {"lr": lr, **settings})
+
+    def _check(self, group: dict[str, Any]) -> None:
+        super()._check(group)
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise ValueError("SGD: nesterov needs a momentum and no dampening")
+
+    def _update(self, p: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+        rule = _SgdRule(bool(group["weight_decay"]), bool(group["nesterov"]))
+        fresh = 1 - group["dampening"] if "momentum_buffer" in state else 1  # the first step is not dampened
+        names = ["momentum_buffer"] if group["momentum"] else []
+        self._run(rule, p, state, names, group["lr"], group["weight_decay"], group["momentum"], fresh)
