@@ -2,7 +2,7 @@
 
 from ml_dtypes import finfo, iinfo
 
-from . import autograd, nn, ops, optim, utils
+from . import autograd, models, nn, ops, optim, utils
 from .autograd.fusion import fuse
 from .backend.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 from .backend.dtypes import bool_ as bool
@@ -116,6 +116,7 @@ from .core.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_gra
 from .core.tensor import Tensor
 from .ops.arithmetic import where
 from .ops.matmul import autocast
+from .serialization import load, save
 
 __version__ = "0.1.0"
 half, float, double, int, long = float16, float32, float64, int32, int64
@@ -190,6 +191,7 @@ __all__ = [
     "isinf",
     "isnan",
     "linspace",
+    "load",
     "log",
     "log1p",
     "log_softmax",
@@ -202,6 +204,7 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "models",
     "mul",
     "multinomial",
     "narrow",
@@ -228,6 +231,7 @@ __all__ = [
     "reshape",
     "round",
     "rsqrt",
+    "save",
     "set_grad_enabled",
     "set_num_threads",
     "set_rng_state",

@@ -1,0 +1,148 @@
+"""`save` and `load`: tensors and nested state in one safetensors file. docs/checkpoints.md gives the format."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ._files import StrPath, replacing
+from .backend import dtypes, naming
+from .core.creation import from_numpy
+from .core.tensor import Tensor
+
+__all__ = ["load", "save"]
+
+_VERSION = 1
+_VERSION_KEY, _TREE_KEY = "minigrad.version", "minigrad.tree"
+_DTYPES = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL"}
+
+
+def save(obj: Any, f: StrPath) -> None:
+    """Write tensors, numbers, strings and None, nested in dicts, lists and tuples, to the file `f`.
+
+    The file is replaced in one step: whatever goes wrong, it holds either the old contents or the new.
+    """
+    arrays: dict[str, np.ndarray] = {}
+    try:
+        tree = json.dumps(_encode(obj, (), arrays), separators=(",", ":"))
+    except RecursionError:
+        raise ValueError("cannot save a container that contains itself, or is nested this deeply") from None
+    # transformers looks for "format" to learn whose weight layouts these are.
+    metadata = {"format": "pt", _VERSION_KEY: str(_VERSION), _TREE_KEY: tree}
+    with replacing(f) as draft:
+        try:
+            safetensors.numpy.save_file(arrays, draft, metadata)
+        except safetensors.SafetensorError as error:
+            # The library reports a full disk as text. Callers expect an OSError with its errno.
+            if found := re.search(r"(?:os error|code:) (\d+)", str(error)):
+                raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+            raise ValueError(f"cannot save {f}: {error}") from None
+
+
+def load(f: StrPath, map_location: str | naming.device | None = None, *, weights_only: bool = True) -> Any:
+    """What `save` wrote, or a dict of the tensors in any other safetensors file. Loading never runs code.
+
+    Tensors arrive on the device `map_location`, by default the CPU. A file that cannot be understood is a ValueError.
+    """
+    if not weights_only:
+        raise ValueError("load: weights_only=False asks for pickle, which minigrad never reads")
+    with open(f, "rb") as file:  # also gives the usual errors for a missing or unreadable file
+        start = file.read(64)
+    try:
+        with safetensors.safe_open(f, "np") as file:
+            return _read(file, naming.device(map_location or "cpu"))
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"cannot load {f}: {_diagnose(start, os.path.getsize(f), error)}") from None
+    except ValueError as error:
+        raise ValueError(f"cannot load {f}: {error}") from None
+
+
+def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> Any:
+    """`value` as JSON data. Its tensors go into `arrays`, named after their path."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str | int | float | np.number | None):
+                raise TypeError(f"cannot save {_place(path)}: its key {key!r} is neither a string nor a number")
+        return {"dict": [[_encode(k, path, arrays), _encode(v, (*path, k), arrays)] for k, v in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, (*path, index), arrays) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype in dtypes.SUPPORTED):
+        name = ".".join(map(str, path)) or "tensor"
+        while name in arrays or name == "__metadata__":
+            name += "_"
+        # safetensors ignores strides, and would scramble a transposed view.
+        arrays[name] = np.asarray(value.numpy(force=True) if isinstance(value, Tensor) else value, order="C")
+        return {"tensor" if isinstance(value, Tensor) else "array": name}
+    kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+    advice = "save its state_dict()" if hasattr(value, "state_dict") else "use tensors, numbers, strings and containers"
+    raise TypeError(f"cannot save {_place(path)}, {kind}; {advice}")
+
+
+def _place(path: tuple[Any, ...]) -> str:
+    return "obj" + "".join(f"[{key!r}]" for key in path)
+
+
+def _read(file: Any, device: naming.device) -> Any:
+    metadata = file.metadata() or {}
+    version = metadata.get(_VERSION_KEY)
+    if version not in (None, str(_VERSION)):
+        raise ValueError(f"it has format version {version}, but this minigrad reads version {_VERSION}; upgrade it")
+    names = file.keys()
+    for name in names:
+        if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
+            raise ValueError(f"the tensor {name!r} has dtype {dtype}, which minigrad does not support")
+    arrays = {name: file.get_tensor(name) for name in names}
+    if version is None:
+        return {name: from_numpy(array).to(device) for name, array in arrays.items()}
+    try:
+        return _decode(json.loads(metadata[_TREE_KEY]), arrays, device)
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"its description of the contents is damaged ({type(error).__name__}: {error})") from None
+
+
+def _decode(node: Any, arrays: dict[str, np.ndarray], device: naming.device) -> Any:
+    match node:
+        case list():
+            return [_decode(item, arrays, device) for item in node]
+        case {"tuple": list(items)}:
+            return tuple(_decode(items, arrays, device))
+        case {"dict": list(pairs)}:
+            return dict(_decode(pairs, arrays, device))
+        case {"float": "inf" | "-inf" | "nan" as text}:
+            return float(text)
+        case {"tensor": str(name)}:
+            return from_numpy(arrays[name]).to(device)
+        case {"array": str(name)}:
+            return arrays[name]
+        case dict():
+            raise ValueError(f"unknown entry {list(node)}")
+    return node
+
+
+def _diagnose(start: bytes, size: int, error: Exception) -> str:
+    """Why safetensors refused a file of `size` bytes that begins with `start`."""
+    header = int.from_bytes(start[:8], "little")
+    if size <= 8:
+        return f"it is empty or truncated ({size} bytes)"
+    if start[8:9] == b"{":
+        if header > size - 8:
+            return f"it is truncated or damaged: its header claims {header} bytes, and the whole file has {size}"
+        return f"it is truncated or damaged ({error})"
+    if start.startswith((b"PK\x03\x04", b"\x80")):
+        return "it is a zip or pickle file, as torch.save writes, and could run code; convert it to safetensors"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
+    return "it is not a safetensors file"

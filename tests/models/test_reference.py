@@ -1,0 +1,124 @@
+"""The models beside transformers' own."""
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import models
+from minigrad.models import BertForMaskedLM, BertForSequenceClassification, BertModel
+from minigrad.models.config import HIDDEN_ACTS
+from tests.models.downloads import MINILM, TINY, downloaded
+
+TOLERANCE = 1e-4
+
+
+def error(ours, theirs, scale=None):
+    theirs = theirs.detach().float().numpy()
+    assert ours.shape == theirs.shape
+    return np.abs(ours.detach().float().numpy() - theirs).max() / (scale or np.abs(theirs).max())
+
+
+def compare(torch, ours, theirs, batch):
+    """The largest errors of the outputs and of the gradients, each relative to its tensor's largest element."""
+    got = ours(**batch, output_hidden_states=True)
+    wanted = theirs.eval()(**{name: torch.tensor(x.numpy()) for name, x in batch.items()}, output_hidden_states=True)
+    assert {name for name, value in vars(got).items() if value is not None} == set(wanted.keys())
+    pairs = [*zip(got.hidden_states, wanted.hidden_states, strict=True), *zip(got[:-1], wanted[:-1], strict=True)]
+    if "labels" in batch:
+        got.loss.backward()
+        wanted.loss.backward()
+    else:
+        weights = [mg.randn_like(x) for x in got[:2]]
+        sum((x * w).sum() for x, w in zip(got[:2], weights)).backward()
+        sum((x * torch.tensor(w.numpy())).sum() for x, w in zip(wanted[:2], weights)).backward()
+    grads = {name: p.grad for name, p in theirs.named_parameters(remove_duplicate=False) if p.grad is not None}
+    mine = dict(ours.named_parameters(remove_duplicate=False))
+    # Untied, transformers keeps a spare copy of the decoder's bias that it never uses.
+    assert mine.keys() - grads.keys() <= {"cls.predictions.bias"}
+    errors = []
+    for name, grad in grads.items():
+        # Softmax ignores a shift, so a key bias's gradient is zero but for rounding, and has no scale of its own.
+        scale = grads[name.replace("key.bias", "query.bias")].abs().max().item()
+        errors.append(error(mine[name].grad, grad, scale))
+    return np.max([error(*pair) for pair in pairs]), np.max(errors)
+
+
+def reloaded(transformers, model, folder):
+    model.save_pretrained(folder)
+    theirs, report = getattr(transformers, type(model).__name__).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return theirs
+
+
+MASKED = [[-100, 4, -100, 9, -100, -100], [-100, 17, -100, -100, -100, -100], [-100] * 6]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "labels"),
+    [
+        (BertModel, {}, None),
+        (BertModel, {"layer_norm_eps": 0.1, "pad_token_id": 7}, None),
+        (BertForMaskedLM, {}, MASKED),
+        (BertForMaskedLM, {"tie_word_embeddings": False, "hidden_act": "relu"}, MASKED),
+        (BertForSequenceClassification, {"num_labels": 3}, [2, 0, 1]),
+        (BertForSequenceClassification, {"num_labels": 1}, [0.5, -1.0, 2.0]),
+        (BertForSequenceClassification, {}, [[1.0, 0.0], [1.0, 1.0], [0.0, 0.0]]),
+        (BertForSequenceClassification, {"problem_type": "regression"}, [[1.0, 3.0], [1.0, 1.0], [0.0, 0.0]]),
+    ],
+)
+def test_transformers_loads_ours_and_agrees(torch, transformers, make, batch, tmp_path, kind, settings, labels):
+    ours = make(kind, **settings)
+    batch |= {} if labels is None else {"labels": mg.tensor(labels)}
+    assert np.max(compare(torch, ours, reloaded(transformers, ours, tmp_path), batch)) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", HIDDEN_ACTS)
+def test_each_activation_is_the_one_that_transformers_means(torch, transformers, name):
+    x = mg.linspace(-8, 8, 161)
+    assert error(HIDDEN_ACTS[name]()(x), transformers.activations.ACT2FN[name](torch.tensor(x.numpy())), 1) < 2e-6
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("shard", ["1GB", "8KB"])
+def test_we_load_what_transformers_saved(torch, transformers, make, batch, tmp_path, tied, shard):
+    theirs = reloaded(transformers, make(BertForMaskedLM, tie_word_embeddings=tied), tmp_path / "ours")
+    with torch.no_grad():
+        theirs.cls.predictions.decoder.bias.add_(torch.linspace(0, 1, 50))
+    theirs.save_pretrained(tmp_path / "theirs", max_shard_size=shard)
+    assert (tmp_path / "theirs/model.safetensors.index.json").exists() == (shard == "8KB")
+    ours = BertForMaskedLM.from_pretrained(tmp_path / "theirs")
+    assert np.max(compare(torch, ours, theirs, batch | {"labels": mg.tensor(MASKED)})) < TOLERANCE
+
+
+def test_position_ids_and_default_arguments(torch, transformers, make, batch, tmp_path):
+    ours = make(BertModel)
+    positions = mg.arange(6) + mg.tensor([[6], [0], [3]])
+    batch = {"input_ids": batch["input_ids"], "position_ids": positions}
+    assert np.max(compare(torch, ours, reloaded(transformers, ours, tmp_path), batch)) < TOLERANCE
+
+
+@pytest.mark.parametrize(("name", "kind"), [(TINY, BertModel), (TINY, BertForMaskedLM), (MINILM, BertModel)])
+def test_real_checkpoints_on_a_padded_batch(torch, transformers, name, kind):
+    texts = [("The cat sat on the mat.", "It was tired of the naïve dog."), ("Hello!", "Hi."), ("A b c", "d")]
+    encoded = models.load_tokenizer(downloaded(name)).encode_batch(texts)
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    batch = {key: mg.tensor([getattr(text, field) for text in encoded]) for key, field in fields.items()}
+    wanted = transformers.AutoTokenizer.from_pretrained(name)(*map(list, zip(*texts)), padding=True)
+    assert {key: value.tolist() for key, value in batch.items()} == dict(wanted)
+    if kind is BertForMaskedLM:
+        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    errors = compare(
+        torch, kind.from_pretrained(name), getattr(transformers, kind.__name__).from_pretrained(name), batch
+    )
+    print(f"{name}: outputs within {errors[0]:.1e}, gradients within {errors[1]:.1e}")
+    assert np.max(errors) < TOLERANCE
+
+
+def test_transformers_reads_a_saved_cased_tokenizer(transformers, make, tmp_path):
+    make(BertModel).save_pretrained(tmp_path)
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nparis\nParis\n")
+    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false}')
+    models.save_tokenizer(models.load_tokenizer(tmp_path), tmp_path)
+    (tmp_path / "vocab.txt").unlink()
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert theirs(["Paris paris", "[MASK]"], padding=True)["input_ids"] == [[2, 6, 5, 3], [2, 4, 3, 0]]
