@@ -1,0 +1,62 @@
+"""Finding the op at fault, by checking each recorded op alone at the values that it was given."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ...core.tensor import Tensor
+from ...kernels.program import in_order
+from ...ops.functor import Functor
+from ...ops.op import OUT
+from ...tape import Node
+from ..function import Call
+from ..watching import Site, definition, is_ours
+from .probe import Probe
+from .subject import Subject
+from .trace import Step
+
+
+class Suspect(NamedTuple):
+    """One op of a composite."""
+
+    node: Node
+    step: Step
+
+    @property
+    def origin(self) -> Any:
+        """The class or function that defines the op."""
+        op = self.step.op
+        return op.function if isinstance(op, Call) else getattr(op, "origin", None) or type(op)
+
+    def alone(self) -> Subject:
+        """The op as a function of the arguments that wanted a gradient."""
+        op = self.step.op
+        args = [
+            x.detach().requires_grad_(need) if isinstance(x, Tensor) else x
+            for x, need in zip(self.step.args, self.node.needs)
+        ]
+        # An op may note things on itself, so each use needs its own.
+        func: Callable[..., Any] = op.function.apply if isinstance(op, Call) else lambda *xs: copy.copy(op)(*xs)
+        return Subject.of(func, args)
+
+    def method(self, variable: str) -> tuple[str, Site | None]:
+        """The name and place of the code that gives the gradient of one of `alone`'s variables."""
+        origin, names = self.origin, ["backward"]
+        if isinstance(origin, type) and issubclass(origin, Functor):
+            kept = self.node.kept or {}
+            names = ["dx" if variable.split()[1] == "0" else "dy"]
+            names += ["use_x_and_out"] * (OUT in kept and 0 in kept) + ["use_out"] * (OUT in kept)
+            names += ["use_x", "use_out", "use_x_and_out", "forward"]
+        for name in names:
+            if getattr(origin, name, None) is not getattr(Functor, name, None):
+                return f"{origin.__name__}.{name}", definition(getattr(origin, name))
+        return self.step.op._name, definition(origin)
+
+
+def suspects(probe: Probe) -> Iterator[Suspect]:
+    """The ops that the outputs depend on: the user's own first, and the later before the earlier."""
+    nodes = in_order([y.grad_fn for y in probe.outputs if y.grad_fn], Node.parents)
+    found = [Suspect(node, probe.trace.steps[node]) for node in nodes if node in probe.trace.steps]
+    return iter(sorted(found, key=lambda each: (is_ours(each.origin.__module__ or ""), each.node.age)))

@@ -1,0 +1,162 @@
+"""Finite differences that know their own error, and tell a kink from a wrong gradient.
+
+The outputs are weighted by a random upstream gradient and summed, so that each variable has one gradient.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ... import tape
+from .subject import Subject, host
+from .trace import Trace, size_of
+
+_RATIO = 16  # between one step and the next; powers of two keep x + step exact
+Verdict = Literal["right", "wrong", "kink"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `gradcheck`, and whether backward runs under `create_graph`."""
+
+    eps: float | None
+    atol: float
+    rtol: float | None
+    fast_mode: bool | None
+    recorded: bool = False
+
+
+class Slope(NamedTuple):
+    """What one step to each side shows."""
+
+    step: float
+    left: float
+    right: float
+    central: float
+    size: float  # of the terms that `central` sums, which may cancel
+    bend: float  # how far the outputs' slopes to the left are from those to the right
+    rounding: float  # a bound on the rounding error of `central`
+    reach: int  # how many outputs moved
+
+
+class Reading(NamedTuple):
+    """Backward's slope in one direction, beside the measured one."""
+
+    verdict: Verdict
+    analytic: float
+    slope: Slope
+
+
+class Probe:
+    """Compares backward with finite differences at one point, for the upstream gradient given to `weigh`."""
+
+    def __init__(self, subject: Subject, settings: Settings) -> None:
+        self.subject, self.settings, self.trace = subject, settings, Trace()
+        with tape.observing(self.trace):
+            self.outputs = subject.run()
+        self.centre = _flat(self.outputs)
+        self.finite = np.isfinite(self.centre)
+        self.rtol = max(1e-6, self.trace.precision**0.5) if settings.rtol is None else settings.rtol
+        self.rng = np.random.default_rng(0)
+
+    def random(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Numbers of either sign, none of them near zero."""
+        uniform = self.rng.uniform(-1, 1, shape)
+        return np.asarray(uniform + np.copysign(0.5, uniform))
+
+    def split(self, flat: np.ndarray) -> list[np.ndarray]:
+        """One number for each output element, in the shapes of the outputs."""
+        pieces = np.split(flat, list(itertools.accumulate(y.numel() for y in self.outputs)))
+        return [piece.reshape(y.shape) for piece, y in zip(pieces, self.outputs)]
+
+    def backward(self, upstream: np.ndarray) -> dict[str, np.ndarray]:
+        """The analytic gradients."""
+        return self.subject.pull_back(self.outputs, self.split(upstream), self.settings.recorded)
+
+    def weigh(self, upstream: np.ndarray) -> None:
+        """Choose the upstream gradient. Infinite outputs, as under a mask, get none."""
+        self.upstream, self.trace.exposure = np.where(self.finite, upstream, 0), []
+        with tape.observing(self.trace):
+            self.analytic = self.backward(self.upstream)
+        # Outputs that are all zero tell no scale.
+        self.exposure = math.hypot(*self.trace.exposure, size_of(self.upstream * self.centre) or size_of(self.upstream))
+
+    def change(self, name: str, shift: np.ndarray | None) -> np.ndarray:
+        """How the outputs change when a variable is shifted."""
+        moved = _flat(
+            self.subject.run(None if shift is None else {name: np.asarray(self.subject.values[name] + shift)})
+        )
+        if moved.shape != self.centre.shape:  # as when a mask selects other elements
+            return np.full_like(self.centre, np.nan)
+        return np.where(self.finite, moved - self.centre, 0)
+
+    def slope(self, name: str, direction: np.ndarray, step: float) -> Slope:
+        """Step to both sides."""
+        left, right = (self.upstream * self.change(name, h * direction) / h for h in (-step, step))
+        central, size = (left + right) / 2, size_of(np.abs(left) + np.abs(right))
+        bend = size_of(right - left) if np.isfinite(central).all() else math.inf
+        rounding = 4 * self.trace.precision * (self.exposure / step + size)
+        return Slope(
+            step, left.sum(), right.sum(), central.sum(), size_of(central), bend, rounding, (central != 0).sum()
+        )
+
+    def steps(self, sizes: np.ndarray) -> Iterator[float]:
+        """The steps for elements of these sizes: the usual one, ever smaller ones, and then two larger ones."""
+        precision, scale = self.trace.precision, max(1.0, float(sizes.min()))
+        step = first = self.settings.eps or 2.0 ** round(math.log2(scale * precision ** (1 / 3)))
+        smallest = min(first / _RATIO, 2 * precision * (float(sizes.max()) or 1.0))
+        while step >= smallest and step:
+            yield step
+            step /= _RATIO
+        yield from (step for step in (first * _RATIO, first * _RATIO**2) if step < scale)
+
+    def read(self, name: str, direction: np.ndarray) -> Reading:
+        """Judge the gradient in one direction. More steps are tried only if the usual one disagrees."""
+        moving = direction != 0
+        analytic = float((self.analytic[name][moving] * direction[moving]).sum())
+        slopes: list[Slope] = []
+        for step in self.steps(np.abs(self.subject.values[name][moving] / direction[moving])):
+            slopes.append(slope := self.slope(name, direction, step))
+            if math.isnan(analytic):
+                return Reading("wrong", analytic, slope)
+            miss, usual = abs(analytic - slope.central), slopes[0]
+            # A small step's rounding error would excuse anything, and so would a step too small to move an output.
+            if miss <= self._allowed(slope, slope.rounding) if slope is usual else miss < self._allowed(slope, 0):
+                return Reading("right", analytic, slope)
+            if len(slopes) == 2 and slope.size and slope.bend <= usual.bend / 4 + slope.rounding < math.inf:
+                if abs(slope.central - usual.central) + slope.rounding < miss / 100:
+                    return Reading("wrong", analytic, usual)
+        return self._settle(analytic, slopes)
+
+    def _allowed(self, slope: Slope, error: float) -> float:
+        return self.settings.atol + self.rtol * slope.size + error
+
+    def _settle(self, analytic: float, slopes: list[Slope]) -> Reading:
+        """The verdict when no step agrees with the gradient closely."""
+        usual, slopes = slopes[0], sorted((s for s in slopes if s.bend < math.inf), reverse=True)
+        if len(slopes) < 2:  # at the edge of the function's domain
+            return Reading("kink", analytic, usual)
+        # At the smallest steps a bend is noise, which shows the rounding inside an op. A large one is a jump.
+        noise = min(max(s.bend * s.step for s in slopes[-3:]), 1000 * self.trace.precision)
+        slopes = [s._replace(rounding=s.rounding + 2 * noise / s.step) for s in slopes]
+        # A smooth function bends less over a smaller step. A kink does not.
+        bent = [(wide, s) for wide, s in itertools.pairwise(slopes) if s.bend > 4 * s.rounding]
+        if bent and bent[-1][1].bend > bent[-1][0].bend / 2:
+            if math.isinf(analytic) or usual.bend > abs(analytic - usual.central) / 10:
+                return Reading("kink", analytic, usual)
+        estimates = [(abs(s.central - fine.central) + s.rounding, s) for s, fine in itertools.pairwise(slopes)]
+        converged = [(error, s) for error, s in estimates if error < abs(s.central) / 100]
+        error, best = min(converged or estimates)
+        return Reading(
+            "right" if abs(analytic - best.central) <= self._allowed(best, 4 * error) else "wrong", analytic, best
+        )
+
+
+def _flat(outputs: list) -> np.ndarray:
+    return np.concatenate([np.empty(0), *(host(y).ravel() for y in outputs)])

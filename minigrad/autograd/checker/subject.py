@@ -1,0 +1,174 @@
+"""The function under test, run on float64 copies so that nothing of the user's changes."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ...backend.dtypes import float64
+from ...backend.random import Generator, default_generator
+from ...core.differentiable import gradients
+from ...core.grad_mode import enable_grad
+from ...core.tensor import Tensor
+from ...ops.op import DTypeError
+from ...tape import Edge, Node
+from ..walks import grad
+from ..watching import is_ours
+
+
+def host(x: Any) -> np.ndarray:
+    """A tensor or a device's array as float64 in host memory."""
+    return np.asarray((x if isinstance(x, Tensor) else Tensor._wrap(x)).numpy(force=True), float64)
+
+
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The floating-point tensors in nested lists, tuples and dicts, each with the indexing that leads to it."""
+    if isinstance(value, Tensor) and value.is_floating_point():
+        yield path, value
+    elif isinstance(value, list | tuple | Mapping):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(item, f"{path}[{key!r}]")
+
+
+class Subject:
+    """A function of `variables`, which are tensors by the names that a report calls them.
+
+    While it runs, every tensor that `roots` lead to has a float64 copy in place of its contents. Exchanging
+    the contents and not the tensors also reaches those that the function captures.
+    """
+
+    def __init__(self, call: Callable[[], Any], variables: dict[str, Tensor], roots: Any) -> None:
+        self.call, self.variables, self.roots = call, variables, roots
+        self.values = {name: host(x).copy() for name, x in variables.items()}
+        found = _reachable([roots, variables, default_generator])
+        self._tensors = [x for x in found if isinstance(x, Tensor)]
+        # New leaves, so that neither the user's hooks nor the graphs behind these tensors are reached.
+        tracked = [*variables.values(), *(x for x in self._tensors if x._edge)]
+        self._edges: dict[int, Edge] = {id(x): (Node(None, (), ()), 0) for x in tracked}
+        self._generators = [x for x in found if isinstance(x, Generator)]
+        self._modules = [x for x in found if _is_module(x)]
+        self._copies: dict[int, Tensor] = {}
+
+    @classmethod
+    def of(cls, func: Callable[..., Any], args: Sequence[Any]) -> Subject:
+        """`func(*args)` as a function of the arguments and parameters that require grad."""
+        named = [pair for label, arg in zip(_labels(func, len(args)), args) for pair in tensors_in(arg, label)]
+        if _is_module(func):
+            named += [(f"parameter {name}", x) for name, x in func.named_parameters()]  # type: ignore[attr-defined]
+        unique = {id(x): (name, x) for name, x in named if x.requires_grad}
+
+        def call() -> Any:
+            clones = {id(arg): arg.clone() for arg in args if isinstance(arg, Tensor)}  # `func` may edit them
+            return func(*(clones.get(id(arg), arg) for arg in args))
+
+        return cls(call, dict(unique.values()), [func, args])
+
+    def gradient(self, upstream: Sequence[Tensor] | None) -> Subject:
+        """This function's backward, as a function of the variables and of the upstream gradients."""
+        call, variables, rng = self.call, self.variables, np.random.default_rng(1)
+        outputs = [y for y in self.run() if y.requires_grad]
+        if upstream is None:
+            upstream = [Tensor(rng.standard_normal(y.shape), dtype=y.dtype, device=y.device) for y in outputs]
+        if [each.shape for each in upstream] != [y.shape for y in outputs]:
+            raise ValueError(f"grad_outputs must have the shapes of the outputs, {[y.shape for y in outputs]}")
+        seeds = {f"grad_output {index}": each.detach() for index, each in enumerate(upstream)}
+
+        def backward() -> Any:
+            outputs = [y for _, y in tensors_in(call()) if y.requires_grad]
+            if not outputs:
+                return ()
+            return grad(outputs, variables.values(), seeds.values(), create_graph=True, materialize_grads=True)
+
+        return Subject(backward, variables | seeds, self.roots)
+
+    def run(self, moved: Mapping[str, np.ndarray] | None = None) -> list[Tensor]:
+        """The floating-point outputs, with other values for the variables in `moved`."""
+        with self._on_copies(moved or {}), enable_grad():
+            try:
+                outputs = tensors_in(self.call())
+            except DTypeError as error:
+                error.add_note("gradcheck runs in float64: make new tensors with dtype=x.dtype, or pass them as inputs")
+                raise
+            # An output may be one of the user's tensors, which is about to get its contents back.
+            return [Tensor._wrap(y._array, y._current_edge(), y._memory) for _, y in outputs]
+
+    def pull_back(self, outputs: list[Tensor], upstream: list[np.ndarray], recorded: bool) -> dict[str, np.ndarray]:
+        """What backward gives each variable: zeros if it gives nothing."""
+        roots = [y for y in outputs if y.requires_grad]
+        seeds = [Tensor(each, device=y.device) for y, each in zip(outputs, upstream) if y.requires_grad]
+        edges = {name: self._edges[id(x)] for name, x in self.variables.items()}
+        with self._on_copies({}):
+            found = gradients(roots, seeds, list(edges.values()), True, recorded) if roots else {}
+        return {name: host(found[e]) if e in found else np.zeros_like(self.values[name]) for name, e in edges.items()}
+
+    @contextmanager
+    def _on_copies(self, moved: Mapping[str, np.ndarray]) -> Iterator[None]:
+        for x in self._tensors:
+            if id(x) not in self._copies or self._copies[id(x)]._memory.version:
+                self._copies[id(x)] = x.detach().to(float64 if x.is_floating_point() else x.dtype, copy=True)
+        copies = dict(self._copies)
+        for name, value in moved.items():
+            copies[id(self.variables[name])] = Tensor._wrap(value).to(self.variables[name].device)
+        contents = [(x._array, x._memory, x._edge, x._origin, x._grad) for x in self._tensors]
+        states = [generator.get_state() for generator in self._generators]
+        attributes = [dict(vars(module)) for module in self._modules]
+        try:
+            for x in self._tensors:
+                x._array, x._memory = copies[id(x)]._array, copies[id(x)]._memory
+                x._edge, x._origin, x._grad = self._edges.get(id(x)), None, None
+            yield
+        finally:
+            for x, content in zip(self._tensors, contents):
+                x._array, x._memory, x._edge, x._origin, x._grad = content
+            for generator, state in zip(self._generators, states):
+                generator.set_state(state)
+            for module, before in zip(self._modules, attributes):
+                vars(module).clear()
+                vars(module).update(before)
+
+
+def _is_module(x: Any) -> bool:
+    return hasattr(type(x), "named_parameters")
+
+
+def _labels(func: Any, count: int) -> list[str]:
+    """What to call the arguments: by position, and by name where the signature tells it."""
+    function = getattr(func, "__self__", None) if getattr(func, "__name__", "") == "apply" else func
+    try:
+        parameters = list(inspect.signature(getattr(function, "forward", func)).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    takes_ctx = function is not func and not hasattr(function, "setup_context")
+    names = [f" ({p.name})" for p in parameters[takes_ctx:] if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return [f"input {index}{name}" for index, name in zip(range(count), names + [""] * count)]
+
+
+def _reachable(root: Any) -> list[Any]:
+    """The objects that containers, modules, functors and the names in a function's code lead to."""
+    found, stack = {}, [root]
+    while stack:
+        x = stack.pop()
+        if id(x) not in found:
+            found[id(x)] = x
+            stack.extend(_referents(x))
+    return list(found.values())
+
+
+def _referents(x: Any) -> Sequence[Any]:
+    if isinstance(x, list | tuple | dict):
+        return list(x.values()) if isinstance(x, dict) else x
+    if isinstance(x, functools.partial):
+        return [x.func, x.args, x.keywords]
+    if isinstance(x, types.MethodType):
+        return [x.__self__, x.__func__]
+    if isinstance(x, types.FunctionType):
+        names = () if is_ours(x.__module__ or "") else x.__code__.co_names
+        cells = [cell.cell_contents for cell in x.__closure__ or () if cell != types.CellType()]
+        return [*cells, x.__defaults__, x.__kwdefaults__, *map(x.__globals__.get, names)]
+    return list(getattr(x, "__dict__", {}).values()) if callable(x) and not isinstance(x, type) else ()

@@ -1,0 +1,69 @@
+"""A record of the ops that one run of the function applied."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_dtypes import finfo
+
+from ...backend.dtypes import float64
+from ...core.tensor import Tensor
+from ...ops.op import Op
+from ...tape import Memory, Node, Observer
+from ..function import Function
+from ..watching import Site, call_site, frames
+from .subject import host
+
+
+def size_of(array: np.ndarray) -> float:
+    """The Euclidean norm of the finite elements, without overflow."""
+    sizes = np.abs(array[np.isfinite(array)])
+    top = sizes.max(initial=0)
+    return float(top and top * np.linalg.norm(sizes / top))
+
+
+class Step(NamedTuple):
+    """One recorded op."""
+
+    op: Op
+    args: list[Any]
+    results: list[Any]
+    site: Site
+
+
+class Trace(Observer):
+    """Watches a forward pass, and then its backward passes."""
+
+    def __init__(self) -> None:
+        self.steps: dict[Node, Step] = {}
+        #: The machine epsilon of the narrowest dtype that the values pass through.
+        self.precision = float(finfo(float64).eps)
+        #: Ops that use a tracked value without passing a gradient on to it.
+        self.cuts: list[tuple[str, Site]] = []
+        #: Each intermediate result times its gradient: how much its rounding moves the weighted outputs.
+        self.exposure: list[float] = []
+        self._tracked: set[Memory] = set()
+
+    def applied(self, op: Op, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+        inputs, outputs = (
+            [x for x in values if isinstance(x, Tensor) and x.is_floating_point()] for values in (args, results)
+        )
+        if node is not None or any(x.dtype == float64 for x in inputs):
+            self.precision = max([self.precision, *(float(finfo(y.dtype).eps) for y in outputs)])
+        self._tracked.update(x._memory for x in inputs + outputs if x._edge)
+        cut = [x for x in inputs if x._memory in self._tracked and not (node and x._edge)]
+        if cut and outputs and not any(frame.f_code is Function.apply.__code__ for frame in frames()):
+            self.cuts.append(
+                (f"{op._name} {'runs under no_grad' if cut[0]._edge else 'uses a detached tensor'}", call_site())
+            )
+        if node is not None:
+            self.steps[node] = Step(op, _detached(args), _detached(results), call_site())
+
+    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
+        if node in self.steps:
+            pairs = zip(grads, self.steps[node].results)
+            self.exposure += [size_of(host(grad) * host(y)) for grad, y in pairs if grad is not None]
+
+
+def _detached(values: Sequence[Any]) -> list[Any]:
+    return [x.detach() if isinstance(x, Tensor) else x for x in values]

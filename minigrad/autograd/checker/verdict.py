@@ -1,0 +1,113 @@
+"""One whole check: survey the function, and if it fails, find out why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.tensor import Tensor
+from ..function import MisfitGradient
+from ..watching import definition, is_ours
+from . import report
+from .blame import Suspect, suspects
+from .causes import likely_cause
+from .probe import Probe, Settings
+from .report import labelled
+from .subject import Subject, host
+from .survey import Finding, survey
+from .trace import size_of
+
+_UNRECORDED = (
+    "backward uses a value that the tape did not record: an intermediate saved by forward, a detached tensor or "
+    "a NumPy result. Compute it in backward from the saved inputs or outputs, or mark it once_differentiable."
+)
+
+
+class Outcome(NamedTuple):
+    """The paragraphs of a report. A check that passed has some only if it met kinks."""
+
+    passed: bool
+    paragraphs: list[str]
+
+
+def first_order(subject: Subject, settings: Settings) -> Outcome:
+    """Check the gradients."""
+    probe = Probe(subject, settings)
+    if problem := _unmeasurable(probe):
+        return Outcome(False, [problem])
+    try:
+        findings = survey(probe)
+    except MisfitGradient as error:
+        culprit = f"{error.function.__name__}.backward, {definition(error.function.backward)}"
+        return Outcome(False, [f"{labelled('At fault', culprit)}\n{labelled('Cause', f'{error}.')}"])
+    return _explained(probe, probe, findings, lambda alone: alone)
+
+
+def second_order(subject: Subject, settings: Settings, upstream: Sequence[Tensor] | None) -> Outcome:
+    """Check the gradients as `create_graph` computes them, and then their gradients."""
+    first = first_order(subject, replace(settings, recorded=True))
+    if not first.passed:
+        return Outcome(False, ["The first derivative is wrong already.", *first.paragraphs])
+    probe = Probe(subject.gradient(upstream), settings)
+    second = _explained(Probe(subject, settings), probe, survey(probe), lambda alone: alone.gradient(None))
+    if not second.passed:
+        return Outcome(
+            False, ["The first derivative is right. These are the gradients of backward.", *second.paragraphs]
+        )
+    return Outcome(True, first.paragraphs or second.paragraphs)
+
+
+def _unmeasurable(probe: Probe) -> str | None:
+    """Why finite differences would mean nothing here."""
+    if np.isnan(probe.centre).any():
+        text = f"The function itself gives NaN, in {np.isnan(probe.centre).sum()} of {probe.centre.size} outputs."
+        for step in probe.trace.steps.values():
+            if any(isinstance(y, Tensor) and np.isnan(host(y)).any() for y in step.results):
+                return f"{text}\n{labelled('First NaN', f'in the result of {step.op._name}, {step.site.quoted()}')}"
+        return text
+    again = probe.change("", None)
+    if not np.isfinite(again).all() or size_of(again) > 100 * probe.trace.precision * size_of(probe.centre):
+        return (
+            "The function is not repeatable: two calls with the same inputs gave different outputs.\n"
+            "minigrad's random numbers are held fixed; seed any others inside the function."
+        )
+    return None
+
+
+def _explained(forward: Probe, probe: Probe, findings: list[Finding], derive: Callable[[Subject], Subject]) -> Outcome:
+    """The outcome for `probe`, which is of `derive` applied to the function that `forward` has run."""
+    failed = [finding for finding in findings if finding.failed]
+    if not failed:
+        return Outcome(True, report.kinks(findings))
+    tables, kinked = report.wrong_gradients(findings), None
+    for suspect in suspects(forward):
+        alone = Probe(derive(suspect.alone()), probe.settings)
+        own = [] if np.isnan(alone.centre).any() else survey(alone)
+        if culprit := next((finding for finding in own if finding.failed), None):
+            cause = likely_cause(alone, culprit) if forward is probe else _UNRECORDED
+            return Outcome(False, [*tables, _accusation(suspect, culprit, cause)])
+        if report.kinks(own):
+            kinked = [labelled("Kink in", f"{suspect.step.op._name}, {suspect.step.site.quoted()}"), *report.kinks(own)]
+    finite = all(np.isfinite(probe.analytic[finding.name]).all() for finding in failed)
+    if kinked and finite and not forward.trace.cuts:  # as relu(x) - relu(-x) at 0, where two kinks cancel
+        return Outcome(True, kinked)
+    lines = [labelled("At fault", "no single op: each one is right when checked alone.")]
+    lines += [labelled("Tape cut", f"{what}, {site.quoted()}") for what, site in forward.trace.cuts[:3]]
+    cause = (
+        "the gradient bypasses the tape. Look for detach, .data, no_grad, item or numpy on the way to the output, "
+        "a tensor that a Function uses without taking it as an argument, or a hook."
+    )
+    lines.append(labelled("Likely cause", cause if finite else likely_cause(probe, failed[0]) or cause))
+    return Outcome(False, [*tables, "\n".join(lines)])
+
+
+def _accusation(suspect: Suspect, finding: Finding, cause: str | None) -> str:
+    name, place = suspect.method(finding.name)
+    which = f", for its {finding.name}" if len(suspect.step.args) > 1 and not is_ours(suspect.origin.__module__) else ""
+    lines = [labelled("At fault", f"{name}{which}" + (f", {place}" if place else ""))]
+    lines.append(labelled("Called from", suspect.step.site.quoted()))
+    lines.append(labelled("Likely cause", cause or "the formula itself. The error has none of the usual patterns."))
+    return "\n".join(lines)
