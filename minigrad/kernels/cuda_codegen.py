@@ -1,0 +1,292 @@
+"""A kernel as CUDA C++ that needs no header.
+
+Threads lie along a row in x and across rows in y, and stride over the grid in both. A thread moves a
+pack of neighbouring elements at a time. As on the CPU, a row gets one sweep for each group of
+reductions and a last one for the outputs.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backend import dtypes
+from ..backend.dtypes import DType
+from .loops import CONTIGUOUS, PARTIAL, STRIDED, UNIFORM, Access
+from .program import BITS, BOOL, NUMBER, REDUCTIONS, Program, Step
+
+#: The composites that CUDA's maths library has.
+NATIVE = ("exp", "expm1", "log", "log1p", "tanh", "ndtr", "erf", "erfc")
+#: The largest block. It leaves each thread 128 registers.
+MOST_THREADS = 512
+
+PRELUDE = """\
+typedef long long i64;
+#define EACH _Pragma("unroll") for (int i = 0; i < W; ++i)
+
+template <class T, int W> struct alignas(sizeof(T) * W < 16 ? sizeof(T) * W : 16) Pack { T at[W]; };
+
+struct f16 { unsigned short bits; };
+struct bf16 { unsigned short bits; };
+__device__ inline float widen(f16 x) {
+  unsigned short from = x.bits; float to;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(to) : "h"(from));
+  return to;
+}
+__device__ inline f16 to_f16(float from) {
+  unsigned short to;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to) : "f"(from));
+  return {to};
+}
+__device__ inline float widen(bf16 x) { return __uint_as_float((unsigned)x.bits << 16); }
+__device__ inline bf16 to_bf16(float x) {
+  const unsigned bits = __float_as_uint(x), to_even = 0x7FFF + (bits >> 16 & 1);
+  return {(unsigned short)(x != x ? 0x7FC0 : (bits + to_even) >> 16)};
+}
+
+struct Sum { template <class T> __device__ static T of(T a, T b) { return a + b; } };
+struct Max { template <class T> __device__ static T of(T a, T b) { return a > b || a != a ? a : b; } };
+
+// Every thread of the block must call this. blockDim.x is a power of two, or a multiple of 32.
+template <class Op, class T> __device__ T across_row(T x) {
+  for (int gap = (blockDim.x < 32 ? blockDim.x : 32) / 2; gap > 0; gap /= 2)
+    x = Op::of(x, __shfl_xor_sync(0xFFFFFFFFu, x, gap));
+  if (blockDim.x <= 32) return x;
+  __shared__ T of_warp[32];
+  const int warps = blockDim.x / 32, first = threadIdx.y * warps;
+  __syncthreads();  // the last call's values have been read
+  if (threadIdx.x % 32 == 0) of_warp[first + threadIdx.x / 32] = x;
+  __syncthreads();
+  x = of_warp[first];
+  for (int warp = 1; warp < warps; ++warp) x = Op::of(x, of_warp[first + warp]);
+  return x;
+}
+"""
+
+_STORED = {
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.float32: "float",
+    dtypes.float64: "double",
+    dtypes.uint8: "unsigned char",
+    dtypes.int8: "signed char",
+    dtypes.int16: "short",
+    dtypes.int32: "int",
+    dtypes.int64: "i64",
+    dtypes.bool_: "unsigned char",
+}
+_KINDS = {NUMBER: "real", BOOL: "bool", BITS: "unsigned"}
+_OPERATORS = {
+    **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"},
+    **{"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}", "where": "{} ? {} : {}"},
+    **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "!{}", "shr": "{} >> {}"},
+    **{"real": "(real){}", "costly": "{}", "columns": "(real)columns", "column": "(real)(column + i)"},
+    "position": "(unsigned)(row * columns + column + i)",
+}
+_FUNCTIONS = {"abs": "fabs", "muladd": "fma", "ndtr": "normcdf"}  # the others have C's names
+
+
+class Variant(NamedTuple):
+    """All that the generated code depends on."""
+
+    program: Program
+    dtype: DType
+    accesses: tuple[Access, ...]
+    outer_loops: int
+    width: int  # elements in a pack; it divides the length of a row
+    one_pack: bool  # a thread has at most one pack of a row, so values stay in registers between sweeps
+
+
+def number_positions(program: Program) -> list[int]:
+    """The positions of the arguments that a kernel takes as numbers."""
+    return sorted({step.value for step in program.steps if step.op in ("number", "word")})
+
+
+class _Writer:
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.program = variant, variant.program
+        self.slot = {access.position: slot for slot, access in enumerate(variant.accesses)}
+        self.lines: list[str] = []
+        self.depth = 0
+        self.known: set[int] = set()
+        self.varies: list[bool] = []  # for each line, whether it changes along a row
+        for op, args, value, _ in self.program.steps:
+            source = op in ("column", "position") or (op == "load" and self.walk(self.slot[value]) != UNIFORM)
+            self.varies.append(source or (op not in REDUCTIONS and any(self.varies[arg] for arg in args)))
+
+    def walk(self, slot: int) -> str:
+        return self.variant.accesses[slot].walk
+
+    def stored(self, slot: int) -> str:
+        return _STORED[self.variant.accesses[slot].dtype]
+
+    def name(self, line: int) -> str:
+        return f"v{line}[i]" if self.varies[line] else f"v{line}"
+
+    def emit(self, *lines: str) -> None:
+        self.lines += ["  " * self.depth + line for line in lines]
+
+    @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.emit(head + " {")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.emit("}")
+
+    def write(self) -> str:
+        variant, slots = self.variant, range(len(self.variant.accesses))
+        parameters = [f"char* data{slot}" for slot in slots]
+        parameters += [f"double number{position}" for position in number_positions(self.program)]
+        parameters += ["i64 rows", "i64 columns", *(f"i64 size{axis}" for axis in range(1, variant.outer_loops))]
+        parameters += [f"i64 stride{slot}_{axis}" for slot in slots for axis in range(variant.outer_loops + 1)]
+        partials = [slot for slot in slots if self.walk(slot) == PARTIAL and variant.one_pack]
+        head = f'extern "C" __global__ void __launch_bounds__({MOST_THREADS})'
+        with self.block(f"{head} kernel({', '.join(parameters)})"):
+            self.emit(
+                f"typedef {_STORED[variant.dtype]} real;",
+                f"constexpr int W = {variant.width};",
+                "const i64 first = ((i64)blockIdx.x * blockDim.x + threadIdx.x) * W;",
+                "const i64 first_top = (i64)blockIdx.y * blockDim.y, first_row = first_top + threadIdx.y;",
+                *(f"Pack<real, W> p{slot} = {{}};" for slot in partials),
+            )
+            # Threads past the last row go along with an empty one, because reductions need the whole block.
+            with self.block("for (i64 top = first_top; top < rows; top += (i64)gridDim.y * blockDim.y)"):
+                self.emit("const bool live = top + threadIdx.y < rows;")
+                self.emit("const i64 row = live ? top + threadIdx.y : top, end = live ? columns : 0;")
+                self.locate_row()
+                self.write_row()
+            for slot in partials:
+                place = f"(real*)data{slot} + first_row * columns + first"
+                self.emit(f"if (first < columns) *(Pack<real, W>*)({place}) = p{slot};")
+        return "\n".join(self.lines)
+
+    def locate_row(self) -> None:
+        rest = "row"
+        for axis in reversed(range(self.variant.outer_loops)):
+            self.emit(f"const i64 index{axis} = {rest}{f' % size{axis}' if axis else ''};")
+            rest += f" / size{axis}"
+        for slot in range(len(self.variant.accesses)):
+            offsets = [f" + index{axis} * stride{slot}_{axis}" for axis in range(self.variant.outer_loops)]
+            if self.walk(slot) == PARTIAL:
+                offsets = [" + first_row * columns * sizeof(real)"]
+            self.emit(f"char* const row{slot} = data{slot}{''.join(offsets)};")
+
+    def write_row(self) -> None:
+        arrays = [line for line, varies in enumerate(self.varies) if varies]
+        self.emit(*(f"{_KINDS[self.program.steps[line].kind]} v{line}[W];" for line in arrays))
+        for reductions in self.program.passes():
+            self.reduce(reductions)
+        outputs = list(enumerate(self.program.outputs, len(self.program.arrays)))
+        wide = [(slot, line) for slot, line in outputs if self.walk(slot) != UNIFORM or self.varies[line]]
+        narrow = [output for output in outputs if output not in wide]
+        # Every value is read before any is stored: an output may be an input too.
+        self.evaluate_uniform(self.program.outputs)
+        if wide:
+            with self.sweep([line for _, line in wide]):
+                for slot, line in wide:
+                    self.store(slot, self.encode(slot, line))
+        if wide and narrow:
+            self.emit("__syncthreads();")
+        for slot, line in narrow:
+            # Where several blocks share a row, each has a column of results to itself.
+            place = f"(({self.stored(slot)}*)row{slot})[blockIdx.x * rows]"
+            self.emit(f"if (live && threadIdx.x == 0) {place} = {self.encode(slot, line)};")
+
+    def reduce(self, reductions: list[int]) -> None:
+        steps = {line: self.program.steps[line] for line in reductions}
+        identities = {"sum": "0", "max": self.constant(-math.inf)}
+        for line, step in steps.items():
+            # The packs of a long row are added up in float64, so that it loses nothing.
+            total = "double" if step.op == "sum" and not self.variant.one_pack else "real"
+            self.emit(f"{total} total{line} = {identities[step.op]};")
+        with self.sweep([step.args[0] for step in steps.values()]):
+            for line, step in steps.items():
+                combine = f"{step.op.title()}::of"
+                self.emit(
+                    f"real part{line} = {identities[step.op]};",
+                    f"EACH part{line} = {combine}(part{line}, {self.name(step.args[0])});",
+                    f"total{line} = {combine}<decltype(total{line})>(total{line}, part{line});",
+                )
+        for line, step in steps.items():
+            self.emit(f"const real v{line} = across_row<{step.op.title()}>((real)total{line});")
+        self.known.update(reductions)
+
+    def evaluate_uniform(self, lines: Sequence[int]) -> None:
+        """Compute what `lines` need that is the same for the whole row."""
+        for line in self.program.needed_for(lines, self.known):
+            if not self.varies[line]:
+                step = self.program.steps[line]
+                self.emit(f"const {_KINDS[step.kind]} v{line} = {self.expression(step)};")
+                self.known.add(line)
+
+    @contextmanager
+    def sweep(self, lines: Sequence[int]) -> Iterator[None]:
+        """Go along the row, with `lines` computed for each pack."""
+        self.evaluate_uniform(lines)
+        needed = {line: self.program.steps[line] for line in self.program.needed_for(lines, self.known)}
+        head = "for (i64 column = first; column < end; column += (i64)gridDim.x * blockDim.x * W)"
+        if self.variant.one_pack:
+            head = "if (const i64 column = first; column < end)"
+            self.known.update(needed)
+        with self.block(head):
+            for slot in (self.slot[step.value] for step in needed.values() if step.op == "load"):
+                if self.walk(slot) == CONTIGUOUS:
+                    self.emit(f"const auto p{slot} = {self.pack(slot)};")
+            with self.block("EACH"):
+                self.emit(*(f"{self.name(line)} = {self.expression(step)};" for line, step in needed.items()))
+            yield
+
+    def pack(self, slot: int) -> str:
+        return f"*(Pack<{self.stored(slot)}, W>*)(({self.stored(slot)}*)row{slot} + column)"
+
+    def element(self, slot: int) -> str:
+        along = f" + (column + i) * stride{slot}_{self.variant.outer_loops}" if self.walk(slot) == STRIDED else ""
+        return f"p{slot}.at[i]" if self.walk(slot) == CONTIGUOUS else f"*({self.stored(slot)}*)(row{slot}{along})"
+
+    def store(self, slot: int, value: str) -> None:
+        if self.walk(slot) == PARTIAL:
+            add = f"EACH p{slot}.at[i] += {value};"
+            in_memory = f"auto p{slot} = {self.pack(slot)};", add, f"{self.pack(slot)} = p{slot};"
+            self.emit(*([add] if self.variant.one_pack else in_memory))
+        elif self.walk(slot) == CONTIGUOUS:
+            self.emit(f"Pack<{self.stored(slot)}, W> p{slot};", f"EACH {self.element(slot)} = {value};")
+            self.emit(f"{self.pack(slot)} = p{slot};")
+        else:
+            self.emit(f"EACH {self.element(slot)} = {value};")
+
+    def encode(self, slot: int, line: int) -> str:
+        dtype, stored = self.variant.accesses[slot].dtype, self.stored(slot)
+        if dtype in dtypes.HALVES:
+            return f"to_{stored}((float){self.name(line)})"
+        return f"({stored}){'(i64)' if dtype in dtypes.INTEGERS else ''}{self.name(line)}"
+
+    def constant(self, value: float) -> str:
+        with np.errstate(over="ignore"):
+            rounded = np.float64(self.variant.dtype.type(value))
+        if np.isfinite(rounded):
+            return f"(real){float(rounded)!r}"
+        return f"(real)__longlong_as_double({rounded.view(np.int64)}LL)"
+
+    def expression(self, step: Step) -> str:
+        args, kind = [self.name(arg) for arg in step.args], _KINDS[step.kind]
+        match step.op:
+            case "load":
+                slot = self.slot[step.value]
+                is_half = self.variant.accesses[slot].dtype in dtypes.HALVES
+                return f"widen({self.element(slot)})" if is_half else f"({kind}){self.element(slot)}"
+            case "const":
+                return self.constant(step.value) if step.kind == NUMBER else f"{int(step.value)}u"
+            case "number" | "word":
+                return f"({kind})number{step.value}"
+            case op if op in _OPERATORS:
+                return _OPERATORS[op].format(*args)
+        suffix = "f" if self.variant.dtype == dtypes.float32 else ""
+        return f"{_FUNCTIONS.get(step.op, step.op)}{suffix}({', '.join(args)})"
+
+
+def generate(variant: Variant) -> str:
+    """The source of a function `kernel`, which takes the arrays, the numbers, the sizes and the strides."""
+    return f"{PRELUDE}\n{_Writer(variant).write()}\n"
