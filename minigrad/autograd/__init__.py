@@ -1,6 +1,9 @@
 """Gradients on request, custom layers, and the tools that check them."""
 
+from . import functional
+from .anomaly import detect_anomaly, set_detect_anomaly
 from .checker import GradcheckError, KinkWarning, gradcheck, gradgradcheck
+from .drawing import to_dot
 from .function import Function, once_differentiable
 from .fusion import explain, fuse
 from .walks import backward, grad
@@ -10,10 +13,14 @@ __all__ = [
     "GradcheckError",
     "KinkWarning",
     "backward",
+    "detect_anomaly",
     "explain",
+    "functional",
     "fuse",
     "grad",
     "gradcheck",
     "gradgradcheck",
     "once_differentiable",
+    "set_detect_anomaly",
+    "to_dot",
 ]

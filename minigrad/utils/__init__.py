@@ -1,5 +1,5 @@
 """Data loading, and recomputation that trades time for memory."""
 
-from . import data
+from . import checkpoint, data
 
-__all__ = ["data"]
+__all__ = ["checkpoint", "data"]

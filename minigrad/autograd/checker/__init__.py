@@ -78,7 +78,9 @@ def _check(
     failed = {name: outcome.paragraphs for name, outcome in outcomes.items() if not outcome.passed}
     if not failed:
         for name, outcome in [pair for pair in outcomes.items() if pair[1].paragraphs][:1]:
-            title = f"{tool} of {name} met a kink or jump. No derivative exists there, so these are not checked:"
+            title = (
+                f"{tool} of {name} met a kink or jump. No derivative exists there, so these elements are not checked."
+            )
             warnings.warn("\n\n".join([title, *outcome.paragraphs]), KinkWarning, stacklevel=3)
         return True
     paragraphs = [text for name, texts in failed.items() for text in (f"{tool} failed for {name}", *texts)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...core.tensor import Tensor
@@ -30,6 +30,11 @@ class Suspect(NamedTuple):
         op = self.step.op
         return op.function if isinstance(op, Call) else getattr(op, "origin", None) or type(op)
 
+    @property
+    def built_in(self) -> bool:
+        """Whether the op is the library's."""
+        return is_ours(self.origin.__module__ or "")
+
     def alone(self) -> Subject:
         """The op as a function of the arguments that wanted a gradient."""
         op = self.step.op
@@ -55,8 +60,8 @@ class Suspect(NamedTuple):
         return self.step.op._name, definition(origin)
 
 
-def suspects(probe: Probe) -> Iterator[Suspect]:
+def suspects(probe: Probe) -> list[Suspect]:
     """The ops that the outputs depend on: the user's own first, and the later before the earlier."""
     nodes = in_order([y.grad_fn for y in probe.outputs if y.grad_fn], Node.parents)
     found = [Suspect(node, probe.trace.steps[node]) for node in nodes if node in probe.trace.steps]
-    return iter(sorted(found, key=lambda each: (is_ours(each.origin.__module__ or ""), each.node.age)))
+    return sorted(found, key=lambda each: (each.built_in, each.node.age))

@@ -11,6 +11,10 @@ from .probe import Probe
 from .survey import Finding, is_linear
 from .trace import size_of
 
+NOT_FINITE = (
+    "{} in the gradient. Look for 0/0, 0 * inf or an overflow, also in the branch that a `where` does not take."
+)
+
 
 def likely_cause(probe: Probe, finding: Finding) -> str | None:
     """The first explanation that fits."""
@@ -37,11 +41,7 @@ class _Evidence:
 
     def causes(self) -> Iterator[str]:
         if not np.isfinite(self.analytic).all():
-            kind = "NaN" if np.isnan(self.analytic).any() else "infinity"
-            yield (
-                f"{kind} in the gradient. Look for 0/0, 0 * inf or an overflow, also in the branch that a "
-                "`where` does not take."
-            )
+            yield NOT_FINITE.format("NaN" if np.isnan(self.analytic).any() else "infinity")
         if not self.gradient.any():
             yield "no gradient. Backward gives zeros or None, although the output depends on this tensor."
         if not self.numeric.any():
@@ -49,11 +49,12 @@ class _Evidence:
         yield from self.upstream_misused()
         yield from self.misscaled()
         yield from self.misplaced()
+        yield from self.mixed_up()
         yield from self.partly_right()
 
     def upstream_misused(self) -> Iterator[str]:
         probe = self.probe
-        if self.same(probe.backward(probe.upstream * 2)[self.name], self.gradient):
+        if self.same(probe.backward(probe.upstream / 16)[self.name], self.gradient):
             yield "an ignored upstream gradient. The result is the same whatever backward is given; multiply by it."
         if not is_linear(probe):
             yield "backward is not linear in the upstream gradient. Multiply by it; do not add, clip or square it."
@@ -76,7 +77,7 @@ class _Evidence:
                     f"a missing broadcast sum. The gradient is 1/{self.reach.max()} of the true one: "
                     "a mean where a sum belongs."
                 )
-            guess = " With one element to go by, any other mistake would look the same." * (self.wrong.sum() == 1)
+            guess = " With one element to go by, any other mistake would look the same." * (len(self.wrong) == 1)
             yield f"a constant factor. The gradient is {_number(factor)} times the true one.{guess}"
         if self.probe.upstream.size == self.gradient.size and self.wrong.sum() > 1:
             term = self._multiple(self.numeric - self.analytic, self.probe.upstream[self.indices])
@@ -101,8 +102,21 @@ class _Evidence:
                     "W.T for W, the inverse of a permutation, a running sum from the other end."
                 )
 
+    def mixed_up(self) -> Iterator[str]:
+        """For an elementwise op: the right formula, applied to the wrong one of input and output."""
+        probe, name = self.probe, self.name
+        if probe.centre.size != self.value.size or self.reach.max() > 1:
+            return
+        out, step = probe.centre.reshape(self.value.shape), next(probe.steps(np.ones(1)))
+        there = probe.subject.pull_back(probe.subject.run({name: out}), probe.split(probe.upstream), False)
+        if self.would_be_right(there[name]):
+            yield "the input in place of the output. The formula would be right if it were applied to the output."
+        ahead, behind = (probe.change(name, out - self.value + h) for h in (step, -step))
+        if self.same(self.gradient.ravel(), probe.upstream * (ahead - behind) / (2 * step)):
+            yield "the output in place of the input. The formula would be right if it were applied to the input."
+
     def partly_right(self) -> Iterator[str]:
-        if size_of(self.analytic - self.numeric) < size_of(self.numeric) / 100:
+        if size_of((self.analytic - self.numeric)[self.wrong]) < size_of(self.numeric[self.wrong]) / 100:
             yield "an approximation. The gradient is within 1%: look for a rounded constant, or a dropped epsilon."
         if self.wrong.all():
             return
@@ -110,8 +124,10 @@ class _Evidence:
             yield "overwriting instead of adding. Only elements that are used more than once are wrong."
         x = self.value.flat[self.indices]
         bad, good = x[self.wrong], x[~self.wrong]
-        if min(len(bad), len(good)) > 1 and not ((bad.min() <= good) & (good <= bad.max())).any():
+        if min(len(set(bad)), len(good)) > 1 and not ((bad.min() <= good) & (good <= bad.max())).any():
             yield f"one branch of the formula. Only elements from {bad.min():.4g} to {bad.max():.4g} are wrong."
+        if not self.analytic[self.wrong].any():
+            yield "no gradient for some elements. An embedding's padding_idx does that on purpose; else check the mask."
 
     def _multiple(self, a: np.ndarray, b: np.ndarray) -> float | None:
         """The factor that turns `b` into `a`, if there is one."""

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ... import tape
+from ...core.tensor import Tensor
 from .subject import Subject, host
 from .trace import Trace, size_of
 
@@ -126,12 +127,14 @@ class Probe:
             if math.isnan(analytic):
                 return Reading("wrong", analytic, slope)
             miss, usual = abs(analytic - slope.central), slopes[0]
-            # A small step's rounding error would excuse anything, and so would a step too small to move an output.
-            if miss <= self._allowed(slope, slope.rounding) if slope is usual else miss < self._allowed(slope, 0):
+            if slope is usual:
+                if miss <= self._allowed(slope, 4 * self.trace.precision * self.exposure / step):
+                    return Reading("right", analytic, slope)
+            # Strictly and without rounding error: a step too small to move the outputs would excuse anything.
+            elif miss < self._allowed(slope, 0):
                 return Reading("right", analytic, slope)
-            if len(slopes) == 2 and slope.size and slope.bend <= usual.bend / 4 + slope.rounding < math.inf:
-                if abs(slope.central - usual.central) + slope.rounding < miss / 100:
-                    return Reading("wrong", analytic, usual)
+            elif len(slopes) == 2 and _confirms(slope, usual, miss / 100):
+                return Reading("wrong", analytic, usual)
         return self._settle(analytic, slopes)
 
     def _allowed(self, slope: Slope, error: float) -> float:
@@ -144,19 +147,32 @@ class Probe:
             return Reading("kink", analytic, usual)
         # At the smallest steps a bend is noise, which shows the rounding inside an op. A large one is a jump.
         noise = min(max(s.bend * s.step for s in slopes[-3:]), 1000 * self.trace.precision)
+        if not noise and not usual.size:  # terms that cancel exactly in the output need not in its gradient
+            noise = self.trace.precision
         slopes = [s._replace(rounding=s.rounding + 2 * noise / s.step) for s in slopes]
-        # A smooth function bends less over a smaller step. A kink does not.
-        bent = [(wide, s) for wide, s in itertools.pairwise(slopes) if s.bend > 4 * s.rounding]
-        if bent and bent[-1][1].bend > bent[-1][0].bend / 2:
-            if math.isinf(analytic) or usual.bend > abs(analytic - usual.central) / 10:
-                return Reading("kink", analytic, usual)
-        estimates = [(abs(s.central - fine.central) + s.rounding, s) for s, fine in itertools.pairwise(slopes)]
-        converged = [(error, s) for error, s in estimates if error < abs(s.central) / 100]
-        error, best = min(converged or estimates)
-        return Reading(
-            "right" if abs(analytic - best.central) <= self._allowed(best, 4 * error) else "wrong", analytic, best
-        )
+        if _kinked(slopes) and (math.isinf(analytic) or usual.bend > abs(analytic - usual.central) / 10):
+            return Reading("kink", analytic, usual)
+        # Each slope's error is judged by the next smaller step. Wide steps can agree on nothing but a slope near 0.
+        estimates = [(4 * (abs(s.central - fine.central) + s.rounding), s) for s, fine in itertools.pairwise(slopes)]
+        error, best = min([(error, s) for error, s in estimates if error < abs(s.central) / 25] or estimates)
+        # Beside a kink only the smaller steps see the slope.
+        rivals = [(e, s) for e, s in estimates if s.step < best.step and e < abs(analytic - best.central) / 10]
+        right = any(abs(analytic - s.central) <= self._allowed(s, e) for e, s in [(error, best), *rivals])
+        return Reading("right" if right else "wrong", analytic, best)
 
 
-def _flat(outputs: list) -> np.ndarray:
+def _confirms(fine: Slope, wide: Slope, error: float) -> bool:
+    """Whether two steps see a smooth function, and the same slope within `error`."""
+    smooth = fine.bend <= wide.bend / 4 + fine.rounding < math.inf
+    return smooth and fine.size > 0 and abs(fine.central - wide.central) + fine.rounding < error
+
+
+def _kinked(slopes: list[Slope]) -> bool:
+    """Whether a bend lasts until rounding hides it. That of a smooth function shrinks with the step."""
+    last = max((index for index, s in enumerate(slopes) if s.bend > 4 * s.rounding), default=0)
+    vanishes = any(s.rounding < slopes[last].bend / _RATIO for s in slopes[last + 1 :])
+    return last > 0 and not vanishes and slopes[last].bend > slopes[last - 1].bend / 2
+
+
+def _flat(outputs: list[Tensor]) -> np.ndarray:
     return np.concatenate([np.empty(0), *(host(y).ravel() for y in outputs)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from .survey import Finding
 
 _MOST_ROWS = 4
 _MOST_TABLES = 3
+_WEIGHTED = "gradients of the outputs, summed with random weights."
 
 
 class GradcheckError(RuntimeError):
@@ -48,7 +50,7 @@ def wrong_gradients(findings: list[Finding]) -> list[str]:
     failed = [finding for finding in findings if finding.failed]
     others = {"Also wrong": failed[_MOST_TABLES:], "Right": [finding for finding in findings if not finding.failed]}
     lists = [labelled(label, ", ".join(each.name for each in listed)) for label, listed in others.items() if listed]
-    return [*map(_wrong_elements, failed[:_MOST_TABLES]), *(["\n".join(lists)] if lists else [])]
+    return [*map(_wrong_elements, failed[:_MOST_TABLES]), "\n".join([labelled("Figures", _WEIGHTED), *lists])]
 
 
 def kinks(findings: list[Finding]) -> list[str]:
@@ -79,7 +81,7 @@ def _error(reading: Reading) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _table(finding: Finding, state: str, columns: tuple[str, ...], rows: dict[int, tuple[float, ...]]) -> str:
+def _table(finding: Finding, state: str, columns: tuple[str, ...], rows: Mapping[int, tuple[float, ...]]) -> str:
     value, probed = finding.value, len(finding.readings)
     among = f"{probed} element{'s' * (probed != 1)}" if probed == value.size else f"{probed} probed elements"
     cells = [["index", "value", *columns]]

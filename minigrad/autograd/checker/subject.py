@@ -87,6 +87,14 @@ class Subject:
 
         return Subject(backward, variables | seeds, self.roots)
 
+    def nudged(self) -> Subject:
+        """The same function at a point nearby."""
+        other, rng = Subject(self.call, self.variables, self.roots), np.random.default_rng(2)
+        for name, x in self.variables.items():
+            other.values[name] += 1e-3 * rng.standard_normal(x.shape)
+            other._copies[id(x)] = Tensor(other.values[name], device=x.device)
+        return other
+
     def run(self, moved: Mapping[str, np.ndarray] | None = None) -> list[Tensor]:
         """The floating-point outputs, with other values for the variables in `moved`."""
         with self._on_copies(moved or {}), enable_grad():
@@ -145,7 +153,7 @@ def _labels(func: Any, count: int) -> list[str]:
     except (TypeError, ValueError):
         parameters = []
     takes_ctx = function is not func and not hasattr(function, "setup_context")
-    names = [f" ({p.name})" for p in parameters[takes_ctx:] if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    names = [f" ({p.name})" * (p.name != "self") for p in parameters[takes_ctx:] if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return [f"input {index}{name}" for index, name in zip(range(count), names + [""] * count)]
 
 

@@ -1,4 +1,4 @@
-"""Which directions to probe: every element of a small problem, random directions of a large one."""
+"""Which directions to probe: every element of a small problem, a random direction for each variable of a large one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from .trace import size_of
 
 _SMALL_PROBLEM = 1000  # elements in all variables together
 _SMALL_VARIABLE = 128  # a failed variable up to this size is probed in full
-_DIRECTIONS = 2
 _SAMPLES = 24
 
 
@@ -70,12 +69,9 @@ def _examine(probe: Probe, name: str) -> Finding:
     indices, failure = np.flatnonzero(np.isfinite(value)), None
     if fast and indices.size:
         scales = np.where(np.isfinite(value), np.maximum(np.abs(value), 1), 0)
-        for _ in range(_DIRECTIONS):
-            direction = np.asarray(probe.random(value.shape) * scales)
-            reading = probe.read(name, direction)
-            if reading.verdict != "right":
-                break
-        else:
+        direction = np.asarray(probe.random(value.shape) * scales)
+        reading = probe.read(name, direction)
+        if reading.verdict == "right":
             return Finding(name, value, {})
         failure = reading if reading.verdict == "wrong" else None
         if indices.size > _SMALL_VARIABLE:
@@ -86,7 +82,7 @@ def _examine(probe: Probe, name: str) -> Finding:
     return Finding(name, value, readings, None if located else failure)
 
 
-def _only(direction: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def _only(direction: np.ndarray, indices: np.ndarray | np.integer) -> np.ndarray:
     part = np.zeros(direction.shape)
     part.flat[indices] = direction.flat[indices]
     return part

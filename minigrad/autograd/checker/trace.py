@@ -42,6 +42,8 @@ class Trace(Observer):
         self.cuts: list[tuple[str, Site]] = []
         #: Each intermediate result times its gradient: how much its rounding moves the weighted outputs.
         self.exposure: list[float] = []
+        #: The first op whose backward gave NaN.
+        self.first_nan: Step | None = None
         self._tracked: set[Memory] = set()
 
     def applied(self, op: Op, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
@@ -63,6 +65,8 @@ class Trace(Observer):
         if node in self.steps:
             pairs = zip(grads, self.steps[node].results)
             self.exposure += [size_of(host(grad) * host(y)) for grad, y in pairs if grad is not None]
+            if self.first_nan is None and any(np.isnan(host(each)).any() for each in results if each is not None):
+                self.first_nan = self.steps[node]
 
 
 def _detached(values: Sequence[Any]) -> list[Any]:

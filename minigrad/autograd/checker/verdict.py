@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,16 +10,20 @@ import numpy as np
 
 from ...core.tensor import Tensor
 from ..function import MisfitGradient
-from ..watching import definition, is_ours
+from ..watching import call_site, definition
 from . import report
 from .blame import Suspect, suspects
-from .causes import likely_cause
+from .causes import NOT_FINITE, likely_cause
 from .probe import Probe, Settings
 from .report import labelled
 from .subject import Subject, host
 from .survey import Finding, survey
 from .trace import size_of
 
+_BYPASSED = (
+    "the gradient bypasses the tape. Look for detach, .data, no_grad, item or numpy on the way to the output, "
+    "a tensor that a Function uses without taking it as an argument, or a hook."
+)
 _UNRECORDED = (
     "backward uses a value that the tape did not record: an intermediate saved by forward, a detached tensor or "
     "a NumPy result. Compute it in backward from the saved inputs or outputs, or mark it once_differentiable."
@@ -43,7 +47,7 @@ def first_order(subject: Subject, settings: Settings) -> Outcome:
     except MisfitGradient as error:
         culprit = f"{error.function.__name__}.backward, {definition(error.function.backward)}"
         return Outcome(False, [f"{labelled('At fault', culprit)}\n{labelled('Cause', f'{error}.')}"])
-    return _explained(probe, probe, findings, lambda alone: alone)
+    return _explained(probe, findings, None)
 
 
 def second_order(subject: Subject, settings: Settings, upstream: Sequence[Tensor] | None) -> Outcome:
@@ -52,7 +56,7 @@ def second_order(subject: Subject, settings: Settings, upstream: Sequence[Tensor
     if not first.passed:
         return Outcome(False, ["The first derivative is wrong already.", *first.paragraphs])
     probe = Probe(subject.gradient(upstream), settings)
-    second = _explained(Probe(subject, settings), probe, survey(probe), lambda alone: alone.gradient(None))
+    second = _explained(probe, survey(probe), subject)
     if not second.passed:
         return Outcome(
             False, ["The first derivative is right. These are the gradients of backward.", *second.paragraphs]
@@ -77,37 +81,47 @@ def _unmeasurable(probe: Probe) -> str | None:
     return None
 
 
-def _explained(forward: Probe, probe: Probe, findings: list[Finding], derive: Callable[[Subject], Subject]) -> Outcome:
-    """The outcome for `probe`, which is of `derive` applied to the function that `forward` has run."""
+def _trials(probe: Probe, forward: Subject | None) -> Iterator[tuple[Suspect, Subject, str | None]]:
+    """Each op, what to check of it, and the cause if that alone tells it."""
+    for suspect in suspects(probe):
+        yield suspect, suspect.alone(), None
+    # If all the ops that backward records are right, one op's backward does not record all that it should.
+    for suspect in suspects(Probe(forward, probe.settings)) if forward else ():
+        yield suspect, suspect.alone().gradient(None), _UNRECORDED
+
+
+def _explained(probe: Probe, findings: list[Finding], forward: Subject | None) -> Outcome:
+    """The outcome of a survey. For second derivatives, `forward` is the function whose backward is probed."""
     failed = [finding for finding in findings if finding.failed]
     if not failed:
         return Outcome(True, report.kinks(findings))
     tables, kinked = report.wrong_gradients(findings), None
-    for suspect in suspects(forward):
-        alone = Probe(derive(suspect.alone()), probe.settings)
+    nan = probe.trace.first_nan if any(np.isnan(probe.analytic[each.name]).any() for each in failed) else None
+    for suspect, subject, cause in _trials(probe, forward):
+        if nan and suspect.built_in:  # it gives NaN because of the values that it gets
+            continue
+        alone = Probe(subject, probe.settings)
         own = [] if np.isnan(alone.centre).any() else survey(alone)
         if culprit := next((finding for finding in own if finding.failed), None):
-            cause = likely_cause(alone, culprit) if forward is probe else _UNRECORDED
-            return Outcome(False, [*tables, _accusation(suspect, culprit, cause)])
+            return Outcome(False, [*tables, _accusation(suspect, culprit, cause or likely_cause(alone, culprit))])
         if report.kinks(own):
             kinked = [labelled("Kink in", f"{suspect.step.op._name}, {suspect.step.site.quoted()}"), *report.kinks(own)]
-    finite = all(np.isfinite(probe.analytic[finding.name]).all() for finding in failed)
-    if kinked and finite and not forward.trace.cuts:  # as relu(x) - relu(-x) at 0, where two kinks cancel
+    if nan:
+        lines = [labelled("First NaN", f"in the backward of {nan.op._name}, {nan.site.quoted()}")]
+        return Outcome(False, [*tables, "\n".join([*lines, labelled("Likely cause", NOT_FINITE.format("NaN"))])])
+    # Two kinks can cancel, as in relu(x) - relu(-x) at 0. Then the gradient is right a little way off.
+    if kinked and not any(finding.failed for finding in survey(Probe(probe.subject.nudged(), probe.settings))):
         return Outcome(True, kinked)
     lines = [labelled("At fault", "no single op: each one is right when checked alone.")]
-    lines += [labelled("Tape cut", f"{what}, {site.quoted()}") for what, site in forward.trace.cuts[:3]]
-    cause = (
-        "the gradient bypasses the tape. Look for detach, .data, no_grad, item or numpy on the way to the output, "
-        "a tensor that a Function uses without taking it as an argument, or a hook."
-    )
-    lines.append(labelled("Likely cause", cause if finite else likely_cause(probe, failed[0]) or cause))
-    return Outcome(False, [*tables, "\n".join(lines)])
+    lines += [labelled("Tape cut", f"{what}, {site.quoted()}") for what, site in probe.trace.cuts[:3]]
+    return Outcome(False, [*tables, "\n".join([*lines, labelled("Likely cause", _BYPASSED)])])
 
 
 def _accusation(suspect: Suspect, finding: Finding, cause: str | None) -> str:
     name, place = suspect.method(finding.name)
-    which = f", for its {finding.name}" if len(suspect.step.args) > 1 and not is_ours(suspect.origin.__module__) else ""
+    which = f", for its {finding.name}" if sum(suspect.node.needs) > 1 else ""
     lines = [labelled("At fault", f"{name}{which}" + (f", {place}" if place else ""))]
-    lines.append(labelled("Called from", suspect.step.site.quoted()))
+    if suspect.step.site != call_site():  # the line that calls gradcheck would tell nothing
+        lines.append(labelled("Called from", suspect.step.site.quoted()))
     lines.append(labelled("Likely cause", cause or "the formula itself. The error has none of the usual patterns."))
     return "\n".join(lines)

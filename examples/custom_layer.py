@@ -1,0 +1,94 @@
+"""Write a layer in each of the three ways, check their gradients, and train them on two spirals."""
+
+import argparse
+import math
+
+import minigrad as mg
+from minigrad import nn
+from minigrad.nn import functional as F
+from minigrad.ops import Functor
+
+
+# 1. A functor: an elementwise formula and its derivative. Each compiles to one kernel.
+class Softsign(Functor):
+    def forward(self, x):
+        return x / (1 + x.abs())
+
+    def use_out(self, out):
+        return (1 - out.abs()) ** 2
+
+
+# 2. A fused function: elementwise maths and reductions along the last axis. Its gradient is derived.
+@mg.fuse
+def scale_norm(x, gain):
+    return gain * x * ((x * x).mean(-1, keepdim=True) + 1e-5).rsqrt()
+
+
+# 3. A Function: any Python, with a backward of your own. This is x @ down @ up, a matrix of low rank.
+class LowRank(mg.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, down, up):
+        ctx.save_for_backward(x, down, up)
+        return x @ down @ up
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, down, up = ctx.saved_tensors
+        narrow = grad @ up.T
+        return narrow @ down.T, x.T @ narrow, (x @ down).T @ grad
+
+
+class Block(nn.Module):
+    def __init__(self, width, rank):
+        super().__init__()
+        self.gain = nn.Parameter(mg.ones(width))
+        self.down = nn.Parameter(mg.randn(width, rank) / math.sqrt(width))
+        self.up = nn.Parameter(mg.randn(rank, width) / math.sqrt(rank))
+        self.activation = Softsign()
+
+    def forward(self, x):
+        return x + self.activation(LowRank.apply(scale_norm(x, self.gain), self.down, self.up))
+
+
+def spirals(count, device):
+    labels = mg.randint(2, (count,))
+    radius = 0.2 + mg.rand(count)
+    angle = 7 * radius + math.pi * labels
+    points = mg.stack([angle.cos(), angle.sin()], 1) * radius[:, None] + 0.03 * mg.randn(count, 2)
+    return points.to(device), labels.to(device)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=400)
+    args = parser.parse_args(argv)
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    mg.manual_seed(args.seed)
+    try:
+        points, labels = spirals(1000, args.device)
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from None
+
+    model = nn.Sequential(nn.Linear(2, 32), Block(32, 8), Block(32, 8), Block(32, 8), nn.Linear(32, 2)).to(args.device)
+    mg.autograd.gradcheck(model, points[:8])
+    print(f"the gradients of all {len(list(model.parameters()))} parameters are right")
+
+    optimizer = mg.optim.AdamW(model.parameters(), lr=1e-2)
+    for step in range(1, args.steps + 1):
+        loss = F.cross_entropy(model(points), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step == 1 or step % 100 == 0:
+            print(f"step {step:4}: loss {loss:.4f}")
+
+    points, labels = spirals(1000, args.device)
+    with mg.no_grad():
+        print(f"accuracy on new points: {(model(points).argmax(1) == labels).float().mean():.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Anomaly mode: stop at the op that makes the first NaN, forward or backward."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from .. import tape
+from ..core.tensor import Tensor
+from ..ops.op import Op
+from ..tape import Node, Observer
+from .watching import Site, call_site, unobserved
+
+
+class _Detector(Observer):
+    def __init__(self) -> None:
+        #: For each node, the line that made it, and whether it was given NaN.
+        self.origins: weakref.WeakKeyDictionary[Node, tuple[Site, bool]] = weakref.WeakKeyDictionary()
+
+    def applied(self, op: Op, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+        nans = _count_nans(results)
+        # An in-place op's first argument is its result by now, and tells nothing.
+        inputs = [x for x in args if not any(x is y for y in results) and isinstance(x, Tensor | float)]
+        inherited = bool(nans and _count_nans(inputs))
+        if nans and not inherited:
+            raise RuntimeError(
+                f"{op._name} made the first NaN, in {nans} element{'s' * (nans != 1)} of its result\n"
+                + "".join(f"  input {i}: {_summary(x)}\n" for i, x in enumerate(args) if any(x is y for y in inputs))
+                + f"called from {call_site().quoted()}"
+            )
+        if node is not None:
+            self.origins[node] = call_site(), inherited
+
+    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
+        for position, (grad, edge) in enumerate(zip(results, node.edges)):
+            if edge is not None and grad is not None and _count_nans([_tensor(grad)]):
+                upstream = [_tensor(each) for each in grads if each is not None]
+                site, inherited = self.origins.get(node, (None, False))
+                how = "was given" if inherited or _count_nans(upstream) else "made the first"
+                raise RuntimeError(
+                    f"the backward of {node.name()} {how} NaN; it is in the gradient of input {position}\n"
+                    + "".join(f"  upstream gradient: {_summary(each)}\n" for each in upstream)
+                    + (f"forward was called from {site.quoted()}" if site else "run forward in anomaly mode too")
+                )
+
+
+def _tensor(grad: Any) -> Tensor:
+    return grad if isinstance(grad, Tensor) else Tensor._wrap(grad)
+
+
+def _count_nans(values: Iterable[Any]) -> int:
+    with unobserved():
+        return sum(
+            int(x.flatten().isnan().sum()) if isinstance(x, Tensor) else x != x
+            for x in values
+            if isinstance(x, float) or (isinstance(x, Tensor) and x.is_floating_point())
+        )
+
+
+def _summary(x: Any) -> str:
+    if not isinstance(x, Tensor):
+        return repr(x)
+    values = x.numpy(force=True).astype(float)
+    return f"{x.dtype}, shape {x.shape}" + (f", from {values.min():.6g} to {values.max():.6g}" if values.size else "")
+
+
+class set_detect_anomaly:
+    """Turn anomaly mode on or off in this thread: at once, or for a `with` block."""
+
+    def __init__(self, mode: bool) -> None:
+        self._before = _switch(_Detector() if mode else None)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        _switch(self._before)
+
+
+def _switch(detector: Observer | None) -> Observer | None:
+    """Make `detector` the only one, and return the one before it."""
+    before = next((each for each in tape.mode.observers if isinstance(each, _Detector)), None)
+    others = [each for each in tape.mode.observers if each is not before]
+    tape.mode.observers = (*others, before or detector) if detector else tuple(others)
+    return before
+
+
+@contextmanager
+def detect_anomaly() -> Iterator[None]:
+    """Inside the block, an op that makes NaN raises an error with its name and the line that called it."""
+    with set_detect_anomaly(True):
+        yield

@@ -1,0 +1,75 @@
+"""The graph behind a tensor, as text for Graphviz."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..core.differentiable import edge_of
+from ..core.tensor import Tensor
+from ..kernels.program import in_order
+from ..ops.op import OUT
+from ..tape import Node
+from .walks import Tensors, as_tuple
+
+
+def to_dot(outputs: Tensors, names: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] = ()) -> str:
+    """The ops that `outputs` depend on in the DOT language, each with the arrays that it keeps for backward.
+
+    `names` labels tensors, as `model.named_parameters()` does. The caption totals the kept memory.
+    """
+    roots = [(edge_of(f"to_dot: output {index}", y), y) for index, y in enumerate(as_tuple(outputs))]
+    labels = {x._edge[0]: name for name, x in dict(names).items() if x.requires_grad and x._edge}
+    nodes = in_order([node for (node, _), _ in roots], Node.parents)
+    ids = {node: f"n{index}" for index, node in enumerate(nodes)}
+    lines = []
+    for node in nodes:
+        text = [labels[node]] if node in labels else []
+        if node.op is None:
+            tensors = [x for _, owner in node.owners if (x := owner()) is not None]
+            text, colour = [*(text or ["leaf"]), *map(_layout, tensors)], "lightblue"
+        else:
+            text, colour = [*text, node.name(), *_kept(node)], "moccasin" if _held(node) else "white"
+        lines.append(_box(ids[node], text, colour))
+        for position, edge in enumerate(node.edges):
+            if edge is not None:
+                label = f' [label=" {position}"]' * (len(node.parents()) > 1)
+                lines.append(f"{ids[edge[0]]} -> {ids[node]}{label};")
+    for index, ((node, _), y) in enumerate(roots):
+        lines += [_box(f"out{index}", ["output", _layout(y)], "palegreen"), f"{ids[node]} -> out{index};"]
+    # Views of one buffer count once, by the largest of them.
+    sizes = dict(sorted((pair for node in nodes for pair in _held(node)), key=lambda pair: pair[1]))
+    head = [f'label="kept for backward: {_bytes(sum(sizes.values()))}";', "node [shape=box, style=filled];"]
+    return "digraph {\n" + "".join(f"  {line}\n" for line in head + lines) + "}\n"
+
+
+def _held(node: Node) -> list[tuple[Any, int]]:
+    kept = node.kept
+    return [(memory, kept[position].nbytes) for position, memory, _ in node.guards] if isinstance(kept, dict) else []
+
+
+def _kept(node: Node) -> list[str]:
+    if node.kept is None:
+        return ["freed by backward"]
+    if not isinstance(node.kept, dict):  # reading it would run the checkpointed function
+        return ["recomputes what it needs"]
+    lines = []
+    for position, _, _ in node.guards:
+        array = node.kept[position]
+        what = f"input {position}" if position >= 0 else f"result {OUT - position}" if node.results > 1 else "result"
+        lines.append(f"keeps {what}: {_layout(array)}, {_bytes(array.nbytes)}")
+    return lines
+
+
+def _box(name: str, lines: list[str], colour: str) -> str:
+    label = "\\n".join(line.replace("\\", "\\\\").replace('"', '\\"') for line in lines)
+    return f'{name} [label="{label}", fillcolor={colour}];'
+
+
+def _layout(x: Any) -> str:
+    return f"{x.dtype} {x.shape}"
+
+
+def _bytes(count: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
