@@ -1,0 +1,66 @@
+"""Tests that take `gpu` run twice: on the stand-in for CuPy, and on a real GPU if there is one."""
+
+import shutil
+import sys
+
+import pytest
+
+import minigrad.cuda
+from minigrad.backend import cublas, cuda
+
+from .double import Machine
+from .installed import Installed
+from .shim import Shim
+
+
+@pytest.fixture(scope="session")
+def cupy():
+    """The real one."""
+    return pytest.importorskip("cupy", reason="needs the 'test-cuda' extra")
+
+
+@pytest.fixture(scope="session")
+def session_machine(cupy, tmp_path_factory):
+    if shutil.which("g++") is None or sys.platform != "linux":
+        pytest.skip("needs g++ on Linux")
+    folder = tmp_path_factory.mktemp("cuda")
+    # Kernels remember their backend, so the backends live as long as the machine.
+    return Machine(Installed(cupy, folder), Shim(folder)), {}
+
+
+@pytest.fixture
+def machine(session_machine, monkeypatch):
+    """The stand-in, in CuPy's place."""
+    machine, backends = session_machine
+    monkeypatch.setitem(sys.modules, "cupy", machine.cupy)
+    monkeypatch.setattr(cuda, "_backends", backends)
+    machine.launches.clear()
+    machine.products.clear()
+    return machine
+
+
+@pytest.fixture(autouse=True)
+def tf32_restored(monkeypatch):
+    monkeypatch.setattr(cublas, "allow_tf32", False)
+
+
+class Gpu:
+    """`name` is the device. `machine` is None on a real one."""
+
+    def __init__(self, name, machine=None):
+        self.name, self.machine = name, machine
+
+    def prepare(self, workloads, dtype):
+        """Build the kernels of all of `workloads` in one go, which is several times quicker than one by one."""
+        if self.machine is not None:
+            self.machine.shim.build(self.machine.sources(workloads, dtype))
+
+
+@pytest.fixture(params=["double", "real_gpu"])
+def gpu(request):
+    if request.param == "double":
+        return Gpu("cuda:0", request.getfixturevalue("machine"))
+    request.getfixturevalue("cupy")
+    if not minigrad.cuda.is_available():
+        pytest.skip("needs a GPU, and CuPy finds none")
+    return Gpu("cuda:0")

@@ -1,0 +1,198 @@
+"""Levels 3 and 4: moving between devices, not waiting for them, and the errors."""
+
+import copy
+import pickle
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad import nn
+from minigrad.backend import cuda
+from minigrad.backend.devices import backend_of
+from minigrad.nn import functional as F
+from minigrad.serialization import load, save
+
+from .workloads import FLOATS
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, mg.int64, mg.uint8, mg.bool], ids=str)
+def test_tensors_move_both_ways(dtype, gpu):
+    x = mg.arange(6).reshape(2, 3).to(dtype).T
+    there = x.to("cuda")
+    assert (there.device, there.is_cuda, there.dtype) == ("cuda:0", True, dtype) and there.cuda() is there
+    for each in (there, copy.deepcopy(there), pickle.loads(pickle.dumps(there))):
+        assert each.is_cuda and each.cpu().tolist() == x.tolist()
+    assert there[1, 1].item() == x[1, 1].item() and "device='cuda:0'" in repr(there)
+    with pytest.raises(TypeError, match=r"call \.cpu\(\) first"):
+        there.numpy()
+
+
+def test_gradients_cross_devices(gpu):
+    x = mg.tensor([1.0, 2.0], requires_grad=True)
+    (x.to(gpu.name) ** 2).sum().backward()
+    assert (x.grad.device, x.grad.tolist()) == ("cpu", [2, 4])
+
+
+def test_checkpoint_files_move_between_devices(gpu, tmp_path):
+    saved = nn.Linear(3, 2).to(gpu.name, mg.bfloat16).state_dict()
+    save(saved, tmp_path / "model.safetensors")
+    for device in ("cpu", gpu.name):
+        weight = load(tmp_path / "model.safetensors", map_location=device)["weight"]
+        assert (weight.device, weight.dtype, weight.tolist()) == (device, mg.bfloat16, saved["weight"].tolist())
+
+
+def test_anomaly_mode_sees_a_nan_on_the_gpu(gpu):
+    x = mg.zeros(3, device=gpu.name, requires_grad=True)
+    with pytest.raises(RuntimeError, match="sqrt"), mg.autograd.detect_anomaly():
+        (x.sqrt() * 0).sum().backward()
+
+
+def test_views_and_copies_are_told_apart(gpu):
+    x = mg.zeros(2, 3, 4, device=gpu.name)
+    x[:, 1:].view(2, 8).add_(1)
+    x.mT.reshape(-1).add_(1)
+    assert x.sum().item() == 16
+    with pytest.raises(RuntimeError, match="use reshape"):
+        x.mT.view(-1)
+    with pytest.raises(RuntimeError, match="expanded"):
+        x[:1].expand(2, 3, 4).add_(1)
+
+
+@contextmanager
+def no_traffic(machine):
+    if machine is None:
+        with pytest.importorskip("cupyx").allow_synchronize(False):
+            yield
+    else:
+        before = machine.waits, machine.uploads
+        yield
+        assert (machine.waits, machine.uploads) == before
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
+def test_a_training_step_neither_waits_nor_copies(autocast, gpu):
+    model = nn.Sequential(nn.Embedding(11, 16, padding_idx=0), nn.BertLayer(16, 2), nn.Linear(16, 11)).to(gpu.name)
+    optimizer = mg.optim.AdamW(model.parameters(), lr=0.02)
+    ids = mg.randint(11, (4, 8), device=gpu.name)
+    losses = []
+    with no_traffic(gpu.machine):
+        for _ in range(8):
+            with mg.autocast(enabled=autocast):
+                loss = F.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            losses.append(loss.detach())
+    assert losses[-1].item() < losses[0].item() / 2
+    with pytest.raises(Exception, match=r"assert|synchronization was detected"), no_traffic(gpu.machine):
+        loss.item()
+
+
+@pytest.mark.parametrize("read", [lambda x: x.tolist(), lambda x: mg.cuda.synchronize()], ids=["read", "synchronize"])
+@pytest.mark.parametrize(
+    ("use", "bad", "message"),
+    [
+        (lambda x, n: F.embedding(n, x), 3, "embedding: index 3 is out of range for size 3"),
+        (lambda x, n: F.embedding(n.int(), x), -1, "embedding: index -1 "),
+        (lambda x, n: F.cross_entropy(x, n), 2**40, f"cross_entropy: index {2**40} is out of range for size 5"),
+        (lambda x, n: x[:, n.repeat(400)[::2]], -6, "index: index -6 "),
+    ],
+    ids=["id", "negative id", "label", "index"],
+)
+def test_bad_ids_raise_at_the_next_read_and_only_once(use, bad, message, read, gpu):
+    x, good = mg.ones(3, 5, device=gpu.name), mg.tensor([0, 2, 1], device=gpu.name)
+    use(x, good)
+    out = use(x, mg.tensor([0, bad, 1], device=gpu.name))
+    F.one_hot(good + 7, 3)  # the first mistake is the one reported
+    with pytest.raises(IndexError, match=message):
+        read(out)
+    read(use(x, good))
+
+
+def test_ignored_labels_pass_and_an_empty_axis_raises_at_once(gpu):
+    labels = mg.tensor([-100, 1], device=gpu.name)
+    assert F.cross_entropy(mg.zeros(2, 4, device=gpu.name), labels).item() == pytest.approx(np.log(4))
+    with pytest.raises(IndexError, match="index -100 is out of range for size 0"):
+        mg.zeros(0, device=gpu.name)[labels] = 1.0
+
+
+@pytest.mark.parametrize("op", [mg.add, mg.matmul, F.linear, lambda x, y: mg.cat([x, y]), lambda x, y: x.add_(y)])
+def test_mixed_devices(op, gpu):
+    here, there = mg.ones(2, 2), mg.ones(2, 2, device=gpu.name)
+    op(there, there.clone())
+    with pytest.raises(RuntimeError, match=r"different devices, cuda:0 and cpu; move one with \.to\('cuda:0'\)"):
+        op(there, here)
+    with pytest.raises(RuntimeError, match="different devices, cpu and cuda:0"):
+        op(here, there)
+
+
+def test_two_gpus(machine):
+    first, second = mg.ones(2, device="cuda:0"), mg.ones(2, device="cuda:1")
+    with pytest.raises(RuntimeError, match="different devices, cuda:0 and cuda:1"):
+        first + second
+    total = first.to("cuda:1") + second
+    assert (total.device, total.tolist()) == ("cuda:1", [2, 2])
+    F.one_hot(mg.tensor([5], device="cuda:1"), 2)
+    mg.cuda.synchronize(0)
+    with pytest.raises(IndexError, match="one_hot: index 5"):
+        mg.cuda.synchronize("cuda:1")
+
+
+def test_devices_that_do_not_exist(gpu):
+    count = mg.cuda.device_count()
+    assert mg.cuda.is_available() and count > 0
+    with pytest.raises(RuntimeError, match=f"no device cuda:{count}: CUDA finds {count}"):
+        mg.ones(1, device=f"cuda:{count}")
+    with pytest.raises(ValueError, match="expected a CUDA device, got cpu"):
+        mg.cuda.synchronize("cpu")
+
+
+def test_out_of_memory(gpu):
+    with pytest.raises(MemoryError, match=r"allocating 4,398,046,511,104 bytes.*smaller batch"):
+        mg.empty(1 << 40, device=gpu.name)
+    assert mg.ones(2, device=gpu.name).sum().item() == 2
+
+
+def test_other_objects_are_not_taken_for_gpu_arrays():
+    with pytest.raises(TypeError, match=r"NumPy or CuPy array, got builtins\.list"):
+        backend_of([1.0])
+
+
+def test_without_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(cuda, "_backends", {})
+    assert (mg.cuda.is_available(), mg.cuda.device_count()) == (False, 0)
+    with pytest.raises(ImportError, match=r'pip install "\.\[cuda13\]"'):
+        mg.ones(1).to("cuda")
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+
+def test_without_a_usable_gpu(cupy, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = python("import minigrad as mg, minigrad.cuda; print(mg.cuda.is_available()); mg.ones(1, device='cuda')")
+    assert done.stdout == "False\n"
+    assert "RuntimeError: CUDA finds no usable GPU" in done.stderr and "nvidia-smi" in done.stderr
+
+
+def test_cupy_is_not_imported_until_a_gpu_is_asked_for():
+    done = python("import sys, minigrad as mg, minigrad.cuda; mg.ones(2).exp(); print('cupy' in sys.modules)")
+    assert done.stdout == "False\n", done.stderr
+
+
+def test_the_stand_in_is_strict(machine):
+    x, xp = mg.ones(2, device="cuda")._array, machine.cupy
+    for refused in (lambda: np.asarray(x), lambda: xp.add(x, np.ones(2)), lambda: xp.sum(x, initial=0)):
+        with pytest.raises(TypeError):
+            refused()
+    with pytest.raises(AttributeError):
+        machine.expose("errstate", np.errstate)
+    with pytest.raises(TypeError):
+        xp.cuda.cublas.gemmEx(*range(18))

@@ -1,0 +1,90 @@
+"""Levels 3 and 4: products through cuBLAS, TF32 and autocast."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import minigrad as mg
+from minigrad.backend.devices import backend_for
+from minigrad.nn import functional as F
+
+#: Ways to lay a (2, 3, rows, columns) operand out: the shape to allocate, and the view to take of it.
+LAYOUTS = {
+    "dense": lambda r, c: ((2, 3, r, c), lambda x: x),
+    "transposed": lambda r, c: ((2, 3, c, r), lambda x: x.swapaxes(2, 3)),
+    "heads": lambda r, c: ((2, r, 3, c), lambda x: x.swapaxes(1, 2)),
+    "transposed heads": lambda r, c: ((2, c, 3, r), lambda x: x.transpose(0, 2, 3, 1)),
+    "padded": lambda r, c: ((2, 3, r + 1, c + 2), lambda x: x[..., 1:, 1:-1]),
+    "gaps": lambda r, c: ((2, 3, r, 2 * c), lambda x: x[..., ::2]),
+    "reversed": lambda r, c: ((2, 3, r, c), lambda x: x[::-1, ::-1]),
+}
+
+
+@pytest.mark.parametrize(
+    "sizes", [(4, 5, 6), (1, 5, 6), (4, 1, 6), (4, 5, 1), (1, 1, 1), (4, 0, 6), (0, 5, 6)], ids=str
+)
+@pytest.mark.parametrize("part", [np.s_[...], np.s_[1], np.s_[1, 2]], ids=["two batch axes", "one", "none"])
+def test_any_strides(sizes, part, gpu, rng):
+    backend, (m, k, n) = backend_for(gpu.name), sizes
+    for names, accumulate in zip(itertools.product(LAYOUTS, repeat=3), itertools.cycle([False, True])):
+        layouts = [LAYOUTS[name](*shape) for name, shape in zip(names, [(m, k), (k, n), (m, n)])]
+        hosts = [rng.integers(-4, 5, shape).astype(np.float32) for shape, _ in layouts]
+        arrays = [backend.from_host(x) for x in hosts]
+        backend.matmul(*(view(x)[part] for x, (_, view) in zip(arrays, layouts)), accumulate)
+        a, b, out = (view(x)[part] for x, (_, view) in zip(hosts, layouts))
+        out[...] = a @ b + out * accumulate
+        np.testing.assert_array_equal(backend.to_host(arrays[2]), hosts[2], err_msg=str(names))
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 5), (3, 1, 5), (3, 4, 1), (1, 1, 1)], ids=str)
+def test_expanded_operands(shape, gpu, rng):
+    a, b = rng.standard_normal(shape), rng.standard_normal((3, 5, 4))
+    x, y = mg.tensor(a, device=gpu.name).expand(3, 4, 5), mg.tensor(b, device=gpu.name)
+    np.testing.assert_allclose((x @ y).tolist(), np.broadcast_to(a, (3, 4, 5)) @ b, atol=1e-12)
+    np.testing.assert_allclose((y @ x).tolist(), b @ np.broadcast_to(a, (3, 4, 5)), atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [mg.float16, mg.bfloat16], ids=str)
+def test_a_batch_of_halves_is_one_call_without_copies(dtype, machine):
+    a, b = mg.ones(2, 3, 4, 1000, dtype=dtype, device="cuda"), mg.ones(5, 1000, dtype=dtype, device="cuda")
+    out = a @ b.expand(2, 3, 5, 1000).mT
+    (call,) = machine.products
+    assert (call.dtype, call.count, call.precision) == (dtype, 6, machine.cupy.cuda.cublas.CUBLAS_COMPUTE_32F)
+    assert [call.b, call.a, call.c] == [x._array.data.ptr for x in (a, b, out)]
+    assert out.float().flatten().tolist() == [1000] * 120
+
+
+def test_tf32_is_a_switch_for_float32_only(machine):
+    cublas = machine.cupy.cuda.cublas
+    for enabled, single in [(True, cublas.CUBLAS_COMPUTE_32F_FAST_TF32), (False, cublas.CUBLAS_COMPUTE_32F)]:
+        mg.cuda.allow_tf32(enabled)
+        assert mg.cuda.is_tf32_allowed() is enabled
+        for dtype, precision in [(mg.float32, single), (mg.float64, cublas.CUBLAS_COMPUTE_64F)]:
+            for shape in [(4, 4), (2, 4, 4)]:
+                x = mg.ones(shape, dtype=dtype, device="cuda")
+                x @ x
+                assert machine.products[-1].precision == precision
+    with pytest.raises(TypeError, match="True or False"):
+        mg.cuda.allow_tf32("false")
+
+
+def test_float32_products_keep_all_their_bits_by_default(gpu):
+    x = mg.full((256, 256), 1 + 2**-20, device=gpu.name)
+    assert (x @ mg.eye(256, device=gpu.name) == x).all()
+
+
+@pytest.mark.parametrize("on_gpu", [False, True], ids=["cpu", "cuda"])
+def test_autocast_multiplies_in_bfloat16_over_float32_weights(on_gpu, gpu, rng):
+    device, other = (gpu.name, "cpu") if on_gpu else ("cpu", "cuda")
+    arrays = [rng.standard_normal(shape, np.float32) for shape in [(6, 32), (8, 32)]]
+    x, weight = (mg.tensor(each, device=device, requires_grad=True) for each in arrays)
+    with mg.autocast(other):
+        assert F.linear(x, weight).dtype == mg.float32
+    with mg.autocast(device):
+        y = F.linear(x, weight)
+    y.float().sum().backward()
+    assert (y.dtype, weight.dtype, weight.grad.dtype) == (mg.bfloat16, mg.float32, mg.float32)
+    a, b = (each.astype(mg.bfloat16).astype(np.float64) for each in arrays)
+    np.testing.assert_allclose(y.float().tolist(), a @ b.T, rtol=2**-8, atol=1e-5)
+    np.testing.assert_allclose(weight.grad.tolist(), np.ones((8, 6)) @ a, rtol=2**-8, atol=1e-5)
