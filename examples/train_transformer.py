@@ -1,0 +1,151 @@
+"""Train a small BERT to fill in the masked characters of a text."""
+
+import argparse
+import importlib.util
+import math
+import sys
+from collections import Counter
+from pathlib import Path
+
+from text_files import python_reference, read_text
+from tqdm import trange
+
+import minigrad as mg
+from minigrad import nn
+from minigrad.nn import functional as F
+
+LAYERS, WIDTH, HEADS = 2, 128, 4
+BATCH, LENGTH, MASKED = 32, 32, 0.15
+IGNORED = -100  # the label of a position that is not masked
+SHORTEST_TEXT = 20 * LENGTH  # so that the held-out tenth holds two windows
+
+
+class MaskedLanguageModel(nn.Module):
+    """A BERT encoder over characters. The id after the alphabet's last is the mask."""
+
+    def __init__(self, alphabet_size):
+        super().__init__()
+        self.characters = nn.Embedding(alphabet_size + 1, WIDTH)
+        angles = mg.outer(mg.arange(LENGTH), 30 ** -mg.linspace(0, 1, WIDTH // 2))
+        self.positions = nn.Parameter(math.sqrt(2) * mg.cat([angles.sin(), angles.cos()], dim=1))
+        self.norm = nn.LayerNorm(WIDTH)
+        self.layers = nn.Sequential(*(nn.BertLayer(WIDTH, HEADS, dropout=0.0) for _ in range(LAYERS)))
+        self.head = nn.Linear(WIDTH, alphabet_size)
+        # With keys equal to queries and sinusoids for positions, each character starts out attending to its
+        # neighbours. From BERT's usual start it takes thousands of steps to find them.
+        for layer in self.layers:
+            layer.attention.self.key.load_state_dict(layer.attention.self.query.state_dict())
+
+    def forward(self, ids):
+        return self.head(self.layers(self.norm(self.characters(ids) + self.positions)))
+
+
+def masked_batch(ids, count, mask_id, generator=None):
+    """Random windows of the text with some characters masked, and the labels for those."""
+    starts = mg.randint(len(ids) - LENGTH + 1, (count, 1), generator=generator)
+    windows = ids[starts + mg.arange(LENGTH)]
+    masked = mg.rand(count, LENGTH, generator=generator) < MASKED
+    return windows.masked_fill(masked, mask_id), windows.masked_fill(~masked, IGNORED)
+
+
+def masked_loss(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORED)
+
+
+def train(model, ids, mask_id, args):
+    """Run the training loop, and return the loss of each step."""
+    optimizer = mg.optim.AdamW(model.parameters(), lr=2e-3, betas=(0.9, 0.98))
+    schedule = mg.optim.lr_scheduler.WarmupDecayLR(optimizer, args.steps // 15, args.steps)
+    losses = mg.zeros(args.steps, device=args.device)
+    progress = trange(args.steps)
+    for step in progress:
+        inputs, labels = masked_batch(ids, BATCH, mask_id)
+        loss = masked_loss(model(inputs.to(args.device)), labels.to(args.device))
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        losses[step] = loss.detach()
+        if step % 25 == 0:
+            progress.set_postfix(loss=f"{loss:.2f}")
+    return losses.tolist()
+
+
+@mg.no_grad()
+def evaluate(model, train_ids, held_out_ids, alphabet, device):
+    """Show some filled-in windows, and return the held-out loss, accuracy and baseline."""
+    model.eval()
+    inputs, labels = masked_batch(held_out_ids, 1024, len(alphabet), mg.Generator().manual_seed(0))
+    logits = mg.cat([model(batch.to(device)).cpu() for batch in inputs.split(BATCH)])
+    masked, guesses = labels != IGNORED, logits.argmax(-1)
+
+    symbols = [character if character.isprintable() else " " for character in alphabet] + ["_"]
+    versions = {
+        "masked": inputs,
+        "filled": mg.where(masked, guesses, inputs),
+        "actual": mg.where(masked, labels, inputs),
+    }
+    for index in range(4):
+        for name, ids in versions.items():
+            print(name, "".join(symbols[number] for number in ids[index].tolist()), sep="  ")
+        print()
+
+    counts = Counter(train_ids.tolist())
+    frequencies = mg.tensor([counts[number] + 1 for number in range(len(alphabet))]) / (len(train_ids) + len(alphabet))
+    baseline = -frequencies[labels[masked]].log().mean()
+    return masked_loss(logits, labels), (guesses == labels).sum() / masked.sum(), baseline
+
+
+def plot(losses, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(losses, linewidth=0.7)
+    axes.set(xlabel="step", ylabel="training loss on masked characters")
+    figure.savefig(path, format="png", dpi=120)
+
+
+def parse_arguments(argv):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", metavar="FILE", help="the text to learn (default: the Python language reference)")
+    parser.add_argument("--plot", metavar="PNG", type=Path, help="draw the loss curve into this file")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=1500)
+    args = parser.parse_args(argv)
+    if args.steps < 1:
+        raise ValueError("--steps must be at least 1")
+    # Found out now, and not after the training.
+    if args.plot and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError('--plot needs matplotlib: run pip install ".[plot]" in the minigrad checkout')
+    if args.plot and (args.plot.is_dir() or not args.plot.parent.is_dir()):
+        raise ValueError(f"--plot {args.plot} must name a file in a folder that exists")
+    return args
+
+
+def main(argv=None):
+    try:
+        args = parse_arguments(argv)
+        text = python_reference() if args.text is None else read_text(args.text)
+        if len(text) < SHORTEST_TEXT:
+            raise ValueError(f"{args.text} is too short: {len(text)} characters, and training needs {SHORTEST_TEXT}")
+        alphabet = {character: number for number, character in enumerate(sorted(set(text)))}
+        mg.manual_seed(args.seed)
+        model = MaskedLanguageModel(len(alphabet)).to(args.device)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from None
+
+    ids = mg.tensor([alphabet[character] for character in text])
+    train_ids, held_out_ids = ids[: -len(ids) // 10], ids[-len(ids) // 10 :]
+    losses = train(model, train_ids, len(alphabet), args)
+    loss, accuracy, baseline = evaluate(model, train_ids, held_out_ids, alphabet, args.device)
+    print(f"held-out loss {loss:.2f}  accuracy {accuracy:.2f}  unigram baseline {baseline:.2f}")
+    if args.plot:
+        plot(losses, args.plot)
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # a terminal may lack some of the text's characters
+    main()
