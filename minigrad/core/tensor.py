@@ -429,7 +429,7 @@ class Tensor(Differentiable, plain=True):
         if x.shape[axis] == 0:
             raise ShapeError(f"{op}: cannot reduce an empty axis of shape {self.shape}")
         array = x.detach().to(dtypes.compute_dtype(x.dtype))._array
-        found = self._wrap(getattr(array, op)(axis=axis, keepdims=True))
+        found = self._wrap(getattr(backend_of(array).xp, op)(array, axis=axis, keepdims=True))
         if x is not self:
             return found.reshape((1,) * self.ndim if keepdim else ())
         return found if keepdim else found.squeeze(axis)

@@ -41,7 +41,7 @@ def sum_to(xp: Any, array: Array, shape: Shape) -> Array:
     axes = tuple(axis for axis in range(array.ndim) if padded[axis] != array.shape[axis])
     with np.errstate(all="ignore"):
         total = xp.sum(array, axis=axes, dtype=float64 if array.dtype in FLOATS else None, keepdims=True)
-    return total.reshape(shape)
+    return xp.asarray(total).reshape(shape)  # NumPy sums a 0-d array to a scalar
 
 
 def _operations(xp: Any, shape: Shape, dtype: DType) -> dict[str, Callable[..., Array]]:
@@ -62,7 +62,9 @@ def _operations(xp: Any, shape: Shape, dtype: DType) -> dict[str, Callable[..., 
 
         return checked
 
-    integer = {} if dtype in FLOATS else {"div": whole(xp.floor_divide), "fmod": whole(xp.fmod)}
+    # CuPy's `fmod` takes integers through float64.
+    fmod = whole(lambda a, b: xp.remainder(xp.abs(a), xp.abs(b)) * xp.sign(a))
+    integer = {} if dtype in FLOATS else {"div": whole(xp.floor_divide), "fmod": fmod}
     return integer | {
         "column": lambda: xp.arange(columns, dtype=dtype),
         "columns": lambda: xp.full((), columns, dtype),
@@ -102,11 +104,11 @@ def _evaluate(xp: Any, program: Program, spec: Spec, args: Sequence[Any]) -> lis
 
 def prepare(spec: Spec, backend: Backend, args: Sequence[Any], out: Sequence[Array] | None) -> Launch:
     """The launch for arguments laid out like `args`."""
-    program, xp = expand(spec.program, spec.dtype, _NATIVE), backend.xp
+    program = expand(spec.program, spec.dtype, _NATIVE)
     order = layout.memory_order(spec, [args[position] for position in program.arrays])
 
     def launch(args: Sequence[Any], out: Sequence[Array] | None) -> Sequence[Array]:
-        results = []
+        xp, results = backend.xp, []  # asking for `xp` also selects the GPU
         with np.errstate(all="ignore"):
             for value, output in zip(_evaluate(xp, program, spec, args), spec.outputs):
                 value = xp.broadcast_to(value, spec.natural_shape(output))

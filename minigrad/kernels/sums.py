@@ -29,8 +29,7 @@ def _kernel(shape: Shape, kept: Shape, result: Shape, dtype: DType) -> Kernel | 
 
 def sum_to(array: Array, kept: Shape, result: Shape) -> Array:
     """Sum away the axes along which the shape `kept` broadcasts to `array`'s, and reshape to `result`."""
-    kernel = _kernel(array.shape, kept, result, array.dtype)
+    backend, kernel = backend_of(array), _kernel(array.shape, kept, result, array.dtype)
     if kernel is not None:
         return kernel([array.reshape(kernel.spec.shape)])[0]
-    backend = backend_of(array)
     return backend.cast(numpy_target.sum_to(backend.xp, array, kept).reshape(result), array.dtype)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -14,6 +15,9 @@ __all__ = [
     "calculate_gain", "constant_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_",
     "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_", "zeros_",
 ]  # fmt: skip
+
+# Set while a model is built only to be loaded: drawing its weights would take longer than reading them.
+_skipping: ContextVar[bool] = ContextVar("skipping", default=False)
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
@@ -34,13 +38,15 @@ def ones_(tensor: Tensor) -> Tensor:
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Tensor:
     """Fill uniformly from `a` up to `b`."""
-    tensor.detach().uniform_(a, b, generator=generator)
+    if not _skipping.get():
+        tensor.detach().uniform_(a, b, generator=generator)
     return tensor
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None) -> Tensor:
     """Fill from a normal distribution."""
-    tensor.detach().normal_(mean, std, generator=generator)
+    if not _skipping.get():
+        tensor.detach().normal_(mean, std, generator=generator)
     return tensor
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from ..backend.arrays import Shape
 
-#: In `Op.keeps`, the op's first result.
+#: In `Op.keeps`, the op's first result. Among what a node kept, result k is at OUT - k.
 OUT = -1
 
 

@@ -67,14 +67,14 @@ class Reshape(Op):
         self.shape, self.must_view = tuple(shape), must_view
 
     def forward(self, x: Array) -> Array:
-        self.source = x.shape
+        self.source, xp = x.shape, backend_of(x).xp
         try:
             if min(self.shape, default=0) < -1:
                 raise ValueError
             out = x.reshape(self.shape)
         except ValueError:
             raise ShapeError(f"reshape: cannot fit shape {x.shape} ({x.size} elements) into {self.shape}") from None
-        self.is_view = x.flags.c_contiguous or bool(backend_of(x).xp.may_share_memory(x, out))
+        self.is_view = x.flags.c_contiguous or bool(xp.may_share_memory(x, out))
         if self.must_view and not self.is_view:
             raise ShapeError(f"view: the strides of shape {x.shape} do not allow {self.shape}; use reshape")
         return out
