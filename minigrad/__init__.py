@@ -2,7 +2,7 @@
 
 from ml_dtypes import finfo, iinfo
 
-from . import autograd, models, nn, ops, optim, utils
+from . import autograd, cuda, distributed, models, nn, ops, optim, utils
 from .autograd.fusion import fuse
 from .backend.dtypes import bfloat16, float16, float32, float64, int8, int16, int32, int64, uint8
 from .backend.dtypes import bool_ as bool
@@ -146,8 +146,10 @@ __all__ = [
     "clamp",
     "clone",
     "cos",
+    "cuda",
     "cumsum",
     "device",
+    "distributed",
     "div",
     "double",
     "einsum",
