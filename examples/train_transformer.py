@@ -1,17 +1,19 @@
-"""Train a small BERT to fill in the masked characters of a text."""
+"""Train a small BERT to fill in the masked characters of a text. Under mpiexec, the ranks share each batch."""
 
 import argparse
 import importlib.util
 import math
 import sys
+import zlib
 from collections import Counter
 from pathlib import Path
 
+from resuming import Checkpoint, deferred_interrupts
 from text_files import python_reference, read_text
 from tqdm import trange
 
 import minigrad as mg
-from minigrad import nn
+from minigrad import distributed, nn
 from minigrad.nn import functional as F
 
 LAYERS, WIDTH, HEADS = 2, 128, 4
@@ -56,19 +58,39 @@ def train(model, ids, mask_id, args):
     """Run the training loop, and return the loss of each step."""
     optimizer = mg.optim.AdamW(model.parameters(), lr=2e-3, betas=(0.9, 0.98))
     schedule = mg.optim.lr_scheduler.WarmupDecayLR(optimizer, args.steps // 15, args.steps)
-    losses = mg.zeros(args.steps, device=args.device)
-    progress = trange(args.steps)
-    for step in progress:
-        inputs, labels = masked_batch(ids, BATCH, mask_id)
-        loss = masked_loss(model(inputs.to(args.device)), labels.to(args.device))
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-        losses[step] = loss.detach()
-        if step % 25 == 0:
-            progress.set_postfix(loss=f"{loss:.2f}")
+    settings = {"--steps": args.steps, "--seed": args.seed, "text checksum": zlib.crc32(ids.numpy())}
+    checkpoint = Checkpoint(args.checkpoint, settings, model=model, optimizer=optimizer, schedule=schedule)
+    losses, start = mg.zeros(args.steps, device=args.device), 0
+    if args.resume:
+        earlier = checkpoint.restore()
+        start = len(earlier)
+        losses[:start] = earlier
+    distributed.broadcast_parameters(model)
+    checkpoint.save(losses[:start])  # a file that cannot be written is found out now
+
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    # Some launchers stop passing output on at the first character that is not ASCII.
+    progress = trange(start, args.steps, initial=start, total=args.steps, disable=rank > 0, ascii=ranks > 1 or None)
+    with progress, deferred_interrupts() as interrupted:
+        for step in progress:
+            # Every rank draws the same batch and takes its own rows, so that their number does not change the result.
+            inputs, labels = (whole[rank::ranks] for whole in masked_batch(ids, BATCH, mask_id))
+            loss = masked_loss(model(inputs.to(args.device)), labels.to(args.device))
+            optimizer.zero_grad()
+            loss.backward()
+            distributed.average_gradients(model.parameters(), weight=(labels != IGNORED).sum().item())
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            schedule.step()
+            losses[step] = loss.detach()
+            if step % 25 == 0:
+                progress.set_postfix(loss=f"{loss:.2f}")
+            done, stop = step + 1, interrupted()
+            if stop or done % args.save_every == 0 or done == args.steps:
+                checkpoint.save(losses[:done])
+            if stop:
+                advice = "go on with --resume" if args.checkpoint else "without --checkpoint, nothing is saved"
+                raise KeyboardInterrupt(f" after step {done}; {advice}")
     return losses.tolist()
 
 
@@ -114,9 +136,16 @@ def parse_arguments(argv):
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--checkpoint", metavar="FILE", type=Path, help="save here regularly, and on Ctrl-C")
+    parser.add_argument("--save-every", metavar="STEPS", type=int, default=100)
+    parser.add_argument("--resume", action="store_true", help="go on from the --checkpoint file")
     args = parser.parse_args(argv)
-    if args.steps < 1:
-        raise ValueError("--steps must be at least 1")
+    if args.steps < 1 or args.save_every < 1:
+        raise ValueError(f"{'--steps' if args.steps < 1 else '--save-every'} must be at least 1")
+    if args.resume and not args.checkpoint:
+        raise ValueError("--resume needs --checkpoint FILE")
+    if args.checkpoint and args.checkpoint.is_file() and not args.resume:
+        raise ValueError(f"{args.checkpoint} exists: add --resume to go on from it, or name another file")
     # Found out now, and not after the training.
     if args.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError('--plot needs matplotlib: run pip install ".[plot]" in the minigrad checkout')
@@ -128,18 +157,27 @@ def parse_arguments(argv):
 def main(argv=None):
     try:
         args = parse_arguments(argv)
+        distributed.init_process_group()
+        if args.device == "cuda" and distributed.get_world_size() > 1:
+            args.device = f"cuda:{distributed.get_local_rank()}"
         text = python_reference() if args.text is None else read_text(args.text)
         if len(text) < SHORTEST_TEXT:
             raise ValueError(f"{args.text} is too short: {len(text)} characters, and training needs {SHORTEST_TEXT}")
         alphabet = {character: number for number, character in enumerate(sorted(set(text)))}
         mg.manual_seed(args.seed)
         model = MaskedLanguageModel(len(alphabet)).to(args.device)
+        ids = mg.tensor([alphabet[character] for character in text])
+        train_ids, held_out_ids = ids[: -len(ids) // 10], ids[-len(ids) // 10 :]
+        losses = train(model, train_ids, len(alphabet), args)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None
+    except KeyboardInterrupt as interrupt:
+        if distributed.get_rank() == 0:
+            print(f"interrupted{interrupt}", file=sys.stderr)
+        raise SystemExit(130) from None
 
-    ids = mg.tensor([alphabet[character] for character in text])
-    train_ids, held_out_ids = ids[: -len(ids) // 10], ids[-len(ids) // 10 :]
-    losses = train(model, train_ids, len(alphabet), args)
+    if distributed.get_rank() > 0:
+        return
     loss, accuracy, baseline = evaluate(model, train_ids, held_out_ids, alphabet, args.device)
     print(f"held-out loss {loss:.2f}  accuracy {accuracy:.2f}  unigram baseline {baseline:.2f}")
     if args.plot:
