@@ -14,6 +14,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import ops
 from minigrad.nn import functional as F
+from minigrad.ops.rows import SumOfSquares
 
 
 class Row(NamedTuple):
@@ -155,6 +156,7 @@ row("max with indices", lambda x: (*x.max(1), *x.min(0)), lambda x: (x.max(1), x
 row("var", lambda x: (x.var(0), x.std(correction=0)), lambda x: (x.var(0, ddof=1), x.std()))
 row("norm", lambda x: (x.norm(), x.norm(1, 1)), lambda x: (np.linalg.norm(x), abs(x).sum(1)))
 row("cumsum", lambda x: x.cumsum(1), None)
+row("sum of squares", SumOfSquares(), lambda x: (x * x).sum(-1, keepdims=True))
 row("logsumexp", lambda x: x.logsumexp((0, 2)), lambda x: np.log(np.exp(x).sum((0, 2))), (2, 3, 7))
 row("softmax", lambda x: (x.softmax(-1), x.softmax(0)), lambda x: (softmax(x), softmax(x, 0)))
 row("log_softmax", lambda x: x.log_softmax(-1), lambda x: np.log(softmax(x)))

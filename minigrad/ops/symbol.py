@@ -218,7 +218,7 @@ def inline(functor: Functor, args: Sequence[Symbol], form: str | None) -> Any:
     if result is None:
         raise TypeError(f"{functor._name}.forward returned None")
     value = Symbol.of(result)
-    value = value.recast(broadcast(functor._name, *(x.extent for x in args)) if not value.extent else None)
+    value = value.recast(broadcast(functor._name, *(x.extent for x in args)) if value._say == NUMBER else None)
     slopes = functor._slopes(args, value, form)
     if slopes is None:
         return value

@@ -1,0 +1,62 @@
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+TEXT = "Le café “Zoë” serves crêpes — for €5.\nIt opens at nine.\n" * 30
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.chdir(tmp_path)
+    return importlib.import_module
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+def test_the_mlp_block_learns(activation, example, capsys):
+    example("train_bert_mlp").main(["--steps", "150", "--activation", activation])
+    loss = re.fullmatch(rf"{activation}: held-out loss (\S+)  accuracy \S+\n", capsys.readouterr().out)[1]
+    assert float(loss) < 2.6  # letter frequencies alone give 3.3
+
+
+def test_the_transformer_learns_and_plots(example, capsys):
+    Path("text.txt").write_text(TEXT, encoding="utf-8")
+    example("train_transformer").main(["--steps", "60", "--text", "text.txt", "--plot", "loss.png"])
+    lines = capsys.readouterr().out.splitlines()
+    loss, baseline = re.fullmatch(r"held-out loss (\S+)  accuracy \S+  unigram baseline (\S+)", lines[-1]).groups()
+    assert float(loss) < float(baseline) / 2
+    assert any(line.startswith("filled") for line in lines)
+    assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_default_text_repeats_no_paragraph(example):
+    paragraphs = example("text_files").python_reference().split("\n")
+    assert len(paragraphs) == len(set(paragraphs)) > 1000
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(encoding, newline, example):
+    Path("text.txt").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    assert example("text_files").read_text("text.txt") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (None, "No such file"),
+        (b"", "empty"),
+        (b"\xef\xbb\xbf \n", "empty"),
+        (bytes(range(256)) * 9, "not text"),
+        (bytes(range(1, 256)) * 9, "not text"),
+        (b"too little", "too short"),
+    ],
+    ids=["missing", "empty", "blank", "binary", "binary without NUL", "short"],
+)
+def test_a_bad_file_gets_one_line(contents, message, example):
+    if contents is not None:
+        Path("text.txt").write_bytes(contents)
+    with pytest.raises(SystemExit, match=rf"\Aerror: [^\n]*text.txt[^\n]*{message}[^\n]*\Z"):
+        example("train_transformer").main(["--text", "text.txt"])
