@@ -226,7 +226,10 @@ class Machine:
 
     # Functions
 
-    def upload(self, array):
+    def asarray(self, array):
+        if isinstance(array, Array):
+            self.operand(array)
+            return array
         assert isinstance(array, np.ndarray)
         self.uploads += 1
         return self.new(array)
@@ -256,7 +259,7 @@ class Machine:
         for name in ("zeros", "ones", "full"):
             self.expose(name, lambda *args, name=name: self.new(getattr(np, name)(*args)))
         self.expose("empty", self.empty)
-        self.expose("asarray", self.upload)
+        self.expose("asarray", self.asarray)
         self.expose("flip", self.viewed(np.flip))
         self.expose("broadcast_to", self.viewed(_writable_broadcast))
         self.expose("may_share_memory", lambda a, b: np.may_share_memory(a._values, b._values))
