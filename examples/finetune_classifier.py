@@ -171,6 +171,8 @@ def main(argv=None):
         model, tokenizer = finetune(args) if args.files else load_trained(args)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
     note_long_texts(tokenizer, args.predict)
     for text, (label, probability) in zip(args.predict, predict(model, tokenizer, args.predict, args)):
         print(label, f"{probability:.2f}", text, sep="\t")

@@ -61,7 +61,11 @@ class PretrainedBert(Module):
         """
         config = BertConfig.from_pretrained(name_or_folder, revision=revision, **overrides)
         stored = _with_ties(_read_weights(name_or_folder, revision), config, name_or_folder)
-        model = cls(config)
+        token = init._skipping.set(True)
+        try:
+            model = cls(config)
+        finally:
+            init._skipping.reset(token)
         fresh = model._adopt(stored, name_or_folder, ignore_mismatched_sizes)
         model._initialize(model.modules(), only=set(map(id, fresh.values())))
         if fresh:

@@ -72,6 +72,12 @@ def test_half_weights_widen_unless_asked(saved, tmp_path, half, batch):
     assert same_weights(widened, saved.float())
 
 
+def test_loading_draws_no_random_weights(saved, tmp_path):
+    before = mg.get_rng_state()
+    BertForMaskedLM.from_pretrained(tmp_path)
+    assert mg.get_rng_state() == before
+
+
 def test_new_head_is_named_and_starts_as_in_bert(saved, tmp_path):
     with pytest.warns(UserWarning, match=r"pooler.dense.weight, .*classifier.weight, classifier.bias; they are random"):
         model = BertForSequenceClassification.from_pretrained(tmp_path, num_labels=40)
