@@ -233,7 +233,9 @@ class Tracked(Value):
         """What a node kept, as tensors in their old places on the tape."""
         kept = dict(node.unpack())
         for position, memory, _ in node.guards:
-            kept[position] = self._wrap(kept[position], (node, OUT - position) if position < 0 else node.edges[position], memory)
+            kept[position] = self._wrap(
+                kept[position], (node, OUT - position) if position < 0 else node.edges[position], memory
+            )
         return kept
 
 

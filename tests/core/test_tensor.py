@@ -48,7 +48,8 @@ def same(ours, theirs):
     lib.where(x > 0, 1, 0), lib.where(x > 0, 1.0, 0.0), lib.where(n > 0, n, 0.5), x.where(x > 0, n[0])
     lib.einsum("ijk,ilk->ijl", x, x), lib.einsum("ii", x[0, :, :3]), lib.einsum("...k,k", x, x[0, 0]), n[None] @ n
     lib.einsum("ijk->kj", x), lib.einsum("ij,jk,kl->il", x[0], x[0].T, x[1]), lib.einsum("ijk,ijk->j", x, x[:1])
-    x.clone().clamp_(0, 1), x.clone().add_(x[0], alpha=2), x.clone().div_(2), n.clone().fill_(7), n.clone().copy_(x[0, 0, :3])
+    x.clone().clamp_(0, 1), x.clone().add_(x[0], alpha=2), x.clone().div_(2)
+    n.clone().fill_(7), n.clone().copy_(x[0, 0, :3])
     lib.isclose(x, x + 1e-7), x.isfinite(), x.logsumexp(1), x.log_softmax(1), lib.outer(n, n), x.type_as(n)
     """.strip().splitlines(),
     ids=str.strip,

@@ -207,7 +207,8 @@ def test_a_flat_piece_stops_an_infinite_gradient(target):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [(name, ()) for name in ["ReLU", "ReLU6", "Sigmoid", "Tanh", "GELU", "SiLU", "Mish", "Hardswish", "LogSigmoid", "GLU", "PReLU"]]
+    [(name, ()) for name in ("ReLU", "ReLU6", "Sigmoid", "Tanh", "GELU", "SiLU", "Mish", "Hardswish", "LogSigmoid")]
+    + [("GLU", []), ("PReLU", [])]
     + [("GELU", ["tanh"]), ("ELU", [0.7]), ("LeakyReLU", [0.3]), ("Softplus", [2, 1]), ("Threshold", [0.2, 4])]
     + [("Hardshrink", [0.8]), ("Softmax", [0]), ("LogSoftmax", [1])],
 )

@@ -1,0 +1,52 @@
+"""Measurements of minigrad alone: compile times, memory over a long run, and tanh GELU's two expansions."""
+
+import math
+import statistics
+import time
+
+from worker import memory, seconds
+from workloads import Setup, encoder, mlp
+
+import minigrad as mg
+from minigrad.kernels import llvm_target
+from minigrad.nn import functional as F
+
+
+def compile_times():
+    mg.ones(2, 2) @ mg.ones(2, 2)  # LLVM itself loads once for each process
+    original, times = llvm_target._compile, []
+
+    def timed(variant):
+        misses, start = original.cache_info().misses, time.perf_counter()
+        address = original(variant)
+        if original.cache_info().misses > misses:
+            times.append(time.perf_counter() - start)
+        return address
+
+    llvm_target._compile = timed
+    encoder(Setup(mg))()
+    llvm_target._compile = original
+    median, slowest = 1e3 * statistics.median(times), 1e3 * max(times)
+    print(f"The encoder's step compiles {len(times)} kernels: median {median:.0f} ms, slowest {slowest:.0f} ms")
+
+
+def memory_over_time():
+    step, readings = mlp(128, Setup(mg)), []
+    for count in range(1, 1001):
+        step()
+        if count in (10, 100, 1000):
+            readings.append(f"{memory('VmRSS') / 2**20:.1f} MiB after {count}")
+    print(f"Resident memory over the steps of mlp_128: {', '.join(readings)}")
+
+
+def gelu_expansions():
+    x = mg.randn(1024, 3072)
+    textbook = mg.fuse(lambda x: 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()))
+    rounds = [seconds(lambda: F.gelu(x, "tanh")) / seconds(lambda: textbook(x)) for _ in range(7)]
+    print(f"tanh GELU as x·sigmoid(2y) takes {statistics.median(rounds):.2f} of the textbook expansion's time")
+
+
+if __name__ == "__main__":
+    compile_times()
+    memory_over_time()
+    gelu_expansions()

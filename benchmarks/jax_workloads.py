@@ -1,0 +1,89 @@
+"""The same work under `jax.jit`, which cannot run model code written for PyTorch. MiniLM is left out."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from workloads import normal
+
+
+def forward_and_backward(function, *shapes):
+    inputs = [jnp.asarray(normal(seed, *shape)) for seed, shape in enumerate(shapes)]
+    upstream = jnp.asarray(normal(9, *shapes[0]))
+
+    @jax.jit
+    def both(inputs, upstream):
+        result, pull_back = jax.vjp(function, *inputs)
+        grads = pull_back(upstream)
+        return grads[0].reshape(-1)[:16].sum(), result, grads
+
+    return lambda: jax.block_until_ready(both(inputs, upstream))[0]
+
+
+def chain(weight, x):
+    for _ in range(100):
+        x = jnp.tanh(x * weight + 0.5)
+    return x + weight
+
+
+def regression(layers, batch, width, p):
+    def drop(x, key):
+        return jnp.where(jax.random.bernoulli(key, 1 - p, x.shape), x / (1 - p), 0)
+
+    def loss(params, x, target, key):
+        params, keys = iter(params), iter(jax.random.split(key, 2 * len(layers)))
+
+        def linear(x):
+            return x @ next(params).T + next(params)
+
+        for layer in layers:
+            if layer == "mlp":
+                y = linear(jax.nn.gelu(linear(x), approximate=False))
+            else:
+                q, k, v = (linear(x).reshape(*x.shape[:2], 2, -1).swapaxes(1, 2) for _ in range(3))
+                weights = drop(jax.nn.softmax(q @ k.mT / q.shape[-1] ** 0.5), next(keys))
+                y = linear((weights @ v).swapaxes(1, 2).reshape(x.shape))
+            x = jax.nn.standardize(x + drop(y, next(keys))) * next(params) + next(params)
+        return ((x - target) ** 2).mean()
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def update(state, x, target, step):
+        value, (grads, x_grad) = jax.value_and_grad(loss, (0, 1))(state[0], x, target, jax.random.key(step))
+        means = [0.9 * mean + 0.1 * grad for mean, grad in zip(state[1], grads)]
+        squares = [0.999 * square + 0.001 * grad**2 for square, grad in zip(state[2], grads)]
+        moves = [m / (1 - 0.9**step) / (jnp.sqrt(s / (1 - 0.999**step)) + 1e-8) for m, s in zip(means, squares)]
+        return ([w - 1e-4 * (move + 0.01 * w) for w, move in zip(state[0], moves)], means, squares), value, x_grad
+
+    sizes = {"mlp": [(4 * width, width), (width, 4 * width)], "attention": [(width, width)] * 4}
+    shapes = [s for layer in layers for s in [*(s for m in sizes[layer] for s in (m, m[:1])), (width,), (width,)]]
+    params = [jnp.asarray(normal(seed, *s) * (0.02 if len(s) == 2 else 0.5)) for seed, s in enumerate(shapes)]
+    state, count = (params, *([jnp.zeros_like(w) for w in params] for _ in range(2))), 0
+    x, target = (jnp.asarray(normal(seed, batch, 128, width)) for seed in (100, 101))
+
+    def step():
+        nonlocal state, count
+        count += 1
+        state, value, _ = jax.block_until_ready(update(state, x, target, count))
+        return value
+
+    return step
+
+
+def build(name, setup):
+    large = 1024 * setup.scale, 3072
+    match name:
+        case "mlp_128" | "mlp_768":
+            return regression(["mlp"], 8 * setup.scale, int(name[4:]), setup.dropout)
+        case "encoder":
+            return regression(["attention", "mlp"] * 2, 16 * setup.scale, 128, setup.dropout)
+        case "chain":
+            return forward_and_backward(chain, *[(16 * setup.scale,)] * 2)
+        case "rms_norm":
+            return forward_and_backward(
+                lambda x, weight: x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6) * weight, large, large[1:]
+            )
+        case "swiglu":
+            return forward_and_backward(lambda x, gate: x * jax.nn.silu(gate), large, large)
+        case "gelu" | "gelu_tanh":
+            return forward_and_backward(functools.partial(jax.nn.gelu, approximate=name == "gelu_tanh"), large)
+    return forward_and_backward(getattr(jax.nn, name), large)

@@ -1,0 +1,171 @@
+"""The work that is timed, written once for both libraries. `lib` is `minigrad` or `torch`.
+
+Each workload takes a `Setup` and returns a function that does one step and returns a number by which
+the libraries can be compared.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+class Setup(NamedTuple):
+    lib: Any
+    scale: int = 1  # multiplies the batch
+    dropout: float = 0.1
+    compile: Callable = lambda function: function
+
+    @property
+    def ours(self):
+        return self.lib.__name__ == "minigrad"
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def forward_and_backward(setup, function, *shapes):
+    lib, function = setup.lib, setup.compile(function)
+    inputs = [lib.tensor(normal(seed, *shape), requires_grad=True) for seed, shape in enumerate(shapes)]
+    upstream = lib.tensor(normal(9, *shapes[0]))
+
+    def step():
+        return lib.autograd.grad(function(*inputs), inputs, upstream)[0].reshape(-1)[:16].sum()
+
+    return step
+
+
+ACTIVATIONS = ("relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu", "mish", "elu")
+
+
+def activation(name, setup):
+    F = setup.lib.nn.functional
+    function = functools.partial(F.gelu, approximate="tanh") if name == "gelu_tanh" else getattr(F, name)
+    return forward_and_backward(setup, function, (1024 * setup.scale, 3072))
+
+
+def rms_norm(setup):
+    def function(x, weight):
+        return x * setup.lib.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+
+    fused = setup.lib.fuse(function) if setup.ours else function
+    return forward_and_backward(setup, fused, (1024 * setup.scale, 3072), (3072,))
+
+
+def swiglu(setup):
+    def function(x, gate):
+        return x * setup.lib.nn.functional.silu(gate)
+
+    fused = setup.lib.fuse(function) if setup.ours else function
+    return forward_and_backward(setup, fused, *[(1024 * setup.scale, 3072)] * 2)
+
+
+def chain(setup):
+    def function(x, weight):
+        for _ in range(100):
+            x = (x * weight + 0.5).tanh()
+        return x + weight
+
+    return forward_and_backward(setup, lambda weight, x: function(x, weight), *[(16 * setup.scale,)] * 2)
+
+
+def blocks(setup):
+    """BERT's blocks as a user would write them, from `nn` and `functional` alone."""
+    nn, F = setup.lib.nn, setup.lib.nn.functional
+
+    class Mlp(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+            self.dropout, self.norm = nn.Dropout(setup.dropout), nn.LayerNorm(width)
+
+        def forward(self, x):
+            return self.norm(x + self.dropout(self.down(F.gelu(self.up(x)))))
+
+    class Attention(nn.Module):
+        def __init__(self, width, heads):
+            super().__init__()
+            self.query, self.key, self.value, self.out = (nn.Linear(width, width) for _ in range(4))
+            self.dropout, self.norm, self.heads = nn.Dropout(setup.dropout), nn.LayerNorm(width), heads
+
+        def forward(self, x):
+            projections = (self.query, self.key, self.value)
+            q, k, v = (each(x).view(*x.shape[:2], self.heads, -1).transpose(1, 2) for each in projections)
+            context = F.scaled_dot_product_attention(q, k, v, dropout_p=setup.dropout)
+            return self.norm(x + self.dropout(self.out(context.transpose(1, 2).reshape(x.shape))))
+
+    return Mlp, Attention
+
+
+def training(setup, model, loss):
+    optimizer, loss = setup.lib.optim.AdamW(model.parameters(), lr=1e-4, fused=True), setup.compile(loss)
+
+    def step():
+        optimizer.zero_grad()
+        value = loss()
+        value.backward()
+        optimizer.step()
+        return value
+
+    return step
+
+
+def seed_matrices(lib, module):
+    with lib.no_grad():
+        for seed, p in enumerate(module.parameters()):
+            p.copy_(lib.tensor(normal(seed, *p.shape) * (0.02 if p.ndim == 2 else 0.5)))
+
+
+def regression(setup, model, batch, width):
+    seed_matrices(setup.lib, model)
+    x = setup.lib.tensor(normal(100, batch * setup.scale, 128, width), requires_grad=True)
+    target = setup.lib.tensor(normal(101, *x.shape))
+
+    def loss():
+        x.grad = None  # inside a model a block passes a gradient on, so the input gets one here too
+        return setup.lib.nn.functional.mse_loss(model(x), target)
+
+    return training(setup, model, loss)
+
+
+def mlp(width, setup):
+    return regression(setup, blocks(setup)[0](width), 8, width)
+
+
+def encoder(setup):
+    Mlp, Attention = blocks(setup)
+    return regression(setup, setup.lib.nn.Sequential(Attention(128, 2), Mlp(128), Attention(128, 2), Mlp(128)), 16, 128)
+
+
+def minilm(setup):
+    if setup.ours:
+        from minigrad.models import BertForSequenceClassification
+    else:
+        from transformers import BertForSequenceClassification
+    settings = {"hidden_dropout_prob": setup.dropout, "attention_probs_dropout_prob": setup.dropout}
+    model = BertForSequenceClassification.from_pretrained(MINILM, num_labels=2, **settings).train()
+    seed_matrices(setup.lib, model.classifier)
+    rng, batch = np.random.default_rng(0), 32 * setup.scale
+    ids, labels = rng.integers(1000, 20_000, (batch, 40)), rng.integers(0, 2, batch)
+    mask = (np.arange(40) < rng.integers(8, 41, (batch, 1))).astype(np.int64)
+    ids, mask, labels = map(setup.lib.tensor, (ids, mask, labels))
+    return training(setup, model, lambda: model(ids, attention_mask=mask, labels=labels).loss)
+
+
+TRAINING = {
+    "mlp_128": functools.partial(mlp, 128),
+    "mlp_768": functools.partial(mlp, 768),
+    "encoder": encoder,
+    "minilm": minilm,
+}
+WORKLOADS = {
+    **{name: functools.partial(activation, name) for name in ACTIVATIONS},
+    "rms_norm": rms_norm,
+    "swiglu": swiglu,
+    "chain": chain,
+    **TRAINING,
+}
