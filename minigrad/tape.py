@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from heapq import heappop, heappush
+from operator import attrgetter
 from typing import Any, TypeAlias
 
-from .kernels.program import in_order
 from .ops.arithmetic import ADD
-from .ops.op import Op
+from .ops.op import Op, Operand
 
 #: One result of one node. Edges point at nodes, never at tensors, so a graph keeps no tensor alive.
 Edge: TypeAlias = "tuple[Node, int]"
@@ -62,17 +62,18 @@ class Node:
     `results` is the number of results if the op returned a tuple, else 0.
     """
 
-    __slots__ = ("__weakref__", "age", "edges", "guards", "hooks", "kept", "needs", "op", "owners", "results")
+    # Most nodes never set these, and defaults on the class cost them nothing.
+    results = 0
+    kept: dict[int, Any] | None = {}  # noqa: RUF012 (replaced, never edited)
+    guards: Sequence[tuple[int, Memory, int]] = ()
+    #: (result, function) pairs that may replace a gradient as it arrives.
+    hooks: Sequence[tuple[int, Callable[[Any], Any]]] = ()
+    #: (result, weak reference) pairs of the tensors whose `.grad` is to be filled.
+    owners: Sequence[tuple[int, Callable[[], Any]]] = ()
 
     def __init__(self, op: Op | None, edges: Sequence[Edge | None], needs: tuple[bool, ...]) -> None:
         self.op, self.edges, self.needs = op, edges, needs
-        self.age, self.results = next(_ages), 0
-        self.kept: dict[int, Any] | None = {}
-        self.guards: list[tuple[int, Memory, int]] = []
-        #: (result, function) pairs that may replace a gradient as it arrives.
-        self.hooks: Sequence[tuple[int, Callable[[Any], Any]]] = ()
-        #: (result, weak reference) pairs of the tensors whose `.grad` is to be filled.
-        self.owners: Sequence[tuple[int, Callable[[], Any]]] = ()
+        self.age = next(_ages)
 
     def name(self) -> str:
         """The name of the op."""
@@ -102,14 +103,31 @@ class Node:
         return self.kept
 
 
-def _leading_to(roots: Sequence[Edge], targets: Sequence[Edge]) -> set[Node]:
-    """The nodes whose backward contributes to one of `targets`."""
-    useful: set[Node] = set()
-    wanted = set(targets)
-    for node in in_order([node for node, _ in roots], Node.parents):
-        if any(edge is not None and (edge in wanted or edge[0] in useful) for edge in node.edges):
-            useful.add(node)
+def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, tuple[bool, ...]]:
+    """For each node whose backward contributes to one of `targets`, the arguments by which it does."""
+    nodes = list({node for node, _ in roots})
+    seen = set(nodes)
+    for node in nodes:
+        for edge in node.edges:
+            if edge is not None and edge[0] not in seen:
+                seen.add(edge[0])
+                nodes.append(edge[0])
+    if all((node, 0) in targets for node in nodes if True not in node.needs):
+        return {node: node.needs for node in nodes}  # every path ends at a target
+    useful: dict[Node, tuple[bool, ...]] = {}
+    for node in sorted(nodes, key=attrgetter("age"), reverse=True):
+        needs = []
+        for edge in node.edges:
+            needs.append(edge is not None and (edge[0] in useful or edge in targets))
+        if True in needs:
+            useful[node] = tuple(needs)
     return useful
+
+
+def _sum(*pair: Any) -> Any:
+    if isinstance(pair[0], Operand) or isinstance(pair[1], Operand):
+        return ADD(*pair)
+    return ADD._bind(pair)[0].forward(*pair)
 
 
 def backward(
@@ -123,45 +141,44 @@ def backward(
 
     The gradients are arrays, or tensors if the seeds are and `revive` makes tensors of what a node kept.
     """
-    useful = None if targets is None else _leading_to(roots, targets)
-    wanted = set(targets or ())
+    useful = None if targets is None else _needs_for(roots, set(targets))
+    wanted: dict[Node, list[int]] = {}
+    for node, result in targets or ():
+        wanted.setdefault(node, []).append(result)
     found: dict[Edge, Any] = {}
     pending: dict[Node, list[Any]] = {}
     # A node is younger than all it depends on, so by taking the youngest first its gradient is complete.
     queue: list[tuple[int, Node]] = []
-
-    def deliver(edges: Sequence[Edge | None], grads: Sequence[Any]) -> None:
-        for edge, grad in zip(edges, grads):
+    edges: Sequence[Edge | None] = roots
+    results, observers = seeds, mode.observers
+    while True:
+        for edge, grad in zip(edges, results):
             if edge is not None and grad is not None:
                 node, result = edge
-                totals = pending.get(node)
-                if totals is None:
-                    totals = pending[node] = [None] * (node.results or 1)
-                    heapq.heappush(queue, (node.age, node))
-                totals[result] = grad if totals[result] is None else ADD(totals[result], grad)
-
-    deliver(roots, seeds)
-    observers = mode.observers
-    while queue:
-        node = heapq.heappop(queue)[1]
-        grads, needs = pending.pop(node), node.needs
+                if node in pending:
+                    grads = pending[node]
+                    grads[result] = grad if grads[result] is None else _sum(grads[result], grad)
+                else:
+                    grads = pending[node] = [None] * (node.results or 1)
+                    grads[result] = grad
+                    heappush(queue, (node.age, node))
+        if not queue:
+            return found
+        node, results, grad = heappop(queue)[1], (), None
+        grads = pending.pop(node)
         for result, hook in node.hooks:
             if grads[result] is not None:
                 grads[result] = hook(grads[result])
         if useful is None:
             for result, _ in node.owners:
                 found[node, result] = grads[result]
-        else:
-            found.update({(node, i): grad for i, grad in enumerate(grads) if (node, i) in wanted})
-            if node not in useful:
-                continue
-            needs = tuple(edge is not None and (edge in wanted or edge[0] in useful) for edge in node.edges)
-        if node.op is not None:
+        elif node in wanted:
+            for result in wanted[node]:
+                found[node, result] = grads[result]
+        edges, needs = node.edges, node.needs if useful is None else useful.get(node)
+        if needs and node.op is not None:
             results = node.op.backward(tuple(grads) if node.results else grads[0], revive(node), needs)
             for observer in observers:
                 observer.differentiated(node, grads, results)
             if not retain_graph and node.guards:
-                node.kept, node.guards = None, []
-            deliver(node.edges, results)
-            del results
-    return found
+                node.kept, node.guards = None, ()

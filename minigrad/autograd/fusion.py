@@ -72,7 +72,7 @@ def explain(formula: Callable[..., Any], *args: Any, backward: bool = False, **k
     arrays += [arg._array if isinstance(arg, Tensor) else arg for arg in extra]
     kernel: Any = op.kernel
     if backward:
-        results = kernel(arrays)
+        results = kernel.run(arrays)
         needs = tuple(signature is not None and signature[1] in FLOATS for signature in op.signatures)
         plan = op.plan(needs, tuple(result.dtype in FLOATS for result in results))
         kept = {**dict(enumerate(arrays)), OUT: results[0]}

@@ -1,5 +1,8 @@
 """The CPU backend, on NumPy."""
 
+import ctypes
+import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,15 @@ from . import blas
 from .arrays import Array, Backend, out_of_range
 from .dtypes import HALVES, DType, float32
 from .naming import device
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse large freed blocks. Fresh pages from the system cost more than a kernel that fills them."""
+    tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if sys.platform == "linux" and not tuned and hasattr(libc := ctypes.CDLL(None), "gnu_get_libc_version"):
+        trim_threshold, mmap_threshold = -1, -3  # mallopt's names for them
+        libc.mallopt(mmap_threshold, 1 << 28)
+        libc.mallopt(trim_threshold, 1 << 30)
 
 
 class HostBackend(Backend):
@@ -54,4 +66,5 @@ class HostBackend(Backend):
             raise out_of_range(op, int(ids[bad].flat[0]), low, high)
 
 
+_keep_freed_memory()
 HOST = HostBackend()

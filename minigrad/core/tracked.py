@@ -89,21 +89,56 @@ class Tracked(Value):
         return self._wrap(self._array, None, self._memory)
 
     def _apply(self, op: Applicable, args: Sequence[Any]) -> Any:
-        """Run an op on tensors, arrays and numbers, and record it."""
-        arrays = []
+        """Run an op on tensors, arrays and numbers, and record it. On small tensors this is most of the cost."""
+        arrays, edges, needs, recording = [], [], [], mode.recording
         for arg in args:
+            edge = None
             if isinstance(arg, Tracked):
                 arrays.append(arg._array)
+                if recording:
+                    edge = arg._edge if arg._origin is None else arg._current_edge()
             elif type(arg) in OF_NUMBER:
                 arrays.append(arg)
             elif isinstance(arg, Symbol):
                 return arg._apply(op, args)
             else:
-                return self._apply(op, [self._operand(op, arg) for arg in args])
-        bound, extra = op._bind(arrays)
+                return self._apply(op, self._operands(op, args))
+            edges.append(edge)
+            needs.append(edge is not None)
+        op, extra = op._bind(arrays)
         if extra:
-            args, arrays = self._extended(op, args, extra)
-        return self._record(bound, args, bound.forward(*arrays))
+            return self._apply(op, (*args, *extra))
+        output = op.forward(*arrays)
+        node = Node(op, edges, tuple(needs)) if True in needs else None
+        if type(output) is tuple or op.is_view:
+            result = self._wrap_related(op, args, output, node)
+        elif node is not None and output.dtype in FLOATS:
+            result = self._wrap(output, (node, 0))
+            if positions := op.keeps(node.needs):
+                _keep(node, positions, args, result)
+        else:
+            result = self._wrap(output)
+        for observer in mode.observers:
+            observer.applied(op, args, result if type(result) is tuple else (result,), node)
+        return result
+
+    def _wrap_related(self, op: Op, args: Sequence[Any], output: Any, node: Node | None) -> Any:
+        """The tensors for several results, or for a view."""
+        several, memory = type(output) is tuple, args[0]._memory if op.is_view else None
+        results = tuple(
+            self._wrap(array, (node, index) if node and array.dtype in FLOATS else None, memory)
+            for index, array in enumerate(output if several else [output])
+        )
+        if memory is not None:
+            for view in results:
+                view._origin = args[0], op if mode.recording and not several else None, memory.history
+        if node is not None and results:
+            node.results = len(results) if several else 0
+            _keep(node, op.keeps(node.needs), args, results[0])
+        return results if several else results[0]
+
+    def _operands(self, op: Applicable, args: Sequence[Any]) -> list[Any]:
+        return [self._operand(op, arg) for arg in args]
 
     def _operand(self, op: Applicable, arg: Any) -> Any:
         if isinstance(arg, Value) or type(arg) in OF_NUMBER:
@@ -114,35 +149,6 @@ class Tracked(Value):
             raise TypeError(f"{op._name}: expected tensors or numbers, got {type(arg).__name__}")
         # Nothing would tell us of later edits to a bare array, so backward gets a copy.
         return self._wrap(arg.copy() if mode.recording else arg)
-
-    def _extended(self, op: Applicable, args: Sequence[Any], extra: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        args = [*args, *(self._operand(op, arg) for arg in extra)]
-        return args, [arg._array if isinstance(arg, Tracked) else arg for arg in args]
-
-    def _record(self, op: Op, args: Sequence[Any], output: Any) -> Any:
-        """Wrap an op's arrays as tensors, and add its node if any argument wants a gradient."""
-        node = _node_for(op, args) if mode.recording else None
-        memory = args[0]._memory if op.is_view else None
-        result: Any
-        if type(output) is tuple:
-            result = results = tuple(
-                self._wrap(array, (node, index) if node and array.dtype in FLOATS else None, memory)
-                for index, array in enumerate(output)
-            )
-        else:
-            result = self._wrap(output, (node, 0) if node and output.dtype in FLOATS else None, memory)
-            results = (result,)
-        if memory is not None:
-            replay = op if mode.recording and result is not results else None
-            for view in results:
-                view._origin = args[0], replay, memory.history
-        if node is not None:
-            node.results = len(results) if result is results else 0
-            if results and (node.results or results[0]._edge):
-                _keep(node, op, args, results[0])
-        for observer in mode.observers:
-            observer.applied(op, args, results, node)
-        return result
 
     def _current_edge(self) -> Edge | None:
         """The edge, renewed if this is a view of memory that a recorded edit has changed since."""
@@ -172,15 +178,17 @@ class Tracked(Value):
         array, memory = self._array, self._memory
         if not getattr(array.flags, "writeable", True) or (0 in array.strides and _repeats(array)):
             raise InplaceError(f"in-place {op._name}: the tensor is expanded or read-only; edit a .clone()")
-        args = [self, *(self._operand(op, arg) for arg in others)]
+        args = [self, *self._operands(op, others)]
         for arg in args:
             if isinstance(arg, Symbol):
                 arg._edit(op)
         bound, extra = op._bind([arg._array if isinstance(arg, Tracked) else arg for arg in args], writes=1)
-        args, _ = self._extended(op, args, extra)
-        node = _node_for(bound, args) if mode.recording and self.dtype in FLOATS else None
-        if node is not None:
+        args += self._operands(op, extra)
+        recording, node = mode.recording and self.dtype in FLOATS, None
+        edges = [arg._current_edge() if recording and isinstance(arg, Tracked) else None for arg in args]
+        if any(edges):
             self._check_editable(op._name)
+            node = Node(bound, edges, tuple(edge is not None for edge in edges))
         kept = bound.keeps(node.needs) if node else ()
         for position, arg in enumerate(args):
             # What is about to be overwritten must not be read later, by the kernel or by backward.
@@ -189,7 +197,7 @@ class Tracked(Value):
         bound.overwrite(array, *(arg._array if isinstance(arg, Tracked) else arg for arg in args[1:]))
         memory.version += 1
         if node is not None:
-            _keep(node, bound, args, self)
+            _keep(node, kept, args, self)
             self._rewrite_history((node, 0))
         for observer in mode.observers:
             observer.applied(bound, args, [self], node)
@@ -256,24 +264,13 @@ def _repeats(array: Array) -> bool:
     return array.size > 0 and any(stride == 0 and size > 1 for size, stride in zip(array.shape, array.strides))
 
 
-def _node_for(op: Op, args: Sequence[Any]) -> Node | None:
-    edges: list[Edge | None] = []
-    needs = []
-    for arg in args:
-        edge = None
-        if isinstance(arg, Tracked):
-            edge = arg._edge if arg._origin is None else arg._current_edge()
-        edges.append(edge)
-        needs.append(edge is not None)
-    return Node(op, edges, tuple(needs)) if True in needs else None
-
-
-def _keep(node: Node, op: Op, args: Sequence[Any], result: Tracked) -> None:
-    kept = node.kept = {}
-    for position in op.keeps(node.needs):
+def _keep(node: Node, positions: Sequence[int], args: Sequence[Any], result: Tracked) -> None:
+    kept, guards = {}, []
+    for position in positions:
         arg = result if position == OUT else args[position]
         if isinstance(arg, Tracked):
             kept[position] = arg._array
-            node.guards.append((position, arg._memory, arg._memory.version))
+            guards.append((position, arg._memory, arg._memory.version))
         else:
             kept[position] = arg
+    node.kept, node.guards = kept, guards

@@ -119,7 +119,7 @@ def _in_stages(spec: Spec, backend: CudaBackend, args: Sequence[Any]) -> Launch:
 
     def launch(args: Sequence[Any], out: Sequence[Array] | None) -> Sequence[Array]:
         parts = run(args, None)
-        return rest([*args, *merge(parts[0].shape[1])(parts)], out)
+        return rest.run([*args, *merge(parts[0].shape[1]).run(parts)], out)
 
     return launch
 

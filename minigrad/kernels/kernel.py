@@ -43,13 +43,19 @@ def cpu_target(name: str) -> Iterator[None]:
 
 
 class Kernel:
-    """A `Spec`, ready to be called with arguments of the shapes and dtypes that it was made for."""
+    """A `Spec`, ready to run on arguments of the shapes and dtypes that it was made for."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self._launches: dict[tuple[Any, ...], Launch] = {}
+        self._shortcut: Any = None  # that of the latest launch
 
-    def __call__(self, args: Sequence[Any], out: Sequence[Array] | None = None) -> Sequence[Array]:
+    def run(self, args: Sequence[Any], out: Sequence[Array] | None = None) -> tuple[Array, ...]:
+        """The results, which are written into `out` if that is given."""
+        if self._shortcut is not None and out is None and _cpu_target == "llvm":
+            results = self._shortcut(tuple(args))
+            if results is not None:
+                return results
         key: list[Any] = [_cpu_target]
         for arg in args if out is None else (*args, *out):
             kind = type(arg)
@@ -58,7 +64,8 @@ class Kernel:
         if launch is None:
             backend = self._backend([*args, *(out or ())])
             launch = self._launches[tuple(key)] = self._target(backend).prepare(self.spec, backend, args, out)
-        return launch(args, out)
+        self._shortcut = getattr(launch, "shortcut", self._shortcut)
+        return tuple(launch(args, out))
 
     def source(self, args: Sequence[Any]) -> str:
         """The code that runs for these arguments."""

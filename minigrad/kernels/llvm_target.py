@@ -14,6 +14,7 @@ from . import layout, numpy_target
 from .composites import expand
 from .llvm_codegen import SCRATCH_COLUMNS, Variant, generate
 from .loops import PARTIAL, Loops
+from .shortcut import shortcut
 from .spec import Launch, Spec
 
 # Chunks do not depend on the number of threads, so neither do the results.
@@ -58,7 +59,8 @@ def prepare(spec: Spec, backend: Backend, args: Sequence[Any], out: Sequence[Arr
     row_blocks, column_blocks = -(-loops.rows // block_rows), -(-loops.columns // block_columns)
     head = [loops.rows, loops.columns, block_rows, block_columns, column_blocks]
     plan = np.array([*head, *loops.sizes[:-1], *itertools.chain(*loops.strides)], np.int64)
-    run = threads.bind(_compile(_variant(spec, loops)), plan.tobytes(), row_blocks * column_blocks)
+    job = _compile(_variant(spec, loops))
+    run = threads.bind(job, plan.tobytes(), row_blocks * column_blocks)
 
     direct, outputs = loops.is_direct, spec.outputs
     has_integers = any(type(arg) in (int, bool) for arg in args)
@@ -74,6 +76,8 @@ def prepare(spec: Spec, backend: Backend, args: Sequence[Any], out: Sequence[Arr
         run((*args, *out))
         return out
 
+    if out is None and direct and loops.rows * loops.columns <= _CHUNK_ELEMENTS:
+        launch.shortcut = shortcut(job, plan, args, outputs)  # type: ignore[attr-defined]
     return launch
 
 

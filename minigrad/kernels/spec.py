@@ -10,6 +10,7 @@ from ..backend.dtypes import DType
 from .program import Program
 
 #: Takes the arguments, and arrays to write the results into or None; returns the results.
+#: It may have an attribute `shortcut`, which checks the layout for itself: see `shortcut.py`.
 Launch: TypeAlias = Callable[[Sequence[Any], Sequence[Array] | None], Sequence[Array]]
 
 

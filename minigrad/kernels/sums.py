@@ -31,5 +31,5 @@ def sum_to(array: Array, kept: Shape, result: Shape) -> Array:
     """Sum away the axes along which the shape `kept` broadcasts to `array`'s, and reshape to `result`."""
     backend, kernel = backend_of(array), _kernel(array.shape, kept, result, array.dtype)
     if kernel is not None:
-        return kernel([array.reshape(kernel.spec.shape)])[0]
+        return kernel.run([array.reshape(kernel.spec.shape)])[0]
     return backend.cast(numpy_target.sum_to(backend.xp, array, kept).reshape(result), array.dtype)

@@ -71,9 +71,8 @@ class Functor(Applicable):
             if not isinstance(x, Operand):
                 raise TypeError(f"{self._name}: inplace=True needs a tensor, not {type(x).__name__}")
             return x._edit(self)
-        if isinstance(x, Operand):
-            return x._apply(self, (x, *others))
-        return super().__call__(x, *others)
+        args = (x, *others)
+        return x._apply(self, args) if isinstance(x, Operand) else Applicable.__call__(self, *args)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
@@ -137,10 +136,9 @@ class Functor(Applicable):
         key = None
         # A user's formula may read anything, a global say, so it is traced at every call.
         if self._built_in:
-            parts = [type(self), writes, *self.__dict__.values()]
+            parts: list[Any] = [type(self), writes, *self.__dict__.values()]
             for array in arrays:
-                kind = type(array)
-                parts.append(kind if kind in OF_NUMBER else (array.shape, array.dtype))
+                parts += (type(array),) if type(array) in OF_NUMBER else (array.shape, array.dtype)
             key = tuple(parts)
             binding = _bindings.get(key)
             if binding is not None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ..backend.arrays import Shape
@@ -23,7 +24,7 @@ class _Backward(NamedTuple):
     sources: list[Source]
     kernel: Kernel | None
     targets: list[int]  # the arguments that get a gradient, in the order of the formula's outputs
-    routes: list[int | None]  # for each argument, its gradient's place among the sources and kernel results
+    route: Callable[[Sequence[Any]], Sequence[Any]]  # each argument's gradient, from sources + kernel results + None
 
 
 class Fused(Op):
@@ -46,6 +47,7 @@ class Fused(Op):
         #: The class of the functor, or the function, that was traced.
         self.origin: Any = None
         self._backwards: dict[tuple[Any, ...], _Backward] = {}
+        self._usual: dict[tuple[bool, ...], _Backward] = {}  # those for one result, by `needs` alone
         self._keeps: dict[tuple[bool, ...], list[int]] = {}
 
     @property
@@ -65,19 +67,20 @@ class Fused(Op):
         return Kernel(Spec(self.name, program, self.domain, dtype, tuple(outputs.values())))
 
     def forward(self, *arrays: Any) -> Any:
-        results = self.kernel(arrays)
+        results = self.kernel.run(arrays)
         if self.shapes:
-            results = [result.reshape(shape) for result, shape in zip(results, self.shapes)]
-        return tuple(results) if self.several else results[0]
+            results = tuple(result.reshape(shape) for result, shape in zip(results, self.shapes))
+        return results if self.several else results[0]
 
     def overwrite(self, *arrays: Any) -> None:
-        self.kernel(arrays, arrays[: len(self.outputs)])
+        self.kernel.run(arrays, arrays[: len(self.outputs)])
 
     def keeps(self, needs: tuple[bool, ...]) -> Sequence[int]:
-        if needs not in self._keeps:
+        positions = self._keeps.get(needs)
+        if positions is None:
             sources = self.plan(needs, tuple(output.dtype in FLOATS for output in self.outputs)).sources
-            self._keeps[needs] = [position for upstream, position in sources if not upstream]
-        return self._keeps[needs]
+            positions = self._keeps[needs] = [position for upstream, position in sources if not upstream]
+        return positions
 
     def plan(self, needs: tuple[bool, ...], given: tuple[bool, ...]) -> _Backward:
         """How to compute the gradients that `needs` marks from the upstream ones that `given` marks."""
@@ -93,7 +96,7 @@ class Fused(Op):
             if source[0] and self.outputs[source[1]].shape == self.domain
         }
         outputs: dict[int, Output] = {}
-        routes: list[int | None] = [None] * len(needs)
+        routes = [-1] * len(needs)
         for index, (position, x) in enumerate(zip(targets, formula.outputs)):
             signature = self.signatures[position]
             if (id(x), signature) not in places:
@@ -101,7 +104,10 @@ class Fused(Op):
                 outputs[index] = self._gradient_output(position)
             routes[position] = places[id(x), signature]
         kernel = self._kernel(formula, outputs) if outputs else None
-        plan = self._backwards[needs, given] = _Backward(formula, sources, kernel, targets, routes)
+        route = itemgetter(*routes) if len(routes) > 1 else lambda values: [values[routes[0]]]
+        plan = self._backwards[needs, given] = _Backward(formula, sources, kernel, targets, route)
+        if not self.several and not self.shapes:
+            self._usual[needs] = plan
         return plan
 
     def _gradient_output(self, position: int) -> Output:
@@ -114,6 +120,11 @@ class Fused(Op):
         return self.outputs[position][:2] if upstream or position < 0 else self.signatures[position]
 
     def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
+        plan = self._usual.get(needs)
+        if plan is not None and len(kept) + 1 == len(plan.sources) and not isinstance(grad, Operand):
+            # What was kept is what the kernel reads, in its order. Small tensors feel every line saved here.
+            values = (*kept.values(), grad) if kept else (grad,)
+            return plan.route(values + (plan.kernel.run(values) if plan.kernel else ()) + (None,))
         if self.several:
             grads, plan = grad, self.plan(needs, tuple(each is not None for each in grad))
         else:
@@ -124,8 +135,8 @@ class Fused(Op):
         if plan.kernel is not None:
             if isinstance(args[-1], Operand):
                 return self._recorded_backward(plan, args)
-            args += plan.kernel(args)
-        return [None if route is None else args[route] for route in plan.routes]
+            args += plan.kernel.run(args)
+        return plan.route([*args, None])
 
     def _recorded_backward(self, plan: _Backward, args: list[Any]) -> Sequence[Any]:
         """Run the gradient formula as an op of its own, so that it can be differentiated in turn."""
@@ -134,7 +145,7 @@ class Fused(Op):
         outputs = [output._replace(shape=plan.kernel.spec.natural_shape(output)) for output in summed]
         signatures = [self._signature(source) for source in plan.sources]
         results = Fused(f"{self.name} backward", plan.formula, signatures, self.domain, outputs, several=True)(*args)
-        grads: list[Any] = [None] * len(plan.routes)
+        grads: list[Any] = [None] * len(self.signatures)
         for position, result, output in zip(plan.targets, results, summed):
             grads[position] = unbroadcast(result, output.shape)
         return grads

@@ -278,59 +278,59 @@ class Value(Operand):
 
     def abs(self) -> Self:
         """|x|."""
-        return piecewise.AbsFunctor()(self)
+        return self._apply(piecewise.AbsFunctor(), (self,))
 
     def relu(self) -> Self:
         """max(x, 0)."""
-        return piecewise.ReluFunctor()(self)
+        return self._apply(piecewise.ReluFunctor(), (self,))
 
     def exp(self) -> Self:
         """eˣ."""
-        return activations.ExpFunctor()(self)
+        return self._apply(activations.ExpFunctor(), (self,))
 
     def sqrt(self) -> Self:
         """√x."""
-        return activations.SqrtFunctor()(self)
+        return self._apply(activations.SqrtFunctor(), (self,))
 
     def sigmoid(self) -> Self:
         """1 / (1 + exp(-x))."""
-        return activations.SigmoidFunctor()(self)
+        return self._apply(activations.SigmoidFunctor(), (self,))
 
     def tanh(self) -> Self:
         """The hyperbolic tangent."""
-        return activations.TanhFunctor()(self)
+        return self._apply(activations.TanhFunctor(), (self,))
 
     def expm1(self) -> Self:
         """eˣ - 1, exact near zero."""
-        return elementary.Expm1()(self)
+        return self._apply(elementary.Expm1(), (self,))
 
     def log(self) -> Self:
         """The natural logarithm."""
-        return elementary.Log()(self)
+        return self._apply(elementary.Log(), (self,))
 
     def log1p(self) -> Self:
         """ln(1 + x), exact near zero."""
-        return elementary.Log1p()(self)
+        return self._apply(elementary.Log1p(), (self,))
 
     def rsqrt(self) -> Self:
         """1 / √x."""
-        return elementary.Rsqrt()(self)
+        return self._apply(elementary.Rsqrt(), (self,))
 
     def sin(self) -> Self:
         """The sine."""
-        return elementary.Sin()(self)
+        return self._apply(elementary.Sin(), (self,))
 
     def cos(self) -> Self:
         """The cosine."""
-        return elementary.Cos()(self)
+        return self._apply(elementary.Cos(), (self,))
 
     def erf(self) -> Self:
         """The error function."""
-        return elementary.Erf()(self)
+        return self._apply(elementary.Erf(), (self,))
 
     def erfc(self) -> Self:
         """1 - erf x, exact in the tail."""
-        return elementary.Erfc()(self)
+        return self._apply(elementary.Erfc(), (self,))
 
     def hardshrink(self, lambd: float = 0.5) -> Self:
         """x where |x| is above `lambd`, else 0."""

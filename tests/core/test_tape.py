@@ -212,10 +212,12 @@ def test_training_leaves_nothing_behind(no_collector):
             layer(x)[..., 0].mean().backward()
             optimizer.step()
             schedule.step()
-        return tracemalloc.get_traced_memory()[0]
+        # Collecting also empties the interpreter's free lists, which would count as growth.
+        return gc.collect(), tracemalloc.get_traced_memory()[0]
 
-    held_after(100)
+    held_after(10)
     tracemalloc.start()
-    growth = -held_after(50) + held_after(100)
+    (_, before), (in_cycles, after) = held_after(10), held_after(100)
     tracemalloc.stop()
-    assert growth < 100 * 500  # one step's graph takes over a hundred times that
+    assert in_cycles == 0
+    assert after - before < 100 * 50

@@ -1,5 +1,7 @@
 """The LLVM target against the NumPy one, over lengths, layouts, vector widths and processors."""
 
+import sys
+
 import numpy as np
 import pytest
 from llvmlite import binding as llvm
@@ -8,6 +10,7 @@ import minigrad as mg
 from minigrad.backend import jit
 from minigrad.kernels.kernel import cpu_target
 from minigrad.nn import functional as F
+from minigrad.ops.arithmetic import MUL
 
 
 def block(x, weight, rows):
@@ -85,3 +88,21 @@ def test_other_processors_get_their_own_vectors(triple, features, register, monk
     assert machine is None or register in machine.emit_assembly(llvm.parse_assembly(code))
     monkeypatch.setattr(jit, "cpu_features", lambda: features - ({"sse"} - host))
     assert_targets_agree(mg.fuse(block), *inputs)
+
+
+def test_the_shortcut_follows_layouts_and_number_types_and_leaks_nothing():
+    array, number = np.arange(32.0).reshape(4, 8), 2.5
+    views = [array[:, :4], array[:, ::2], array[:, 4:].T, array[::-1, 4:]]
+    before = sys.getrefcount(views[0]), sys.getrefcount(number)
+    with cpu_target("llvm"):
+        for view in views * 2:
+            for other in (number, number, 3, 3, True):
+                np.testing.assert_array_equal(MUL(view, other), view * other)
+        for _ in range(5000):
+            result = MUL(views[0], number)
+        assert sys.getrefcount(result) == 2
+        with pytest.raises(OverflowError):
+            MUL(views[-1], 10**400)
+    del view, other
+    after = sys.getrefcount(views[0]), sys.getrefcount(number)
+    assert after == before
