@@ -2,12 +2,13 @@
 
 import json
 import re
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
 
 def read_text(path):
-    """The text of a file in UTF-8, UTF-16 or Windows-1252, with any line ends as "\\n"."""
+    """The text of a file in UTF-8, UTF-16 or Windows-1252, with accents composed and any line ends as "\\n"."""
     try:
         data = Path(path).read_bytes()
     except OSError as error:
@@ -21,7 +22,7 @@ def read_text(path):
         raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
     if not text.strip():
         raise ValueError(f"{path} is empty")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def python_reference():

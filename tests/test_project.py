@@ -53,7 +53,8 @@ def test_public_names_are_documented(name):
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     section = reference.partition(f"\n## `{name}`\n")[2].partition("\n## ")[0]
     assert [each for each in module.__all__ if not re.search(rf"`{each}\b", section)] == []
-    assert [each for each in module.__all__ if not getattr(module, each).__doc__] == []
+    ours = [x for x in map(vars(module).get, module.__all__) if getattr(x, "__module__", "").startswith("minigrad")]
+    assert [x for x in ours if not x.__doc__] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

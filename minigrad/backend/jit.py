@@ -1,16 +1,14 @@
 """Turn LLVM IR into machine code for this processor, and let that code read Python's arrays."""
 
 import importlib.util
-import os
-import threading
 from functools import cache
 from typing import Any
 
+from .locks import fork_safe_lock
+
 AVAILABLE = importlib.util.find_spec("llvmlite") is not None
 
-_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 @cache

@@ -2,13 +2,14 @@
 
 import operator
 import secrets
-import threading
 from typing import Self
 
 import numpy as np
 
+from .locks import fork_safe_lock
+
 _WORD = (1 << 64) - 1
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 def _scramble(word: int) -> int:

@@ -16,6 +16,7 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from . import jit
+from .locks import fork_safe_lock
 
 _POLLS_BEFORE_SLEEP = 4000
 
@@ -139,7 +140,7 @@ def _default_size() -> int:
 class _Pool:
     def __init__(self) -> None:
         self.size = _default_size()
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         self.alarms: list[threading.Event] = []  # one for each worker; set while it is awake
 
     def run(self, job: int, plan: bytes, args: tuple[Any, ...], chunks: int) -> None:
@@ -163,19 +164,10 @@ class _Pool:
             serve(_POLLS_BEFORE_SLEEP, give_way)
             alarm.clear()
 
-    def restart_in_child(self) -> None:
-        self.lock = threading.RLock()
-        self.alarms = []
-
 
 pool = _Pool()
 if hasattr(os, "register_at_fork"):
-    # Forking between jobs leaves the child a consistent pool, only without its threads.
-    os.register_at_fork(
-        before=lambda: pool.lock.acquire(),
-        after_in_parent=lambda: pool.lock.release(),
-        after_in_child=pool.restart_in_child,
-    )
+    os.register_at_fork(after_in_child=pool.alarms.clear)  # the child has none of the workers
 
 
 def bind(job: int, plan: bytes, chunks: int) -> Callable[[tuple[Any, ...]], None]:

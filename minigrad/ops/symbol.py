@@ -100,7 +100,9 @@ class Symbol(Value):
         """What the functor of this node computes, traced when it is first needed."""
         if self._body is None:
             assert isinstance(self.op, Functor)
-            self._body = Symbol.of(self.op.forward(*self.args))
+            body = Symbol.of(self.op.forward(*self.args))
+            if self._body is None:  # another thread may have been quicker, and be using its own
+                self._body = body
         return self._body
 
     def _apply(self, op: Applicable, args: Sequence[Any]) -> Any:

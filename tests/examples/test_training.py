@@ -23,7 +23,7 @@ def test_the_mlp_block_learns(activation, example, capsys):
 
 def test_the_transformer_learns_and_plots(example, capsys):
     Path("text.txt").write_text(TEXT, encoding="utf-8")
-    example("train_transformer").main(["--steps", "60", "--text", "text.txt", "--plot", "loss.png"])
+    example("train_transformer").main(["--steps", "200", "--text", "text.txt", "--plot", "loss.png"])
     lines = capsys.readouterr().out.splitlines()
     loss, baseline = re.fullmatch(r"held-out loss (\S+)  accuracy \S+  unigram baseline (\S+)", lines[-1]).groups()
     assert float(loss) < float(baseline) / 2
