@@ -11,11 +11,12 @@ from operator import attrgetter
 from typing import Any, TypeAlias
 
 from .ops.arithmetic import ADD
-from .ops.op import Op, Operand
+from .ops.op import Op
 
 #: One result of one node. Edges point at nodes, never at tensors, so a graph keeps no tensor alive.
 Edge: TypeAlias = "tuple[Node, int]"
 _ages = itertools.count(0, -1)
+_NOTHING: dict[int, Any] = {}  # shared, and never edited
 
 
 class Memory:
@@ -62,18 +63,17 @@ class Node:
     `results` is the number of results if the op returned a tuple, else 0.
     """
 
-    # Most nodes never set these, and defaults on the class cost them nothing.
-    results = 0
-    kept: dict[int, Any] | None = {}  # noqa: RUF012 (replaced, never edited)
-    guards: Sequence[tuple[int, Memory, int]] = ()
-    #: (result, function) pairs that may replace a gradient as it arrives.
-    hooks: Sequence[tuple[int, Callable[[Any], Any]]] = ()
-    #: (result, weak reference) pairs of the tensors whose `.grad` is to be filled.
-    owners: Sequence[tuple[int, Callable[[], Any]]] = ()
+    __slots__ = ("__weakref__", "age", "edges", "guards", "hooks", "kept", "needs", "op", "owners", "results")
 
     def __init__(self, op: Op | None, edges: Sequence[Edge | None], needs: tuple[bool, ...]) -> None:
         self.op, self.edges, self.needs = op, edges, needs
-        self.age = next(_ages)
+        self.age, self.results = next(_ages), 0
+        self.kept: dict[int, Any] | None = _NOTHING
+        self.guards: Sequence[tuple[int, Memory, int]] = ()
+        #: (result, function) pairs that may replace a gradient as it arrives.
+        self.hooks: Sequence[tuple[int, Callable[[Any], Any]]] = ()
+        #: (result, weak reference) pairs of the tensors whose `.grad` is to be filled.
+        self.owners: Sequence[tuple[int, Callable[[], Any]]] = ()
 
     def name(self) -> str:
         """The name of the op."""
@@ -103,17 +103,22 @@ class Node:
         return self.kept
 
 
-def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, tuple[bool, ...]]:
-    """For each node whose backward contributes to one of `targets`, the arguments by which it does."""
+def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, tuple[bool, ...]] | None:
+    """For each node whose backward contributes to one of `targets`, the arguments by which it does.
+
+    None if every path ends at a target, so that nothing can be left out.
+    """
     nodes = list({node for node, _ in roots})
-    seen = set(nodes)
+    seen, all_wanted = set(nodes), True
     for node in nodes:
+        if True not in node.needs and (node, 0) not in targets:
+            all_wanted = False
         for edge in node.edges:
             if edge is not None and edge[0] not in seen:
                 seen.add(edge[0])
                 nodes.append(edge[0])
-    if all((node, 0) in targets for node in nodes if True not in node.needs):
-        return {node: node.needs for node in nodes}  # every path ends at a target
+    if all_wanted:
+        return None
     useful: dict[Node, tuple[bool, ...]] = {}
     for node in sorted(nodes, key=attrgetter("age"), reverse=True):
         needs = []
@@ -125,8 +130,6 @@ def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, tuple[bo
 
 
 def _sum(*pair: Any) -> Any:
-    if isinstance(pair[0], Operand) or isinstance(pair[1], Operand):
-        return ADD(*pair)
     return ADD._bind(pair)[0].forward(*pair)
 
 
@@ -150,14 +153,14 @@ def backward(
     # A node is younger than all it depends on, so by taking the youngest first its gradient is complete.
     queue: list[tuple[int, Node]] = []
     edges: Sequence[Edge | None] = roots
-    results, observers = seeds, mode.observers
+    results, observers, add = seeds, mode.observers, ADD if mode.recording else _sum
     while True:
         for edge, grad in zip(edges, results):
             if edge is not None and grad is not None:
                 node, result = edge
                 if node in pending:
                     grads = pending[node]
-                    grads[result] = grad if grads[result] is None else _sum(grads[result], grad)
+                    grads[result] = grad if grads[result] is None else add(grads[result], grad)
                 else:
                     grads = pending[node] = [None] * (node.results or 1)
                     grads[result] = grad
@@ -169,7 +172,7 @@ def backward(
         for result, hook in node.hooks:
             if grads[result] is not None:
                 grads[result] = hook(grads[result])
-        if useful is None:
+        if targets is None:
             for result, _ in node.owners:
                 found[node, result] = grads[result]
         elif node in wanted:

@@ -19,6 +19,8 @@ from ..ops.symbol import Symbol
 from ..ops.value import Value
 from ..tape import Edge, Memory, Node, mode
 
+_new = object.__new__
+
 
 class Tracked(Value):
     """The state of a tensor.
@@ -42,7 +44,7 @@ class Tracked(Value):
 
     @classmethod
     def _wrap(cls, array: Array, edge: Edge | None = None, memory: Memory | None = None) -> Self:
-        tensor = object.__new__(cls._plain)
+        tensor = _new(cls._plain)
         tensor._array, tensor._edge, tensor._memory = array, edge, memory or Memory()
         tensor._grad = tensor._origin = None
         return tensor

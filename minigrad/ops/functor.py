@@ -133,13 +133,12 @@ class Functor(Applicable):
         return None
 
     def _bind(self, arrays: Sequence[Any], writes: int = 0) -> tuple[Op, Sequence[Any]]:
-        key = None
+        key: tuple[Any, ...] | None = None
         # A user's formula may read anything, a global say, so it is traced at every call.
         if self._built_in:
-            parts: list[Any] = [type(self), writes, *self.__dict__.values()]
+            key = (type(self), writes, *self.__dict__.values()) if self.__dict__ else (type(self), writes)
             for array in arrays:
-                parts += (type(array),) if type(array) in OF_NUMBER else (array.shape, array.dtype)
-            key = tuple(parts)
+                key += (type(array),) if type(array) in OF_NUMBER else (array.shape, array.dtype)
             binding = _bindings.get(key)
             if binding is not None:
                 return binding

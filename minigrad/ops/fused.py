@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..backend.arrays import Shape
 from ..backend.dtypes import FLOATS, DType
@@ -19,7 +19,8 @@ from .shape import Reshape, unbroadcast
 Signature = tuple[Shape, DType] | None
 
 
-class _Backward(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Backward:
     formula: Formula
     sources: list[Source]
     kernel: Kernel | None
@@ -47,17 +48,13 @@ class Fused(Op):
         #: The class of the functor, or the function, that was traced.
         self.origin: Any = None
         self._backwards: dict[tuple[Any, ...], _Backward] = {}
+        self.kernel, self.is_view = self._kernel(formula, dict(enumerate(outputs))), False
         self._usual: dict[tuple[bool, ...], _Backward] = {}  # those for one result, by `needs` alone
         self._keeps: dict[tuple[bool, ...], list[int]] = {}
 
     @property
     def _name(self) -> str:
         return self.name
-
-    @cached_property
-    def kernel(self) -> Kernel:
-        """The forward kernel."""
-        return self._kernel(self.formula, dict(enumerate(self.outputs)))
 
     def _kernel(self, formula: Formula, outputs: dict[int, Output]) -> Kernel:
         stored = [output.dtype for output in outputs.values()]
