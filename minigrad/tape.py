@@ -1,9 +1,8 @@
-"""The tape: nodes, grad mode and the backward walk. It sees ops and arrays, but no tensors."""
+"""The tape: nodes and the backward walk. It sees ops and arrays, but no tensors."""
 
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from heapq import heappop, heappush
@@ -11,7 +10,7 @@ from operator import attrgetter
 from typing import Any, TypeAlias
 
 from .ops.arithmetic import ADD
-from .ops.op import Op
+from .ops.op import Op, mode
 
 #: One result of one node. Edges point at nodes, never at tensors, so a graph keeps no tensor alive.
 Edge: TypeAlias = "tuple[Node, int]"
@@ -34,14 +33,6 @@ class Observer:
 
     def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
         """Called after each node's backward, with the gradients that went in and came out."""
-
-
-class _Mode(threading.local):
-    recording = True
-    observers: tuple[Observer, ...] = ()
-
-
-mode = _Mode()
 
 
 @contextmanager
@@ -169,7 +160,7 @@ def backward(
             return found
         node, results, grad = heappop(queue)[1], (), None
         grads = pending.pop(node)
-        for result, hook in node.hooks:
+        for result, hook in node.hooks and tuple(node.hooks):  # a hook may remove itself
             if grads[result] is not None:
                 grads[result] = hook(grads[result])
         if targets is None:

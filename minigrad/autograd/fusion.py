@@ -1,6 +1,7 @@
 """`fuse`: a plain function as one kernel, and the means to look inside kernels."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,6 +31,12 @@ class fuse:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        # As a decorator it has taken the function's name, so it must be pickled by that name itself.
+        owner = vars(sys.modules[self.__module__]) if self.__module__ in sys.modules else {}
+        name = getattr(self, "__qualname__", "")
+        return name if owner.get(name) is self else (fuse, (self._function,))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         functor, tensors = self._as_functor(args, kwargs)

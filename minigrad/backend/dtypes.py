@@ -1,6 +1,7 @@
 """The supported dtypes, which are NumPy's own, and PyTorch's rules for mixing them."""
 
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -48,6 +49,15 @@ def compute_dtype(dtype: DType) -> DType:
 
 def _category(dtype: DType) -> int:
     return 2 if dtype in FLOATS else int(dtype in INTEGERS)
+
+
+def finfo(dtype: DType) -> SimpleNamespace:
+    """The `bits`, `eps`, `min`, `max`, `tiny` and `resolution` of a float type, as Python numbers."""
+    info = ml_dtypes.finfo(dtype)
+    limits = {
+        name: float(getattr(info, name)) for name in ("eps", "min", "max", "tiny", "smallest_normal", "resolution")
+    }
+    return SimpleNamespace(bits=info.bits, **limits)
 
 
 @cache

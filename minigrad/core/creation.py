@@ -52,9 +52,11 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tens
     return data.to(dtype=dtype, device=device) if isinstance(data, Tensor) else tensor(data, dtype, device)
 
 
-def empty(*size: Any, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def empty(
+    *shape: Any, size: Any = None, dtype: DType | None = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor whose elements are not set."""
-    shape = sizes(size)
+    shape = sizes(shape, size)
     if any(length < 0 for length in shape):
         raise ShapeError(f"cannot make a tensor of shape {shape}: sizes must not be negative")
     array = backend_for(device).xp.empty(shape, float32 if dtype is None else as_dtype(dtype))
@@ -68,17 +70,18 @@ def _with_dtype(options: Options, default: DType) -> Options:
 @no_grad()
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
     """A tensor filled with one value, whose type is the default dtype."""
+    fill_value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
     return empty(size, **_with_dtype(options, OF_NUMBER.get(type(fill_value), float32))).fill_(fill_value)
 
 
-def zeros(*size: Any, **options: Unpack[Options]) -> Tensor:
+def zeros(*shape: Any, size: Any = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of zeros."""
-    return full(sizes(size), 0.0, **options)
+    return full(sizes(shape, size), 0.0, **options)
 
 
-def ones(*size: Any, **options: Unpack[Options]) -> Tensor:
+def ones(*shape: Any, size: Any = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of ones."""
-    return full(sizes(size), 1.0, **options)
+    return full(sizes(shape, size), 1.0, **options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
@@ -86,7 +89,7 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     return Tensor(np.eye(n, m), **_with_dtype(options, float32))
 
 
-def arange(start: float, end: float | None = None, step: float = 1, **options: Unpack[Options]) -> Tensor:
+def arange(start: float = 0, end: float | None = None, step: float = 1, **options: Unpack[Options]) -> Tensor:
     """The numbers from `start` (or 0) up to but without `end`."""
     if step == 0:
         raise ValueError("arange: step must not be 0")
@@ -103,15 +106,15 @@ def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -
 
 
 @no_grad()
-def randn(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+def randn(*shape: Any, size: Any = None, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """Numbers from the standard normal distribution."""
-    return empty(*size, **options).normal_(generator=generator)
+    return empty(*shape, size=size, **options).normal_(generator=generator)
 
 
 @no_grad()
-def rand(*size: Any, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+def rand(*shape: Any, size: Any = None, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """Numbers from the uniform distribution on [0, 1)."""
-    return empty(*size, **options).uniform_(generator=generator)
+    return empty(*shape, size=size, **options).uniform_(generator=generator)
 
 
 def randint(

@@ -83,14 +83,9 @@ class Differentiable(Tracked):
             return seen if recorded else borrowed(seen)
 
         entry = result, call
-        node.hooks = [*node.hooks, entry]
-        weak = weakref.ref(node)
-
-        def remove() -> None:
-            if (alive := weak()) is not None:
-                alive.hooks = [other for other in alive.hooks if other is not entry]
-
-        return Handle(remove)
+        hooks = node.hooks = node.hooks if isinstance(node.hooks, list) else []
+        hooks.append(entry)
+        return Handle(lambda: hooks.remove(entry) if entry in hooks else None)
 
 
 def borrowed(tensor: Tracked) -> Any:

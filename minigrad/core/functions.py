@@ -52,6 +52,13 @@ def equal(input: Tensor, other: Tensor) -> bool:
     return input.shape == other.shape and bool((input == other).all())
 
 
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """`matmul` for two batches of matrices."""
+    if input.ndim != 3 or mat2.ndim != 3 or len(input) != len(mat2):
+        raise ShapeError(f"bmm: expected two batches of equally many matrices, got {input.shape} and {mat2.shape}")
+    return input @ mat2
+
+
 def is_tensor(obj: object) -> bool:
     """Whether `obj` is a tensor."""
     return isinstance(obj, Tensor)
@@ -90,6 +97,7 @@ erfc = _function(Tensor.erfc)
 exp = _function(Tensor.exp)
 expm1 = _function(Tensor.expm1)
 flatten = _function(Tensor.flatten)
+flip = _function(Tensor.flip)
 floor = _function(Tensor.floor)
 gather = _function(Tensor.gather)
 index_select = _function(Tensor.index_select)

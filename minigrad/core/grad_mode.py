@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from ..tape import mode
+from ..ops.op import mode
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Never, Self
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ..backend.random import Generator, default_generator
 from ..ops import indexing
 from ..ops.arithmetic import ADD, COPY, DIV, MUL, SUB
 from ..ops.indexing import Cumsum, Put, Slice, Take
-from ..ops.op import ShapeError, axes_of, axis_of
+from ..ops.op import DTypeError, ShapeError, axes_of, axis_of
 from ..ops.piecewise import ReluFunctor
 from ..ops.shape import Cast, Clone, Expand, Move, Permute, Reshape, Split, swap_axes
 from ..ops.value import Dims
@@ -32,8 +33,12 @@ class Selected(NamedTuple):
     indices: Tensor
 
 
-def sizes(shape: Sequence[Any]) -> Shape:
-    """A shape given as `f(2, 3)` or as `f((2, 3))`."""
+def sizes(shape: Sequence[Any], keyword: Sequence[int] | None = None) -> Shape:
+    """A shape given as `f(2, 3)`, as `f((2, 3))` or by keyword."""
+    if keyword is not None:
+        if shape:
+            raise TypeError(f"the size is given twice, as {shape} and {keyword}")
+        return tuple(keyword)
     return tuple(shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)
 
 
@@ -67,6 +72,18 @@ def array_from(data: Any, dtype: DType | None, device: str | naming.device | Non
     return backend_for(device).from_host(array)
 
 
+def _augmented(compute: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """The method for an operator such as `|=`, which must edit its operand and not merely rename it."""
+
+    def method(self: Tensor, other: Any) -> Tensor:
+        result = compute(self.clone(), other)
+        if result.is_floating_point() and not self.is_floating_point():
+            raise DTypeError(f"in-place {compute.__name__}: a {result.dtype} result does not fit a {self.dtype} tensor")
+        return self.copy_(result)
+
+    return method
+
+
 class Tensor(Differentiable, plain=True):
     """An array on a device, whose ops the tape can record. `Tensor(data)` is `minigrad.tensor(data)`."""
 
@@ -75,11 +92,13 @@ class Tensor(Differentiable, plain=True):
     def __init__(
         self,
         data: Any,
-        *,
+        *more: Never,
         dtype: DType | None = None,
         device: str | naming.device | None = None,
         requires_grad: bool = False,
     ) -> None:
+        if more:
+            raise TypeError(f"Tensor takes data, not sizes; use minigrad.empty{(data, *more)}")
         self._array, self._memory = array_from(data, dtype, device), Memory()
         self._edge = self._grad = self._origin = None
         self.requires_grad = requires_grad
@@ -198,6 +217,10 @@ class Tensor(Differentiable, plain=True):
             result = Cast(as_dtype(dtype))(result)
         return self.clone() if copy and result is self else result
 
+    def type(self, dtype: DType) -> Self:
+        """`to(dtype)`."""
+        return self.to(dtype=dtype)
+
     def cpu(self) -> Self:
         """This tensor in host memory."""
         return self.to("cpu")
@@ -218,18 +241,21 @@ class Tensor(Differentiable, plain=True):
         """This tensor if it is contiguous, else a copy that is."""
         return self if self.is_contiguous() else self.clone()
 
-    def new_full(self, size: Sequence[int], fill_value: float, *, dtype: DType | None = None) -> Self:
-        """A tensor filled with one value, with this one's device and by default its dtype."""
-        array = backend_of(self._array).xp.empty(size, self.dtype if dtype is None else as_dtype(dtype))
+    def new_full(
+        self, size: Sequence[int], fill_value: float, *, dtype: DType | None = None, device: Any = None
+    ) -> Self:
+        """A tensor filled with one value, by default with this one's dtype and device."""
+        backend = backend_of(self._array) if device is None else backend_for(device)
+        array = backend.xp.empty(size, self.dtype if dtype is None else as_dtype(dtype))
         return self._wrap(array).fill_(fill_value)
 
-    def new_zeros(self, *size: Any, dtype: DType | None = None) -> Self:
+    def new_zeros(self, *size: Any, **options: Any) -> Self:
         """`new_full` with 0."""
-        return self.new_full(sizes(size), 0, dtype=dtype)
+        return self.new_full(sizes(size), 0, **options)
 
-    def new_ones(self, *size: Any, dtype: DType | None = None) -> Self:
+    def new_ones(self, *size: Any, **options: Any) -> Self:
         """`new_full` with 1."""
-        return self.new_full(sizes(size), 1, dtype=dtype)
+        return self.new_full(sizes(size), 1, **options)
 
     def _constant(self, number: float) -> Self:
         return self.new_full(self.shape, number)
@@ -254,6 +280,11 @@ class Tensor(Differentiable, plain=True):
         if start >= stop:
             raise ShapeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
         return self.reshape(*self.shape[:start], math.prod(self.shape[start:stop]), *self.shape[stop:])
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
+        """The axis `dim` split into several."""
+        axis = axis_of("unflatten", dim, self.ndim)
+        return self.reshape(*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
 
     def squeeze(self, dim: Dims = None) -> Self:
         """A view without the axes of length one, or without those among `dim`."""
@@ -318,7 +349,7 @@ class Tensor(Differentiable, plain=True):
         """`split` into at most `chunks` pieces."""
         if chunks < 1:
             raise ShapeError(f"chunk: the number of chunks must be positive, not {chunks}")
-        return self.split(max(1, -(-self.size(dim) // chunks)), dim)
+        return self.split(-(-self.size(dim) // chunks) or [0] * chunks, dim)
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
         """A view of each entry along `dim`."""
@@ -328,6 +359,9 @@ class Tensor(Differentiable, plain=True):
         if not self.ndim:
             raise TypeError("a 0-d tensor has no length; use .item()")
         return self.shape[0]
+
+    def __contains__(self, element: Any) -> bool:
+        return bool((self == element).any())
 
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(len(self)))
@@ -377,6 +411,22 @@ class Tensor(Differentiable, plain=True):
     def index_select(self, dim: int, index: Tensor) -> Self:
         """The entries along `dim` that the vector `index` lists."""
         return Take([axis_of("index_select", dim, self.ndim)], "index_select", negative=False)(self, index.flatten())
+
+    def scatter_(self, dim: int, index: Tensor, src: Any) -> Self:
+        """Write `src`, a tensor or a number, at the places that `gather` would read."""
+        grids = indexing.along_axis("scatter", self.shape, axis_of("scatter", dim, self.ndim), index._array)
+        values = src[tuple(map(slice, index.shape))].to(self) if isinstance(src, Tensor) else self.new_full((), src)
+        put = Put(range(self.ndim), "scatter", negative=False)
+        return self._edit(put, values, *(index if g is None else g for g in grids))
+
+    def scatter(self, dim: int, index: Tensor, src: Any) -> Self:
+        """`scatter_` on a copy."""
+        return self.clone().scatter_(dim, index, src)
+
+    def flip(self, *dims: Any) -> Self:
+        """A copy with the axes `dims` reversed."""
+        axes = axes_of("flip", sizes(dims), self.ndim)
+        return self[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(self.ndim))].clone()
 
     def repeat(self, *repeats: Any) -> Self:
         """A copy tiled `repeats` times along each axis."""
@@ -504,6 +554,8 @@ class Tensor(Differentiable, plain=True):
         return self._edit(DIV, other)
 
     __iadd__, __isub__, __imul__, __itruediv__ = add_, sub_, mul_, div_
+    __ipow__, __ifloordiv__, __imod__ = map(_augmented, (operator.pow, operator.floordiv, operator.mod))
+    __iand__, __ior__, __ixor__ = map(_augmented, (operator.and_, operator.or_, operator.xor))
 
     def clamp_(self, min: Any = None, max: Any = None) -> Self:
         """`clamp` in place."""

@@ -29,10 +29,11 @@ class Tracked(Value):
     from (None if that op cannot be replayed), and the count of recorded edits that its edge reflects.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_array", "_edge", "_grad", "_memory", "_origin")
+    __slots__ = ("__dict__", "__weakref__", "_array", "_edge", "_grad", "_leaf", "_memory", "_origin")
     _array: Array
     _edge: Edge | None
     _grad: Any
+    _leaf: Node  # unset until the tensor first requires grad
     _memory: Memory
     _origin: tuple[Tracked, Op | None, int] | None
     #: The class of results, which is `Tensor` even for its subclasses.
@@ -72,8 +73,10 @@ class Tracked(Value):
         elif self.dtype not in FLOATS:
             raise DTypeError(f"only floating-point tensors can require gradients, not {self.dtype}")
         elif self._edge is None:
-            self._edge = Node(None, (), ()), 0
-            self._edge[0].owners = [(0, weakref.ref(self))]
+            leaf = Node(None, (), ())
+            leaf.owners = [(0, weakref.ref(self))]
+            leaf.hooks = getattr(self, "_leaf", leaf).hooks or []  # they outlive freezing and `Module.to`
+            self._leaf, self._edge = leaf, (leaf, 0)
 
     @property
     def grad_fn(self) -> Node | None:
@@ -162,7 +165,8 @@ class Tracked(Value):
                 "this view came from split, chunk, unbind or a no_grad block, and its base has since been "
                 "modified in place; take the view again, or .clone() it first"
             )
-        self._move_to((Node(op, [parent._current_edge()], (True,)), 0))
+        if (edge := parent._current_edge()) is not None:
+            self._move_to((Node(op, [edge], (True,)), 0))
         self._origin = parent, op, self._memory.history
         return self._edge
 

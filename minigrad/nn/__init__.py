@@ -2,38 +2,14 @@
 
 from . import functional, init, utils
 from .activations import (
-    ELU,
-    GELU,
-    GLU,
-    Hardshrink,
-    Hardswish,
-    LeakyReLU,
-    LogSigmoid,
-    LogSoftmax,
-    Mish,
-    PReLU,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Tanh,
-    Threshold,
+    ELU, GELU, GLU, Hardshrink, Hardswish, LeakyReLU, LogSigmoid, LogSoftmax, Mish, PReLU, ReLU, ReLU6, Sigmoid,
+    SiLU, Softmax, Softplus, Tanh, Threshold,
 )  # fmt: skip
 from .bert import BertAttention, BertLayer, BertMLP
 from .containers import ModuleDict, ModuleList, ParameterList, Sequential
 from .layers import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear, RMSNorm
 from .losses import (
-    BCELoss,
-    BCEWithLogitsLoss,
-    CrossEntropyLoss,
-    HuberLoss,
-    KLDivLoss,
-    L1Loss,
-    MSELoss,
-    NLLLoss,
-    SmoothL1Loss,
+    BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, KLDivLoss, L1Loss, MSELoss, NLLLoss, SmoothL1Loss,
 )  # fmt: skip
 from .module import Module, Parameter
 from .transformer import MultiheadAttention, TransformerEncoder, TransformerEncoderLayer

@@ -5,9 +5,8 @@ from typing import Any
 
 from ..core.differentiable import borrowed, check_gradient
 from ..core.tensor import Tensor
-from ..ops.op import Op
+from ..ops.op import Op, mode
 from ..ops.shape import Clone
-from ..tape import mode
 
 
 class _Tap(Op):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from .arithmetic import where
 from .elementary import Ndtr
-from .functor import Functor
+from .functor import Functor, setting
 
 if TYPE_CHECKING:
     from .value import Value
@@ -159,7 +159,7 @@ class EluFunctor(Functor):
     saves = "x"  # out + alpha cancels in the tail
 
     def __init__(self, alpha: float = 1.0) -> None:
-        self.alpha = float(alpha)
+        self.alpha = setting("alpha", alpha)
 
     def forward(self, x: Value) -> Value:
         return where(x > 0, x, self.alpha * x.expm1())
@@ -184,7 +184,7 @@ class SoftplusFunctor(Functor):
     def __init__(self, beta: float = 1.0, threshold: float = math.inf) -> None:
         if beta == 0:
             raise ValueError("softplus: beta must not be 0")
-        self.beta, self.threshold = float(beta), float(threshold)
+        self.beta, self.threshold = setting("beta", beta), setting("threshold", threshold)
 
     def forward(self, x: Value) -> Value:
         z = self.beta * x

@@ -86,7 +86,7 @@ class PowFunctor(Functor):
         return x**y
 
     def dx(self, x: Value, y: Value) -> Value:
-        return where(y == 0, 0, y * x ** (y - 1))
+        return where(y == 0, 0, y * x ** where(y == 0, 1, y - 1))
 
     def dy(self, x: Value, y: Value) -> Value:
         return where((x == 0) & (y >= 0), 0, x**y * x.log())

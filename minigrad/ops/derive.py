@@ -51,6 +51,9 @@ def gradients(
     def parents(x: Symbol) -> Sequence[Symbol]:
         if id(x) in ends or not isinstance(x.op, Functor) or x.dtype not in FLOATS:
             return ()
+        if x.slopes:
+            rules[id(x)], links[id(x)] = x.slopes, x.args[1:]
+            return links[id(x)]
         if type(x.op)._pullback is not Functor._pullback:
             rules[id(x)] = None
             return x.args
@@ -81,4 +84,8 @@ def gradients(
             for parent, part in zip(links.get(id(x), x.args), parts or ()):
                 if part is not None and id(parent) in wanted:
                     add(parent, _fit(part, x, parent))
+            # A written gradient covers only the inputs. That of a captured tensor is derived.
+            if x.slopes and (captured := [y for y in x.args[1 + len(slopes) :] if id(y) in wanted]):
+                for parent, part in zip(captured, gradients(x.args[:1], [grad], captured, x.args[1:])):
+                    add(parent, part)
     return [totals[id(x)] if id(x) in totals else Symbol.of(0.0).recast(x.extent) for x in inputs]

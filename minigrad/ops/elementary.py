@@ -92,3 +92,16 @@ class Ndtr(Functor):
     def use_x(self, x: Value) -> Value:
         # Spelled as in Φ's own expansion, so that a kernel with both computes one exponential.
         return (x * x * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
+
+
+class BinaryCrossEntropy(Functor):
+    """-y ln x - (1 - y) ln(1 - x). As in PyTorch, it and its slope are bounded at x = 0 and 1."""
+
+    def forward(self, x: Value, y: Value) -> Value:
+        return -y * x.log().clamp(min=-100) - (1 - y) * (-x).log1p().clamp(min=-100)
+
+    def dx(self, x: Value, y: Value) -> Value:
+        return (x - y) / (x * (1 - x)).clamp(min=1e-12)
+
+    def dy(self, x: Value, y: Value) -> Value:
+        return (-x).log1p().clamp(min=-100) - x.log().clamp(min=-100)

@@ -23,7 +23,7 @@ class Formula:
     def __init__(self, inputs: Sequence[Symbol], outputs: Sequence[Symbol], result: Symbol | None = None) -> None:
         self.inputs, self.outputs, self.result = inputs, outputs, result
         self._position = {id(x): position for position, x in enumerate(inputs)}
-        self._nodes = in_order(outputs, lambda x: () if id(x) in self._position else x.args)
+        self._nodes = in_order(outputs, lambda x: () if id(x) in self._position else x.mentions())
         #: The positions of the inputs that the outputs mention.
         self.reads = sorted(self._position[id(x)] for x in self._nodes if id(x) in self._position)
         self._gradients: dict[tuple[tuple[bool, ...], ...], tuple[Formula, list[Source]]] = {}
@@ -33,8 +33,11 @@ class Formula:
         dtypes = {x.dtype for x in self._nodes}.union(stored)
         if not dtypes & FLOATS:
             return int64
-        # Float32 holds too few integers to be their way through a kernel.
-        return float64 if float64 in dtypes or any(x.dtype in INTEGERS for x in self.outputs) else float32
+        # Float32 holds too few integers to do arithmetic on those of a tensor.
+        whole = [
+            y for x in self._nodes if x.dtype not in FLOATS for y in x.args if y.op == "input" and y._say != NUMBER
+        ]
+        return float64 if float64 in dtypes or any(x.dtype in INTEGERS for x in whole) else float32
 
     @cached_property
     def expressions(self) -> list[Expr]:

@@ -85,14 +85,14 @@ class Functor(Applicable):
         return "its gradient needs the input; define use_out if the output determines it"
 
     def _defines(self, method: str) -> bool:
-        """Whether a subclass wrote `method`. A built-in's gradients do not outlive its `forward`."""
+        """Whether a subclass wrote `method`. Replacing any of a built-in's formulas drops its gradients."""
         replaced = False
         for cls in type(self).__mro__:
             if cls is Functor or (replaced and getattr(cls, "_built_in", False) and "forward" in vars(cls)):
                 break
             if method in vars(cls):
                 return True
-            replaced = replaced or "forward" in vars(cls)
+            replaced |= not getattr(cls, "_built_in", False) and bool(vars(cls).keys() & {"forward", *_FORMS.values()})
         return False
 
     def _form(self, dtype: DType) -> str | None:
@@ -100,7 +100,9 @@ class Functor(Applicable):
         if self.saves is not None and self.saves not in _FORMS:
             raise ValueError(f"{self._name}.saves is {self.saves!r}; it must be 'x', 'out' or 'x_and_out'")
         forms = self.forms()
-        if forms and self.saves is not None:
+        # A built-in's preference lapses where a setting or a subclass has taken that form away.
+        chosen = "saves" in vars(self) or (not self._built_in and self._defines("saves"))
+        if self.saves in forms or (forms and self.saves is not None and chosen):
             return self.saves
         # An output rounded to a half no longer tells the slope to the last place.
         ranked = ("x", "out", "x_and_out") if dtype in HALVES else ("out", "x", "x_and_out")
@@ -156,3 +158,10 @@ class Functor(Applicable):
         """Run on arrays, storing the results in the first `count` of them."""
         op, extra = self._bind(arrays, count)
         op.overwrite(*arrays, *extra)
+
+
+def setting(name: str, value: Any) -> float:
+    """A built-in's fixed number."""
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} is a fixed number and would get no gradient; to learn it, use prelu or mg.fuse")
+    return float(value)

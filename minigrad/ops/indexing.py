@@ -11,7 +11,7 @@ import numpy as np
 
 from ..backend.arrays import Array, Shape, out_of_range
 from ..backend.devices import backend_of, common_backend
-from ..backend.dtypes import FLOATS, INTEGERS, bool_, compute_dtype
+from ..backend.dtypes import FLOATS, INTEGERS, bool_, compute_dtype, uint8
 from .arithmetic import where
 from .op import InplaceError, Op, ShapeError, broadcast
 from .shape import Expand, copy_of, unbroadcast
@@ -46,6 +46,8 @@ def parse_key(key: Sequence[Any], shape: Shape) -> tuple[tuple[Any, ...], dict[i
             if not -shape[axis] <= position < shape[axis]:
                 raise out_of_range(f"index (dim {axis})", position, -shape[axis], shape[axis])
             basic.append(position)
+        elif k.dtype == uint8:
+            raise IndexError("index: uint8 could be a mask or positions; say which with .bool() or .long()")
         elif k.dtype == bool_:
             if k.shape != shape[axis : axis + width]:
                 raise IndexError(f"index: a mask of shape {k.shape} does not fit shape {shape} at dim {axis}")

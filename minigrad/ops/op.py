@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -11,6 +12,18 @@ from ..backend.arrays import Shape
 
 #: In `Op.keeps`, the op's first result. Among what a node kept, result k is at OUT - k.
 OUT = -1
+
+
+class _Mode(threading.local):
+    """What this thread does with the ops that it applies."""
+
+    recording = True
+    observers: tuple[Any, ...] = ()  # see `tape.observing`
+    #: Whether a user's formula is being traced for the tape, so that `no_grad` inside it must cut the gradient.
+    tracing = False
+
+
+mode = _Mode()
 
 
 class Operand:

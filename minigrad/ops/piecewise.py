@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..backend.dtypes import FLOATS
 from .arithmetic import Flat, where
-from .functor import Functor
+from .functor import Functor, setting
 
 if TYPE_CHECKING:
     from .value import Value
@@ -32,7 +32,7 @@ class ScaleFunctor(_SameSide):
     """coeff · x."""
 
     def __init__(self, coeff: float = 1.0) -> None:
-        self.coeff = float(coeff)
+        self.coeff = setting("coeff", coeff)
 
     def forward(self, x: Value) -> Value:
         return self.coeff * x
@@ -82,7 +82,7 @@ class LeakyReluFunctor(_SameSide):
     """x above zero, else negative_slope · x."""
 
     def __init__(self, negative_slope: float = 0.01) -> None:
-        self.negative_slope = float(negative_slope)
+        self.negative_slope = setting("negative_slope", negative_slope)
 
     def forward(self, x: Value) -> Value:
         return PreluFunctor()(x, self.negative_slope)
@@ -102,7 +102,7 @@ class ThresholdFunctor(_SameSide):
     saves = None  # a half may round `value` across the threshold
 
     def __init__(self, threshold: float, value: float) -> None:
-        self.threshold, self.value = float(threshold), float(value)
+        self.threshold, self.value = setting("threshold", threshold), setting("value", value)
 
     def forward(self, x: Value) -> Value:
         return where(x <= self.threshold, self.value, x)
@@ -120,7 +120,7 @@ class HardshrinkFunctor(_SameSide):
     """x where |x| is above `lambd`, else 0."""
 
     def __init__(self, lambd: float = 0.5) -> None:
-        self.lambd = float(lambd)
+        self.lambd = setting("lambd", lambd)
 
     def forward(self, x: Value) -> Value:
         return where(x.abs() <= self.lambd, 0, x)

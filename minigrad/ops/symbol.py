@@ -11,9 +11,10 @@ import numpy as np
 
 from ..backend.arrays import Shape
 from ..backend.dtypes import DIMENSIONED, FLOATS, NUMBER, OF_NUMBER, ZERO_DIM, DType, as_dtype, bool_, float32, promote
+from ..kernels.program import in_order
 from .arithmetic import Detach
 from .functor import Functor
-from .op import Applicable, axes_of, broadcast
+from .op import Applicable, axes_of, broadcast, mode
 from .reductions import RowMax, RowMean, RowSum
 from .value import Dims, Value
 
@@ -37,14 +38,10 @@ class _Same(Functor):
 
 
 class WithSlopes(Functor):
-    """A value that was traced inline, followed by its inputs and then its derivative by each of them."""
+    """A value that was traced inline, then its inputs, then what else it read. See `Symbol.slopes`."""
 
-    def forward(self, value: Any, *inputs_and_slopes: Any) -> Any:
+    def forward(self, value: Any, *sources: Any) -> Any:
         return value
-
-    def _slopes(self, args: Sequence[Any], out: Any, form: str | None) -> Sequence[Any]:
-        count = len(args) // 2
-        return [0, *args[1 + count :], *[0] * count]
 
 
 class Symbol(Value):
@@ -54,7 +51,7 @@ class Symbol(Value):
     that the formula mentioned (held in `value`), or the name of a primitive that has no gradient.
     """
 
-    __slots__ = ("_body", "_dtype", "_say", "args", "dropped", "extent", "op", "value")
+    __slots__ = ("_body", "_dtype", "_say", "args", "dropped", "extent", "op", "slopes", "value")
 
     def __init__(
         self, op: Functor | str, args: Sequence[Symbol], extent: Shape, dtype: DType, number: builtins.bool = False
@@ -64,6 +61,8 @@ class Symbol(Value):
         self.extent, self.dropped = extent, False
         self._say = NUMBER if number else DIMENSIONED if extent else ZERO_DIM
         self.value: Any = None
+        #: For `WithSlopes`, the derivative by each input. They are no `args`, as they may read this very node.
+        self.slopes: Sequence[Symbol] = ()
         self._body: Symbol | None = None
 
     @staticmethod
@@ -90,6 +89,10 @@ class Symbol(Value):
     def dtype(self) -> DType:
         return self._dtype
 
+    def mentions(self) -> Sequence[Symbol]:
+        """The nodes that this one or its gradient reads."""
+        return [*self.args, *self.slopes] if self.slopes else self.args
+
     @property
     def wide(self) -> builtins.bool:
         """Whether the value changes along the last axis."""
@@ -109,8 +112,10 @@ class Symbol(Value):
         if not isinstance(op, Functor):
             untraceable(op._name)
         symbols = [Symbol.of(arg) for arg in args]
+        if mode.tracing and not mode.recording and not isinstance(op, Detach):
+            symbols = [x if x._say == NUMBER else x.detach() for x in symbols]
         if op._identity() is None or op._several:
-            return inline(op, symbols, "x" if "x" in op.forms() else op._form(symbols[0].dtype))
+            return inline(op, symbols, op._form(symbols[0].dtype))
         extent = broadcast(op._name, *(x.extent for x in symbols))
         dtype = op._result_dtype(promote(*((x.dtype, x._say) for x in symbols)), symbols)
         extent = (*extent[:-1], 1) if op._reduces and extent else extent
@@ -139,7 +144,7 @@ class Symbol(Value):
         return Symbol.of(number)
 
     def _comparable(self, other: Any) -> Any:
-        return other
+        return super()._comparable(other) if self.op == "input" else other  # only an input was ever rounded
 
     def _reduce(self, name: str, dim: Dims, keepdim: builtins.bool) -> Symbol:
         # A built-in is traced once for all shapes, and always says -1.
@@ -147,7 +152,8 @@ class Symbol(Value):
             untraceable(f"{name} over dim={dim} of shape {self.shape}")
         functor = {"sum": RowSum, "mean": RowMean, "amax": RowMax}[name]()
         result = functor(self)
-        result.dropped = not keepdim and self.ndim > 0
+        result.dropped = not keepdim and self.ndim > 1
+        result.extent = () if not keepdim and self.ndim == 1 else result.extent
         return result
 
     def _along(self, functor: Functor, dim: builtins.int) -> Symbol:
@@ -182,6 +188,14 @@ class Symbol(Value):
 
     __rmatmul__ = matmul
 
+    def _editable(self, other: Any) -> Any:
+        """`x += y` may rename an intermediate value, but the caller's tensor would stay as it was."""
+        if self.op == "input" or (isinstance(self.op, _Same) and self.args[0].op == "input"):
+            untraceable("an in-place operator on an input", "write x = x + y")
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = _editable
+
     def _edit(self, op: Applicable, *others: Any) -> NoReturn:
         untraceable(f"in-place {op._name}", "use the out-of-place form")
 
@@ -211,9 +225,12 @@ class Symbol(Value):
 
 
 def inline(functor: Functor, args: Sequence[Symbol], form: str | None) -> Any:
-    """Trace a functor's `forward`, and with it the gradient `form`, while its attributes are as they are now."""
+    """Trace a functor's `forward` and its gradient `form`, while its attributes are as they are now."""
     if not hasattr(functor, "forward"):
         raise TypeError(f"{functor._name} must define forward")
+    written = form is not None or functor._defines("dx") or functor._defines("dy")
+    # Aliases tell a value read as an input from the same value read through an attribute.
+    args = [x.recast() if written and x._say != NUMBER else x for x in args]
     result = functor.forward(*args)
     if isinstance(result, tuple):
         return result
@@ -221,11 +238,17 @@ def inline(functor: Functor, args: Sequence[Symbol], form: str | None) -> Any:
         raise TypeError(f"{functor._name}.forward returned None")
     value = Symbol.of(result)
     value = value.recast(broadcast(functor._name, *(x.extent for x in args)) if value._say == NUMBER else None)
-    slopes = functor._slopes(args, value, form)
-    if slopes is None:
+    if not written:
         return value
-    if any(slope is None for slope in slopes):
-        raise TypeError(f"a gradient form of {functor._name} returned None")
     if value.shape != broadcast(functor._name, *(x.shape for x in args)):
-        raise TypeError(f"{functor._name} reduces its input, so its gradient can only be derived from forward")
-    return Symbol(WithSlopes(), [value, *args, *map(Symbol.of, slopes)], value.extent, value.dtype)
+        raise TypeError(f"{functor._name} changes its input's shape, so its gradient can only be derived from forward")
+    inputs = {id(x) for x in args}
+    read = in_order([value], lambda x: () if id(x) in inputs else x.args)
+    captured = [x for x in read if x.op in ("input", "outside") and x._say != NUMBER and id(x) not in inputs]
+    out = Symbol(WithSlopes(), [value, *args, *captured], value.extent, value.dtype)
+    out.dropped = value.dropped
+    slopes = functor._slopes(args, out, form)
+    if slopes is None or any(slope is None for slope in slopes):
+        raise TypeError(f"the gradient forms of {functor._name} do not give a derivative for each of its inputs")
+    out.slopes = [Symbol.of(slope) for slope in slopes]
+    return out

@@ -17,7 +17,7 @@ from .derive import gradients
 from .formula import Formula
 from .functor import Functor
 from .fused import Fused
-from .op import DTypeError, ShapeError, broadcast
+from .op import DTypeError, ShapeError, broadcast, mode
 from .symbol import Symbol, inline, untraceable
 
 _MOST_REMEMBERED = 2048
@@ -40,7 +40,7 @@ def _trace(functor: Functor, inputs: Sequence[Symbol], writes: int) -> tuple[Any
     reads_result = (form or functor.saves) in ("out", "x_and_out")
     if functor._identity() is None or functor._several or form != functor._form(inputs[0].dtype):
         out = inline(functor, inputs, form)
-        return out, out.args[0] if reads_result and form else None
+        return out, out if reads_result and form else None
     out = inputs[0]._apply(functor, inputs)
     return out, out if reads_result else None
 
@@ -64,8 +64,8 @@ def _structure(nodes: Sequence[Symbol], inputs: Sequence[Symbol], marked: Sequen
     """A key that is equal for traces which compute the same from their inputs."""
     number = {id(x): index for index, x in enumerate((*nodes, *inputs))}
     steps = tuple(
-        (x.op if isinstance(x.op, str) else x.op._identity(), x.value, x.dtype, x._say, x.wide)
-        + tuple(number[id(arg)] for arg in x.args)
+        (x.op if isinstance(x.op, str) else x.op._identity(), x.value, x.dtype, x._say, x.wide, len(x.slopes))
+        + tuple(number[id(arg)] for arg in x.mentions())
         for x in (*nodes, *inputs)
     )
     return steps, tuple(number[id(x)] for x in nodes), tuple(number.get(id(x)) for x in marked)
@@ -75,10 +75,14 @@ def bind(functor: Functor, arrays: Sequence[Any], writes: int) -> tuple[Fused, S
     """Trace `functor` for these arguments. Returns its op, and the further arguments that the op takes."""
     name = functor._name
     inputs = [Symbol.of(array, "input") for array in arrays]
-    traced, result = _trace(functor, inputs, writes)
+    before, mode.tracing = mode.tracing, mode.recording and not functor._built_in
+    try:
+        traced, result = _trace(functor, inputs, writes)
+    finally:
+        mode.tracing = before
     several = isinstance(traced, tuple)
     symbols = [Symbol.of(x) for x in (traced if several else [traced])]
-    nodes = in_order(symbols, lambda x: x.args)
+    nodes = in_order(symbols, Symbol.mentions)
     extra = [] if functor._identity() and functor._several else _lift(nodes, inputs)
     args = [*arrays, *extra]
     if all(type(arg) in OF_NUMBER for arg in args):
@@ -99,6 +103,9 @@ def bind(functor: Functor, arrays: Sequence[Any], writes: int) -> tuple[Fused, S
 
     key = _structure(nodes, inputs, [*symbols, result])
     formula = _remembered(_formulas, key, lambda: Formula(inputs, symbols, result))
+    if formula.outputs is not symbols:
+        for x in nodes:
+            x.slopes = ()  # this trace is done with, and slopes that read their own node would keep it alive
     signatures = tuple(None if x._say == NUMBER else (x.extent, x.dtype) for x in inputs)
     origin = getattr(functor, "_origin", type(functor))
     op = _remembered(

@@ -77,7 +77,7 @@ class Value(Operand):
 
     def size(self, dim: int | None = None) -> Any:
         """The shape, or the length of one axis."""
-        return self.shape if dim is None else self.shape[axis_of("size", dim, self.ndim)]
+        return self.shape if dim is None else (self.shape or (1,))[axis_of("size", dim, self.ndim)]
 
     def numel(self) -> int:
         """The number of elements."""
@@ -237,6 +237,26 @@ class Value(Operand):
         """self != other."""
         return self != other
 
+    def lt(self, other: Any) -> Self:
+        """self < other."""
+        return self < other
+
+    def le(self, other: Any) -> Self:
+        """self <= other."""
+        return self <= other
+
+    def gt(self, other: Any) -> Self:
+        """self > other."""
+        return self > other
+
+    def ge(self, other: Any) -> Self:
+        """self >= other."""
+        return self >= other
+
+    def logical_not(self) -> Self:
+        """Where the value is zero."""
+        return self == 0
+
     def isnan(self) -> Self:
         """Where the value is NaN."""
         return self != self
@@ -255,6 +275,8 @@ class Value(Operand):
 
     def masked_fill(self, mask: Any, value: Any) -> Self:
         """`value` where `mask` is true, else self."""
+        if isinstance(value, float) and not self.is_floating_point():
+            value = int(value)  # or every element would pass through a float
         return where(mask, value, self).to(self.dtype)
 
     def clamp(self, min: Any = None, max: Any = None) -> Self:

@@ -65,9 +65,12 @@ class DataLoader:
         *,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
         drop_last: bool = False,
         generator: Generator | None = None,
     ) -> None:
+        if pin_memory:
+            raise ValueError("DataLoader cannot pin memory; pass pin_memory=False")
         if num_workers:
             raise ValueError(f"DataLoader runs in this process, so num_workers must be 0, not {num_workers}")
         if not isinstance(batch_size, int) or batch_size < 1:

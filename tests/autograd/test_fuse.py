@@ -1,3 +1,6 @@
+import copy
+import operator
+import pickle
 import random
 
 import numpy as np
@@ -165,6 +168,7 @@ def test_dropout_and_layer_norm_fuse(target):
         (lambda x: x[0], "indexing"),
         (lambda x: x.max(-1), "amax"),
         (lambda x: x.add_(1), "add_.*out-of-place"),
+        (lambda x: operator.iadd(x, 1), "in-place operator"),
         (lambda x: F.relu(x, inplace=True), "in-place relu"),
         (lambda x: np.exp(x), "NumPy"),
         (lambda x: float(x), "Python number"),
@@ -235,3 +239,82 @@ def test_random_expressions_agree_fused_and_unfused(seed, target):
     for got, want in zip(derivatives(mg.fuse(function)), expected, strict=True):
         assert got.shape == want.shape
         np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-9, atol=1e-11)
+
+
+class LearnedTanh(ops.Functor):
+    def __init__(self, gain, saves):
+        self.gain, self.saves = gain, saves
+
+    def forward(self, x):
+        return (self.gain * x).tanh()
+
+    def use_out(self, out):
+        return self.gain * (1 - out * out)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 1)])
+@pytest.mark.parametrize("how", ["x", "out", "inplace", "fused"])
+def test_a_tensor_captured_beside_written_forms_gets_its_gradients(shape, how, target):
+    def function(x, gain):
+        return LearnedTanh(gain, "x" if how == "x" else "out")(x * 1, inplace=how == "inplace")
+
+    inputs = [mg.randn(each, requires_grad=True) for each in ((2, 3), shape)]
+    assert mg.autograd.gradgradcheck(mg.fuse(function) if how == "fused" else function, inputs)
+
+
+def test_use_out_gives_every_order_inside_fuse(target):
+    class OpaqueExp(ops.Functor):
+        def forward(self, x):
+            return x.detach().exp()
+
+        def use_out(self, out):
+            return out
+
+    x = leaf(1.0)
+    y = mg.fuse(lambda x: 2 * OpaqueExp()(x))(x)
+    for _ in range(3):
+        (y,) = mg.autograd.grad(y, x, create_graph=True)
+        assert y.item() == pytest.approx(2 * np.e)
+
+
+@pytest.mark.parametrize("base", [ops.SigmoidFunctor, ops.ReluFunctor])
+def test_a_surrogate_gradient_replaces_a_built_ins(base):
+    class Surrogate(base):
+        def use_x(self, x):
+            return 7
+
+    x = leaf(-1.0)
+    Surrogate()(x).backward()
+    assert x.grad.item() == 7
+
+
+def test_no_grad_holds_inside_a_formula(target):
+    @mg.fuse
+    def scaled(x):
+        with mg.no_grad():
+            peak = x.abs().amax()
+        return x / peak
+
+    x = leaf(0.5, -1, 2)
+    scaled(x).sum().backward()
+    assert x.grad.tolist() == [0.5] * 3
+
+
+def test_large_integers_stay_exact_beside_floats(target):
+    assert mg.fuse(lambda n, x: x * (n % 2))(mg.tensor([2**24 + 1]), mg.ones(1)).item() == 1
+
+
+@mg.fuse
+def doubled(x):
+    return 2 * x
+
+
+def test_a_fused_function_can_be_pickled():
+    assert pickle.loads(pickle.dumps(mg.fuse(F.gelu)))(mg.tensor(9.0)).item() == 9
+    assert copy.deepcopy(doubled) is doubled
+
+
+def test_comparisons_and_truncation_see_the_stored_values(target):
+    assert mg.fuse(lambda x: (x * 10).long())(mg.tensor(0.7)).item() == 7
+    for dtype in (mg.float32, mg.float16):
+        assert mg.fuse(lambda x: (x == 0.1).sum(-1))(mg.tensor([0.1, 0.3], dtype)).item() == 1

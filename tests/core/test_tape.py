@@ -221,3 +221,19 @@ def test_training_leaves_nothing_behind(no_collector):
     tracemalloc.stop()
     assert in_cycles == 0
     assert after - before < 100 * 50
+
+
+def test_a_parameters_hook_outlives_freezing_and_conversion():
+    layer = mg.nn.Linear(1, 1)
+    handle = layer.bias.register_hook(lambda grad: grad * 5)
+    layer.requires_grad_(False).double().requires_grad_(True)
+    for expected in (5, 6):
+        layer(mg.ones(1).double()).backward()
+        assert layer.bias.grad.item() == expected
+        handle.remove()
+
+
+def test_the_second_derivative_of_low_powers_at_zero(target):
+    x = leaf(0)
+    (slope,) = mg.autograd.grad(x**0 + x**1 + x**2 + x**5, x, create_graph=True)
+    assert (slope.item(), mg.autograd.grad(slope, x)[0].item()) == (1, 2)

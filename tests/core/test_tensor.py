@@ -50,6 +50,10 @@ def same(ours, theirs):
     lib.einsum("ijk->kj", x), lib.einsum("ij,jk,kl->il", x[0], x[0].T, x[1]), lib.einsum("ijk,ijk->j", x, x[:1])
     x.clone().clamp_(0, 1), x.clone().add_(x[0], alpha=2), x.clone().div_(2)
     n.clone().fill_(7), n.clone().copy_(x[0, 0, :3])
+    x.flip(0, 2), x.unflatten(2, (2, -1)), lib.bmm(x, x.mT), x.gt(0).logical_not(), x.le(0), n.type(lib.float64)
+    x.scatter(2, x.argsort(), x), x.scatter(1, n.abs()[:2].view(1, 2, 1), 5), lib.zeros(size=(2,)), lib.arange(end=3)
+    n.clone().__ipow__(2), n.clone().__imod__(2), (n > 0).__ior__(n < 0), (n + 2**60).masked_fill(n < 0, 0.0) % 7
+    x[:0].chunk(2), lib.tensor([-2 in n[None], 5 in n[None]])
     lib.isclose(x, x + 1e-7), x.isfinite(), x.logsumexp(1), x.log_softmax(1), lib.outer(n, n), x.type_as(n)
     """.strip().splitlines(),
     ids=str.strip,
@@ -179,6 +183,9 @@ def test_random_numbers_follow_the_seed_and_their_distributions():
         (lambda x: x[:, [0, -4]], IndexError, "index -4"),
         (lambda x: x[0, 0, 0], IndexError, "too many"),
         (lambda x: x[x], IndexError, "float32"),
+        (lambda x: x[x[0].to(mg.uint8)], IndexError, "mask or positions"),
+        (lambda x: mg.Tensor(2, 3), TypeError, r"empty\(2, 3\)"),
+        (lambda x: F.elu(x, nn.Parameter(x[0, 0])), TypeError, "alpha.*no gradient"),
         (lambda x: x[1.0], IndexError, "1.0"),
         (lambda x: x[mg.ones(3).bool()], IndexError, r"mask of shape \(3,\)"),
         (lambda x: x.gather(1, mg.tensor([[3]])), IndexError, "gather: index 3"),

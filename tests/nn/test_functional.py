@@ -136,3 +136,10 @@ def test_autocast_runs_products_in_bfloat16_over_float32_weights():
     y[..., 0].sum().backward()
     assert {p.grad.dtype for p in layer.parameters()} == {y.dtype} == {mg.float32}
     assert 0 < (y - layer(x)).abs().max() < 0.03
+
+
+def test_saturated_probabilities_keep_a_gradient(target):
+    p = mg.tensor([0.0, 1, 0, 1], requires_grad=True)
+    loss = F.binary_cross_entropy(p, mg.tensor([1.0, 0, 0, 1]), reduction="sum")
+    loss.backward()
+    assert [loss.item(), *p.grad.tolist()] == pytest.approx([200, -1e12, 1e12, 0, 0])

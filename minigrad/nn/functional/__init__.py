@@ -1,46 +1,15 @@
 """Layers, activations and losses as functions."""
 
 from .activations import (
-    elu,
-    gelu,
-    glu,
-    hardshrink,
-    hardswish,
-    leaky_relu,
-    log_softmax,
-    logsigmoid,
-    mish,
-    prelu,
-    relu,
-    relu6,
-    sigmoid,
-    silu,
-    softmax,
-    softplus,
-    swish,
-    tanh,
-    threshold,
+    elu, gelu, glu, hardshrink, hardswish, leaky_relu, log_softmax, logsigmoid, mish, prelu, relu, relu6, sigmoid,
+    silu, softmax, softplus, swish, tanh, threshold,
 )  # fmt: skip
 from .layers import (
-    dropout,
-    embedding,
-    layer_norm,
-    linear,
-    normalize,
-    one_hot,
-    rms_norm,
-    scaled_dot_product_attention,
+    dropout, embedding, layer_norm, linear, normalize, one_hot, rms_norm, scaled_dot_product_attention,
 )  # fmt: skip
 from .losses import (
-    binary_cross_entropy,
-    binary_cross_entropy_with_logits,
-    cross_entropy,
-    huber_loss,
-    kl_div,
-    l1_loss,
-    mse_loss,
-    nll_loss,
-    smooth_l1_loss,
+    binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div, l1_loss, mse_loss,
+    nll_loss, smooth_l1_loss,
 )  # fmt: skip
 
 __all__ = [

@@ -4,10 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
-
 from ...backend.devices import backend_of
-from ...backend.dtypes import FLOATS, INTEGERS, bool_, compute_dtype
+from ...backend.dtypes import FLOATS, INTEGERS, bool_, compute_dtype, finfo
 from ...core.creation import arange
 from ...core.tensor import Tensor
 from ...ops import rows
@@ -80,7 +78,7 @@ def rms_norm(
     input: V, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> V:
     """Divide the trailing axes by their root mean square, then scale. `eps` defaults to the machine epsilon."""
-    eps = ml_dtypes.finfo(compute_dtype(input.dtype)).eps if eps is None else eps
+    eps = finfo(compute_dtype(input.dtype)).eps if eps is None else eps
     return _normalise(rows.RmsNorm(), input, normalized_shape, 1.0 if weight is None else weight, float(eps))
 
 

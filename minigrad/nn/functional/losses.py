@@ -7,6 +7,7 @@ from ...backend.dtypes import FLOATS, INTEGERS, compute_dtype
 from ...core.tensor import Tensor
 from ...ops import LogSigmoidFunctor, rows
 from ...ops.arithmetic import where
+from ...ops.elementary import BinaryCrossEntropy
 from ...ops.matmul import autocast_state
 from ...ops.op import DTypeError, ShapeError
 
@@ -69,9 +70,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of probabilities. As in PyTorch, a logarithm of zero counts as -100."""
     _check_pair("binary_cross_entropy", input, target)
-    log_yes = where(input == 0, -100, where(input == 0, 1, input).log()).clamp(min=-100)
-    log_no = where(input == 1, -100, where(input == 1, 0, -input).log1p())
-    losses = -(target * log_yes + (1 - target) * log_no)
+    losses = BinaryCrossEntropy()(input, target)
     return _reduce("binary_cross_entropy", losses if weight is None else losses * weight, reduction)
 
 
