@@ -84,7 +84,8 @@ class _Gated(Functor):
         raise NotImplementedError
 
     def forward(self, x: Value) -> Value:
-        return x.clamp(min=-_FAR) * self._gate(x)
+        # The gate is spelled as in `use_x`, so that a kernel with both computes it once.
+        return x.clamp(min=-_FAR) * self._gate(x.clamp(-_FAR, _FAR))
 
     def use_x(self, x: Value) -> Value:
         x = x.clamp(-_FAR, _FAR)
