@@ -42,11 +42,12 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """Horner's rule; the constant term comes first."""
-    total = Expr("const", value=coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = call("muladd", total, x, coefficient)
-    return total
+    """Estrin's scheme, whose steps wait for each other less than Horner's. The constant term comes first."""
+    terms = [Expr("const", value=coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        pairs = [call("muladd", high, x, low) for low, high in zip(terms[::2], terms[1::2])]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
 
 
 def _split_exp(x: Expr, p: _Precision) -> tuple[Expr, Expr]:

@@ -26,13 +26,14 @@ _serial = itertools.count()
 def _variant(spec: Spec, loops: Loops) -> Variant:
     features, program = jit.cpu_features(), expand(spec.program, spec.dtype)
     register = 64 if "avx512f" in features else 32 if "avx" in features else 16
+    # Several registers at a time hide the latency of long chains of multiply-adds. Rows may be short.
+    width = 2 * register if layout.works_on_rows(spec) else min(4 * register, 128)
     return Variant(
         program,
         spec.dtype,
         loops.accesses,
         outer_loops=len(loops.sizes) - 1,
-        # Two registers at a time hide the latency of long chains of multiply-adds.
-        lanes=2 * register // spec.dtype.itemsize,
+        lanes=width // spec.dtype.itemsize,
         short_rows=bool(program.passes()) and loops.columns <= SCRATCH_COLUMNS,
         # The tails of exponentials pass through denormals, which many x86 processors are slow at.
         flush_denormals="sse" in features and "pow2" in program.ops,
