@@ -1,6 +1,7 @@
 import copy
 import itertools
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -218,3 +219,9 @@ def test_random_numbers_follow_the_seed_and_their_distributions():
 def test_errors_name_the_op_and_the_values(action, error, message):
     with pytest.raises(error, match=message):
         action(mg.ones(2, 3))
+
+
+def test_tensors_pickled_by_the_first_release_load():
+    weight, half = pickle.loads((Path(__file__).parents[1] / "fixtures" / "tensors-v1.pickle").read_bytes())
+    assert (type(weight), weight.requires_grad, weight.tolist()) == (nn.Parameter, True, [[1.5, -2]])
+    assert (weight.grad.tolist(), half.dtype, half.item()) == ([[1, 1]], mg.bfloat16, 3)
