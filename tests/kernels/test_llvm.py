@@ -32,7 +32,9 @@ def assert_targets_agree(function, *inputs):
 
 @pytest.mark.parametrize("shape", [(3, 2), (3, 15), (3, 16), (3, 17), (2, 3, 65), (700, 50), (5, 4097), (2, 40_001)])
 def test_any_length(shape):
-    inputs = [mg.randn(each, requires_grad=True) for each in (shape, shape[-1:], (*shape[:-1], 1))]
+    # LayerNorm turns any two numbers into ±1, so in float32 their gradient would be only rounding.
+    dtype = mg.float64 if shape[-1] == 2 else mg.float32
+    inputs = [mg.randn(each, dtype=dtype, requires_grad=True) for each in (shape, shape[-1:], (*shape[:-1], 1))]
     assert_targets_agree(mg.fuse(block), *inputs)
     assert_targets_agree(lambda x, w, r: F.dropout(x.mT.tanh().mT * w + r, 0.3), *inputs)
 
