@@ -121,6 +121,7 @@ def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, tuple[bo
 
 
 def _sum(*pair: Any) -> Any:
+    """`ADD` for two arrays, without its search for tensors among them."""
     return ADD._bind(pair)[0].forward(*pair)
 
 

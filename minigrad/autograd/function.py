@@ -10,9 +10,9 @@ from ..backend.arrays import Shape
 from ..core.differentiable import borrowed
 from ..core.grad_mode import no_grad
 from ..core.tensor import Tensor
-from ..ops.op import OUT, InplaceError, Op, ShapeError
+from ..ops.op import OUT, InplaceError, Op, ShapeError, mode
 from ..ops.symbol import Symbol, untraceable
-from ..tape import Edge, Node, mode
+from ..tape import Edge, Node
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ..tape import mode
+from ..ops.op import mode
 
 
 class Site(NamedTuple):

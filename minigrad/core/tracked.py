@@ -13,11 +13,11 @@ from ..backend.arrays import Array, Shape
 from ..backend.devices import backend_of
 from ..backend.dtypes import FLOATS, OF_NUMBER, DType
 from ..ops.arithmetic import where
-from ..ops.op import OUT, Applicable, DTypeError, InplaceError, Op
+from ..ops.op import OUT, Applicable, DTypeError, InplaceError, Op, mode
 from ..ops.shape import Clone
 from ..ops.symbol import Symbol
 from ..ops.value import Value
-from ..tape import Edge, Memory, Node, mode
+from ..tape import Edge, Memory, Node
 
 _new = object.__new__
 

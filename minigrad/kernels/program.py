@@ -28,7 +28,6 @@ from typing import Any, NamedTuple, TypeVar
 
 NUMBER, BOOL, BITS = "number", "bool", "bits"
 REDUCTIONS = frozenset({"sum", "max"})
-ARGUMENTS = frozenset({"load", "number", "word"})
 _COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 _LOGIC = frozenset({"and", "or", "xor", "not"})
 

@@ -46,27 +46,25 @@ def gradients(
     The walk ends at `inputs` and `stops`, whatever they were computed from.
     """
     ends = {id(x) for x in (*inputs, *stops)}
-    rules: dict[int, Any] = {}
+    # For each node, those that it passes gradients to and its slope by each; no slopes means `_pullback`.
+    rules: dict[int, tuple[Sequence[Symbol], Sequence[Any] | None]] = {}
 
     def parents(x: Symbol) -> Sequence[Symbol]:
         if id(x) in ends or not isinstance(x.op, Functor) or x.dtype not in FLOATS:
             return ()
         if x.slopes:
-            rules[id(x)], links[id(x)] = x.slopes, x.args[1:]
-            return links[id(x)]
-        if type(x.op)._pullback is not Functor._pullback:
-            rules[id(x)] = None
-            return x.args
-        slopes = x.op._slopes(x.args, x, x.op._form(x.args[0].dtype))
-        rules[id(x)] = [1] if slopes is None else slopes
-        links[id(x)] = [x.body] if slopes is None else x.args
-        return links[id(x)]
+            rules[id(x)] = x.args[1:], x.slopes
+        elif type(x.op)._pullback is not Functor._pullback:
+            rules[id(x)] = x.args, None
+        else:
+            slopes = x.op._slopes(x.args, x, x.op._form(x.args[0].dtype))
+            rules[id(x)] = ([x.body], [1]) if slopes is None else (x.args, slopes)
+        return rules[id(x)][0]
 
-    links: dict[int, Sequence[Symbol]] = {}
     order = in_order(outputs, parents)
     wanted = {id(x) for x in inputs}
     for x in order:
-        if id(x) in rules and any(id(parent) in wanted for parent in links.get(id(x), x.args)):
+        if id(x) in rules and any(id(parent) in wanted for parent in rules[id(x)][0]):
             wanted.add(id(x))
 
     totals: dict[int, Symbol] = {}
@@ -79,13 +77,13 @@ def gradients(
     for x in reversed(order):
         if id(x) in rules and id(x) in totals:
             assert isinstance(x.op, Functor)
-            grad, slopes = totals[id(x)], rules[id(x)]
+            grad, (sources, slopes) = totals[id(x)], rules[id(x)]
             parts = x.op._pullback(grad, x.args, x) if slopes is None else [_chain(grad, s) for s in slopes]
-            for parent, part in zip(links.get(id(x), x.args), parts or ()):
+            for parent, part in zip(sources, parts or ()):
                 if part is not None and id(parent) in wanted:
                     add(parent, _fit(part, x, parent))
             # A written gradient covers only the inputs. That of a captured tensor is derived.
-            if x.slopes and (captured := [y for y in x.args[1 + len(slopes) :] if id(y) in wanted]):
-                for parent, part in zip(captured, gradients(x.args[:1], [grad], captured, x.args[1:])):
+            if x.slopes and (captured := [y for y in sources[len(x.slopes) :] if id(y) in wanted]):
+                for parent, part in zip(captured, gradients(x.args[:1], [grad], captured, sources)):
                     add(parent, part)
     return [totals[id(x)] if id(x) in totals else Symbol.of(0.0).recast(x.extent) for x in inputs]

@@ -36,9 +36,10 @@ def _remembered(table: dict[Hashable, Any], key: Hashable, make: Callable[[], An
 
 def _trace(functor: Functor, inputs: Sequence[Symbol], writes: int) -> tuple[Any, Symbol | None]:
     """The functor's outputs, and the symbol by which its gradient reads the result, if it does."""
-    form = "out" if writes and "out" in functor.forms() else functor._form(inputs[0].dtype)
+    usual = functor._form(inputs[0].dtype)
+    form = "out" if writes and "out" in functor.forms() else usual
     reads_result = (form or functor.saves) in ("out", "x_and_out")
-    if functor._identity() is None or functor._several or form != functor._form(inputs[0].dtype):
+    if functor._identity() is None or functor._several or form != usual:
         out = inline(functor, inputs, form)
         return out, out if reads_result and form else None
     out = inputs[0]._apply(functor, inputs)

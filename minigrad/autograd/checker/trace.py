@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_dtypes import finfo
 
-from ...backend.dtypes import float64
+from ...backend.dtypes import finfo, float64
 from ...core.tensor import Tensor
 from ...ops.op import Op
 from ...tape import Memory, Node, Observer
@@ -37,7 +36,7 @@ class Trace(Observer):
     def __init__(self) -> None:
         self.steps: dict[Node, Step] = {}
         #: The machine epsilon of the narrowest dtype that the values pass through.
-        self.precision = float(finfo(float64).eps)
+        self.precision = finfo(float64).eps
         #: Ops that use a tracked value without passing a gradient on to it.
         self.cuts: list[tuple[str, Site]] = []
         #: Each intermediate result times its gradient: how much its rounding moves the weighted outputs.
@@ -51,7 +50,7 @@ class Trace(Observer):
             [x for x in values if isinstance(x, Tensor) and x.is_floating_point()] for values in (args, results)
         )
         if node is not None or any(x.dtype == float64 for x in inputs):
-            self.precision = max([self.precision, *(float(finfo(y.dtype).eps) for y in outputs)])
+            self.precision = max([self.precision, *(finfo(y.dtype).eps for y in outputs)])
         self._tracked.update(x._memory for x in inputs + outputs if x._edge)
         cut = [x for x in inputs if x._memory in self._tracked and not (node and x._edge)]
         if cut and outputs and not any(frame.f_code is Function.apply.__code__ for frame in frames()):
