@@ -114,15 +114,15 @@ def training(setup, model, loss):
     return step
 
 
-def seed_matrices(lib, module):
+def seed_matrices(lib, module, deviation=0.02):
     with lib.no_grad():
         for seed, p in enumerate(module.parameters()):
-            p.copy_(lib.tensor(normal(seed, *p.shape) * (0.02 if p.ndim == 2 else 0.5)))
+            p.copy_(lib.tensor(normal(seed, *p.shape) * (deviation if p.ndim == 2 else 0.5)))
 
 
-def regression(setup, model, batch, width):
+def regression(setup, model, batch, width, tokens=128):
     seed_matrices(setup.lib, model)
-    x = setup.lib.tensor(normal(100, batch * setup.scale, 128, width), requires_grad=True)
+    x = setup.lib.tensor(normal(100, batch * setup.scale, tokens, width), requires_grad=True)
     target = setup.lib.tensor(normal(101, *x.shape))
 
     def loss():
@@ -136,9 +136,31 @@ def mlp(width, setup):
     return regression(setup, blocks(setup)[0](width), 8, width)
 
 
-def encoder(setup):
+def encoder(setup, width=128, batch=16, tokens=128):
     Mlp, Attention = blocks(setup)
-    return regression(setup, setup.lib.nn.Sequential(Attention(128, 2), Mlp(128), Attention(128, 2), Mlp(128)), 16, 128)
+    model = setup.lib.nn.Sequential(Attention(width, 2), Mlp(width), Attention(width, 2), Mlp(width))
+    return regression(setup, model, batch, width, tokens)
+
+
+def second_order(setup):
+    """The residual of Burgers' equation for a small network u(x, t), which takes second derivatives."""
+    lib, nn = setup.lib, setup.lib.nn
+    model = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
+    seed_matrices(lib, model, 0.3)
+    points = lib.tensor(normal(100, 256 * setup.scale, 2), requires_grad=True)
+
+    def gradient(y):
+        return lib.autograd.grad(y.sum(), points, create_graph=True)[0]
+
+    def loss():
+        points.grad = None
+        u = model(points)
+        slopes = gradient(u)
+        u_x, u_t = slopes[:, :1], slopes[:, 1:]
+        return (u_t + u * u_x - 0.01 * gradient(u_x)[:, :1]).square().mean()
+
+    # torch.compile cannot differentiate twice.
+    return training(setup._replace(compile=lambda function: function), model, loss)
 
 
 def minilm(setup):
@@ -157,6 +179,8 @@ def minilm(setup):
 
 
 TRAINING = {
+    "encoder32": functools.partial(encoder, width=32, batch=4, tokens=16),
+    "second_order": second_order,
     "mlp_128": functools.partial(mlp, 128),
     "mlp_768": functools.partial(mlp, 768),
     "encoder": encoder,
