@@ -8,6 +8,7 @@ from . import autograd, cuda, distributed, models, nn, ops, optim, utils
 from .autograd.fusion import fuse
 from .backend.dtypes import bfloat16, finfo, float16, float32, float64, int8, int16, int32, int64, uint8
 from .backend.dtypes import bool_ as bool
+from .backend.memory import empty_cache
 from .backend.naming import device
 from .backend.random import Generator, get_rng_state, manual_seed, set_rng_state
 from .backend.threads import get_num_threads, set_num_threads
@@ -26,7 +27,7 @@ from .core.functions import (
 )  # fmt: skip
 from .core.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from .core.tensor import Tensor
-from .ops.arithmetic import where
+from .formula.value import where
 from .ops.matmul import autocast
 from .serialization import load, save
 
@@ -37,7 +38,7 @@ __all__ = [
     "Generator", "Tensor", "abs", "add", "all", "allclose", "amax", "amin", "any", "arange", "argmax", "argmin",
     "argsort", "as_tensor", "autocast", "autograd", "bfloat16", "bmm", "bool", "cat", "ceil", "chunk", "clamp",
     "clone", "cos", "cuda", "cumsum", "device", "distributed", "div", "double", "dtype", "einsum", "empty",
-    "empty_like", "enable_grad", "equal", "erf", "erfc", "exp", "expm1", "eye", "finfo", "flatten", "flip", "float",
+    "empty_cache", "empty_like", "enable_grad", "equal", "erf", "erfc", "exp", "expm1", "eye", "finfo", "flatten", "flip", "float",
     "float16", "float32", "float64", "floor", "from_dlpack", "from_numpy", "full", "full_like", "fuse", "gather",
     "get_num_threads", "get_rng_state", "half", "iinfo", "index_select", "inf", "inference_mode", "int", "int8",
     "int16", "int32", "int64", "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan", "linspace",

@@ -1,100 +1,94 @@
-"""The tape: nodes and the backward walk. It sees ops and arrays, but no tensors."""
+"""The backward walk, and how its results reach `.grad`."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeVar
 
-from .ops.arithmetic import ADD
-from .ops.op import Op, mode
+from .backend.arrays import Layout
+from .backend.checks import DTypeError, ShapeError
+from .backend.devices import common_backend
+from .ops.fused import PRIMITIVE_OPS
+from .ops.inplace import edit
+from .ops.op import apply, described, mode
+from .ops.operand import Edge, Kept, Needs, Node, Operand, wrap
+from .ops.shape import Copy, Full
 
-#: One result of one node. Edges point at nodes, never at tensors, so a graph keeps no tensor alive.
-Edge: TypeAlias = "tuple[Node, int]"
-_ages = itertools.count(0, -1)
-_NOTHING: dict[int, Any] = {}  # shared, and never edited
-
-
-class Memory:
-    """Counts the edits of one buffer, for all the tensors that share it."""
-
-    version = 0  # any edit
-    history = 0  # edits that the tape recorded
+_T = TypeVar("_T", bound=Operand)
+_ADD, _CLONE = PRIMITIVE_OPS["add"], Copy()
 
 
-class Observer:
-    """Watches the ops of one thread: see `observing`."""
+def _walk(roots: Sequence[Edge], seeds: Sequence[Operand], targets: set[Edge] | None, retain: bool) -> dict[Edge, Any]:
+    """The gradients at `targets`, or else at every result that has an owner, from `seeds` at `roots`."""
+    useful = None if targets is None else _needs_for(roots, targets)
+    wanted = {node for node, _ in targets or ()}
+    found: dict[Edge, Operand] = {}
+    # A node is younger than all it depends on, so by taking the youngest first its gradient is complete.
+    ages: list[int] = []
+    pending: dict[int, tuple[Node, list[Any]]] = {}
+    edges: Sequence[Edge | None] = roots
+    results, observers, recording = seeds, mode.observers, mode.recording
+    while True:
+        for edge, grad in zip(edges, results):
+            if edge is not None and grad is not None:
+                node, result = edge
+                if node.age in pending:
+                    grads = pending[node.age][1]
+                    grads[result] = grad if grads[result] is None else apply(_ADD, (grads[result], grad))
+                else:
+                    grads = [None] * (node.results or 1)
+                    grads[result] = grad
+                    pending[node.age] = node, grads
+                    heappush(ages, node.age)
+        if not ages:
+            return found
+        node, grads = pending.pop(heappop(ages))
+        if observers:
+            mode.differentiating = node
+        for result, hook in node.hooks and tuple(node.hooks):  # a hook may remove itself
+            if grads[result] is not None:
+                grads[result] = hook(grads[result])
+        if node.owners if targets is None else node in wanted:
+            found |= {(node, index): grad for index, grad in enumerate(grads) if grad is not None}
+        edges, results, grad = node.edges, (), None  # type: ignore[assignment]
+        needs = node.needs if useful is None else useful.get(node)
+        if needs and node.op is not None:
+            grad = tuple(grads) if node.results else grads[0]  # type: ignore[assignment]
+            results = node.op.vjp(grad, _unpack(node, recording, retain), needs, node.inputs)
+            for observer in observers:
+                observer.differentiated(node, grads, results)
 
-    def applied(self, op: Op, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
-        """Called after each op on tensors, with its node if the tape recorded it."""
 
-    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
-        """Called after each node's backward, with the gradients that went in and came out."""
-
-
-@contextmanager
-def observing(observer: Observer) -> Iterator[None]:
-    """Show `observer` every op that this thread runs inside the block."""
-    before = mode.observers
-    mode.observers = (*before, observer)
-    try:
-        yield
-    finally:
-        mode.observers = before
-
-
-class Node:
-    """One recorded op, or with `op=None` a leaf.
-
-    `edges` has an entry for each argument, None where no gradient is wanted. `kept` maps the positions
-    that the op asked for to arrays and numbers, and `guards` notes each array's memory and version.
-    `results` is the number of results if the op returned a tuple, else 0.
-    """
-
-    __slots__ = ("__weakref__", "age", "edges", "guards", "hooks", "kept", "needs", "op", "owners", "results")
-
-    def __init__(self, op: Op | None, edges: Sequence[Edge | None], needs: tuple[bool, ...]) -> None:
-        self.op, self.edges, self.needs = op, edges, needs
-        self.age, self.results = next(_ages), 0
-        self.kept: dict[int, Any] | None = _NOTHING
-        self.guards: Sequence[tuple[int, Memory, int]] = ()
-        #: (result, function) pairs that may replace a gradient as it arrives.
-        self.hooks: Sequence[tuple[int, Callable[[Any], Any]]] = ()
-        #: (result, weak reference) pairs of the tensors whose `.grad` is to be filled.
-        self.owners: Sequence[tuple[int, Callable[[], Any]]] = ()
-
-    def name(self) -> str:
-        """The name of the op."""
-        return "leaf" if self.op is None else self.op._name
-
-    def __repr__(self) -> str:
-        return f"<{self.name()}>"
-
-    def parents(self) -> list[Node]:
-        """The nodes that this one passes gradients to."""
-        return [edge[0] for edge in self.edges if edge is not None]
-
-    def unpack(self) -> dict[int, Any]:
-        """What the op kept, if it is still there and unchanged."""
-        if self.kept is None:
+def _unpack(node: Node, recording: bool, retain: bool) -> Kept:
+    """What a node kept, if it is still there and unchanged. If `recording`, the tensors have their old edges."""
+    saved, kept = node.saved, {}
+    if saved is None:
+        raise RuntimeError(
+            f"backward through {node.name()} a second time, but the arrays that it kept are freed; "
+            "pass retain_graph=True to the first backward"
+        )
+    for position, array, layout, memory, version in saved:
+        if memory is None:
+            kept[position] = array
+            continue
+        if memory.version != version:
+            what = "result" if position < 0 else f"input {position}"
             raise RuntimeError(
-                f"backward through {self.name()} a second time, but the arrays that it kept are freed; "
-                "pass retain_graph=True to the first backward"
+                f"the {what} of {node.name()} is needed for its gradient, but was modified by an in-place "
+                "operation; edit a .clone(), or make the edit after backward"
             )
-        for position, memory, version in self.guards:
-            if memory.version != version:
-                what = "result" if position < 0 else f"input {position}"
-                raise RuntimeError(
-                    f"the {what} of {self.name()} is needed for its gradient, but was modified by an in-place "
-                    "operation; edit a .clone(), or make the edit after backward"
-                )
-        return self.kept
+        edge = None if not recording else (node, ~position) if position < 0 else node.edges[position]
+        kept[position] = wrap(array, layout, memory, edge)
+        if not retain:
+            node.saved = None
+    return kept
 
 
-def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, tuple[bool, ...]] | None:
+def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, Needs] | None:
     """For each node whose backward contributes to one of `targets`, the arguments by which it does.
 
     None if every path ends at a target, so that nothing can be left out.
@@ -102,7 +96,7 @@ def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, tuple[bo
     nodes = list({node for node, _ in roots})
     seen, all_wanted = set(nodes), True
     for node in nodes:
-        if True not in node.needs and (node, 0) not in targets:
+        if node.op is None and (node, 0) not in targets:
             all_wanted = False
         for edge in node.edges:
             if edge is not None and edge[0] not in seen:
@@ -110,70 +104,136 @@ def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, tuple[bo
                 nodes.append(edge[0])
     if all_wanted:
         return None
-    useful: dict[Node, tuple[bool, ...]] = {}
+    useful: dict[Node, Needs] = {}
     for node in sorted(nodes, key=attrgetter("age"), reverse=True):
-        needs = []
-        for edge in node.edges:
-            needs.append(edge is not None and (edge[0] in useful or edge in targets))
+        needs = tuple([edge is not None and (edge[0] in useful or edge in targets) for edge in node.edges])
         if True in needs:
-            useful[node] = tuple(needs)
+            useful[node] = needs
     return useful
 
 
-def _sum(*pair: Any) -> Any:
-    """`ADD` for two arrays, without its search for tensors among them."""
-    return ADD._bind(pair)[0].forward(*pair)
-
-
-def backward(
-    roots: Sequence[Edge],
-    seeds: Sequence[Any],
+def gradients(
+    outputs: Sequence[Operand],
+    grads: Sequence[Operand | None],
     targets: Sequence[Edge] | None,
-    retain_graph: bool,
-    revive: Callable[[Node], dict[int, Any]] = Node.unpack,
+    retain_graph: bool | None,
+    create_graph: bool,
 ) -> dict[Edge, Any]:
-    """The gradients at `targets`, or else at every result that has an owner, from `seeds` at `roots`.
+    """Walk the tape, and return the gradients as tensors that share memory with nothing."""
+    if len(outputs) != len(grads):
+        raise ValueError(f"backward: {len(outputs)} outputs but {len(grads)} gradients for them")
+    roots = [edge_of(f"backward: output {index}", output) for index, output in enumerate(outputs)]
+    retain, before = create_graph if retain_graph is None else retain_graph, (mode.recording, mode.differentiating)
+    mode.recording = bool(create_graph)
+    try:
+        seeds = list(map(_seed, outputs, grads))
+        found = _walk(roots, seeds, None if targets is None else set(targets), retain)
+        uses = Counter([grad._memory for grad in found.values()])
+        for edge, grad in found.items():
+            is_ours = grad._origin is None and uses[grad._memory] == 1 and not grad._memory.lent
+            if create_graph or not (is_ours and grad._layout.contiguous):
+                found[edge] = apply(_CLONE, (grad,))
+    finally:
+        mode.recording, mode.differentiating = before
+    return found
 
-    The gradients are arrays, or tensors if the seeds are and `revive` makes tensors of what a node kept.
-    """
-    useful = None if targets is None else _needs_for(roots, set(targets))
-    wanted: dict[Node, list[int]] = {}
-    for node, result in targets or ():
-        wanted.setdefault(node, []).append(result)
-    found: dict[Edge, Any] = {}
-    pending: dict[Node, list[Any]] = {}
-    # A node is younger than all it depends on, so by taking the youngest first its gradient is complete.
-    queue: list[tuple[int, Node]] = []
-    edges: Sequence[Edge | None] = roots
-    results, observers, add = seeds, mode.observers, ADD if mode.recording else _sum
-    while True:
-        for edge, grad in zip(edges, results):
-            if edge is not None and grad is not None:
-                node, result = edge
-                if node in pending:
-                    grads = pending[node]
-                    grads[result] = grad if grads[result] is None else add(grads[result], grad)
+
+def accumulate(
+    outputs: Sequence[Operand],
+    grads: Sequence[Operand | None],
+    retain_graph: bool | None,
+    create_graph: bool,
+    inputs: Sequence[Operand] | None,
+) -> None:
+    """Add gradients to `.grad`. Nothing is added until the whole walk has succeeded."""
+    named = None if inputs is None else {edge_of(f"backward: input {i}", x): x for i, x in enumerate(inputs)}
+    found = gradients(outputs, grads, None if named is None else list(named), retain_graph, create_graph)
+    before, mode.recording = mode.recording, bool(create_graph)
+    try:
+        for (node, result), grad in found.items():
+            owners = [owner() for index, owner in node.owners if index == result]
+            for owner in owners if named is None else [named.get((node, result))]:
+                if owner is None or owner._edge is None:  # dropped, or frozen since the forward pass
+                    continue
+                if owner._grad is None:
+                    owner._grad = grad
+                elif create_graph or owner._grad.requires_grad:
+                    owner._grad = owner._grad + grad
                 else:
-                    grads = pending[node] = [None] * (node.results or 1)
-                    grads[result] = grad
-                    heappush(queue, (node.age, node))
-        if not queue:
-            return found
-        node, results, grad = heappop(queue)[1], (), None
-        grads = pending.pop(node)
-        for result, hook in node.hooks and tuple(node.hooks):  # a hook may remove itself
-            if grads[result] is not None:
-                grads[result] = hook(grads[result])
-        if targets is None:
-            for result, _ in node.owners:
-                found[node, result] = grads[result]
-        elif node in wanted:
-            for result in wanted[node]:
-                found[node, result] = grads[result]
-        edges, needs = node.edges, node.needs if useful is None else useful.get(node)
-        if needs and node.op is not None:
-            results = node.op.backward(tuple(grads) if node.results else grads[0], revive(node), needs)
-            for observer in observers:
-                observer.differentiated(node, grads, results)
-            if not retain_graph and node.guards:
-                node.kept, node.guards = None, ()
+                    edit(owner._grad, _ADD, grad)
+    finally:
+        mode.recording = before
+
+
+def _seed(output: Operand, grad: Operand | None) -> Operand:
+    if grad is None:
+        if output._layout.size != 1:
+            raise ShapeError(
+                f"backward: an output of shape {output.shape} is no scalar; "
+                "reduce it, as by .sum() or .mean(), or pass a gradient of that shape"
+            )
+        return Full(output._layout.like())(1.0)
+    return accepted("backward", grad.to(output.dtype) if isinstance(grad, Operand) else grad, output._layout)
+
+
+def check_gradient(what: str, grad: object, like: Layout) -> None:
+    """Refuse a gradient that does not match the tensor that it is for."""
+    if not isinstance(grad, Operand):
+        raise TypeError(f"{what}: expected a tensor, got {described(grad)}")
+    if grad.shape != like.shape:
+        raise ShapeError(f"{what}: the gradient has shape {grad.shape}, but the tensor has {like.shape}")
+    if grad.dtype != like.dtype:
+        raise DTypeError(f"{what}: the gradient has dtype {grad.dtype}, but the tensor has {like.dtype}")
+    common_backend(what, (grad._layout, like))
+
+
+def accepted(what: str, grad: _T, like: Layout) -> _T:
+    """A user's gradient for the walk, checked, and marked so that it is never taken for one of ours."""
+    check_gradient(what, grad, like)
+    grad._memory.lent = True
+    return grad
+
+
+def edge_of(what: str, tensor: object) -> Edge:
+    """The edge of a tensor that must have one."""
+    if not isinstance(tensor, Operand):
+        raise TypeError(f"{what} must be a tensor, not {type(tensor).__name__}")
+    edge = tensor._current_edge()
+    if edge is None:
+        raise RuntimeError(f"{what} does not require grad; was it made under no_grad, or from detached tensors?")
+    return edge
+
+
+def retain_grad(x: Operand) -> None:
+    """Make a tensor an owner of its place on the tape."""
+    node, result = edge_of("retain_grad: the tensor", x)
+    if not any(owner() is x for _, owner in node.owners):
+        node.owners = [*node.owners, (result, weakref.ref(x))]
+
+
+class Handle:
+    """Removes a hook, by `remove()` or at the end of a `with` block."""
+
+    def __init__(self, remove: Callable[[], object]) -> None:
+        self.remove = remove
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def add_hook(x: Operand, hook: Callable[[Any], Operand | None]) -> Handle:
+    """Have the walk show `hook` the gradient of a tensor, and go on with what it returns."""
+    node, result = edge_of("register_hook: the tensor", x)
+
+    def call(grad: Operand) -> Operand:
+        seen = _CLONE(grad)  # one array may be the gradient of several tensors
+        replacement = hook(seen)
+        return accepted("a hook's result", seen if replacement is None else replacement, grad._layout)
+
+    entry = result, call
+    hooks = node.hooks = node.hooks if isinstance(node.hooks, list) else []
+    hooks.append(entry)
+    return Handle(lambda: hooks.remove(entry) if entry in hooks else None)

@@ -5,6 +5,7 @@ floats, and an array for itself.
 """
 
 import math
+import operator
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +15,7 @@ import numpy as np
 import minigrad as mg
 from minigrad import ops
 from minigrad.nn import functional as F
-from minigrad.ops.rows import SumOfSquares
+from minigrad.ops.layers import sum_of_squares
 
 
 class Row(NamedTuple):
@@ -104,6 +105,20 @@ row("mul", lambda x, y: x * y * 3, None, (2, 3, 7), (2, 1, 7))
 row("div", lambda x, y: x / y + 2 / y, None, (3, 1), POSITIVE)
 row("pow", lambda x, y: x**y + 2**y + x**1.7, None, POSITIVE, (7,))
 row("small powers", lambda x: x**2 + x**3 - x**4 + x**-2 + x**0.5 + x**-0.5, None, POSITIVE)
+for name in ("add", "sub", "mul", "div", "pow"):
+    row(
+        f"{name} functor",
+        getattr(ops, f"{name.title()}Functor")(),
+        getattr(operator, name.replace("div", "truediv")),
+        POSITIVE,
+        PROBABILITY[0],
+    )
+row(
+    "unary functors",
+    lambda x: [f()(x) for f in (ops.ExpFunctor, ops.SqrtFunctor, ops.AbsFunctor, ops.TanhFunctor)],
+    lambda x: [f(x) for f in (np.exp, np.sqrt, np.abs, np.tanh)],
+    POSITIVE,
+)
 row("neg", lambda x: -x, None)
 row("remainder", lambda x, y: x % y, None, WIDE, np.array(-1.7))
 row("floor_divide", lambda x, y: x // y, None, WIDE, np.array(1.7))
@@ -157,7 +172,7 @@ row("max with indices", lambda x: (*x.max(1), *x.min(0)), lambda x: (x.max(1), x
 row("var", lambda x: (x.var(0), x.std(correction=0)), lambda x: (x.var(0, ddof=1), x.std()))
 row("norm", lambda x: (x.norm(), x.norm(1, 1)), lambda x: (np.linalg.norm(x), abs(x).sum(1)))
 row("cumsum", lambda x: x.cumsum(1), None)
-row("sum of squares", SumOfSquares(), lambda x: (x * x).sum(-1, keepdims=True))
+row("sum of squares", sum_of_squares, lambda x: (x * x).sum(-1, keepdims=True))
 row("logsumexp", lambda x: x.logsumexp((0, 2)), lambda x: np.log(np.exp(x).sum((0, 2))), (2, 3, 7))
 row("softmax", lambda x: (x.softmax(-1), x.softmax(0)), lambda x: (softmax(x), softmax(x, 0)))
 row("log_softmax", lambda x: x.log_softmax(-1), lambda x: np.log(softmax(x)))
@@ -245,6 +260,8 @@ row(
     (7,),
     (3, 1),
 )
+row("fuse to 0-d", mg.fuse(lambda x: x / (x * x).sum()), lambda x: x / (x * x).sum(), (7,))
+row("noise", seeded(lambda x: x + mg.rand(3, 7).to(x)), lambda x: x + seeded(mg.rand)(3, 7).numpy())
 
 # Losses
 row("cross_entropy", F.cross_entropy, lambda x, n: -np.log(softmax(x))[[0, 2], [6, 3]].mean(), (3, 7), IGNORING)

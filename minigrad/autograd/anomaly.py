@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from .. import tape
 from ..core.tensor import Tensor
-from ..ops.op import Op
-from ..tape import Node, Observer
-from .watching import Site, call_site, unobserved
+from ..ops.op import Observer, mode, observing
+from ..ops.operand import Differentiable, Node
+from .watching import Site, call_site
 
 
 class _Detector(Observer):
@@ -17,15 +16,17 @@ class _Detector(Observer):
         #: For each node, the line that made it, and whether it was given NaN.
         self.origins: weakref.WeakKeyDictionary[Node, tuple[Site, bool]] = weakref.WeakKeyDictionary()
 
-    def applied(self, op: Op, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
-        nans = _count_nans(results)
-        # An in-place op's first argument is its result by now, and tells nothing.
-        inputs = [x for x in args if not any(x is y for y in results) and isinstance(x, Tensor | float)]
+    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+        # A backward is judged as a whole, below. An op without arguments leaves its result unset.
+        nans = _count_nans(results) if args and mode.differentiating is None else 0
+        # What an op has overwritten tells nothing.
+        written = [y._array for y in results if isinstance(y, Tensor)]
+        inputs = [x for x in args if isinstance(x, float) or (isinstance(x, Tensor) and not _among(x._array, written))]
         inherited = bool(nans and _count_nans(inputs))
         if nans and not inherited:
             raise RuntimeError(
-                f"{op._name} made the first NaN, in {nans} element{'s' * (nans != 1)} of its result\n"
-                + "".join(f"  input {i}: {_summary(x)}\n" for i, x in enumerate(args) if any(x is y for y in inputs))
+                f"{op.name} made the first NaN, in {nans} element{'s' * (nans != 1)} of its result\n"
+                + "".join(f"  input {i}: {_summary(x)}\n" for i, x in enumerate(args) if _among(x, inputs))
                 + f"called from {call_site().quoted()}"
             )
         if node is not None:
@@ -33,8 +34,8 @@ class _Detector(Observer):
 
     def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
         for position, (grad, edge) in enumerate(zip(results, node.edges)):
-            if edge is not None and grad is not None and _count_nans([_tensor(grad)]):
-                upstream = [_tensor(each) for each in grads if each is not None]
+            if edge is not None and grad is not None and _count_nans([grad]):
+                upstream = [each for each in grads if each is not None]
                 site, inherited = self.origins.get(node, (None, False))
                 how = "was given" if inherited or _count_nans(upstream) else "made the first"
                 raise RuntimeError(
@@ -44,14 +45,14 @@ class _Detector(Observer):
                 )
 
 
-def _tensor(grad: Any) -> Tensor:
-    return grad if isinstance(grad, Tensor) else Tensor._wrap(grad)
+def _among(x: object, others: Iterable[object]) -> bool:
+    return any(x is y for y in others)
 
 
 def _count_nans(values: Iterable[Any]) -> int:
-    with unobserved():
+    with observing(instead=True):
         return sum(
-            int(x.flatten().isnan().sum()) if isinstance(x, Tensor) else x != x
+            int(x.detach().isnan().sum()) if isinstance(x, Tensor) else x != x
             for x in values
             if isinstance(x, float) or (isinstance(x, Tensor) and x.is_floating_point())
         )
@@ -79,9 +80,9 @@ class set_detect_anomaly:
 
 def _switch(detector: Observer | None) -> Observer | None:
     """Make `detector` the only one, and return the one before it."""
-    before = next((each for each in tape.mode.observers if isinstance(each, _Detector)), None)
-    others = [each for each in tape.mode.observers if each is not before]
-    tape.mode.observers = (*others, before or detector) if detector else tuple(others)
+    before = next((each for each in mode.observers if isinstance(each, _Detector)), None)
+    others = [each for each in mode.observers if each is not before]
+    mode.observers = (*others, before or detector) if detector else tuple(others)
     return before
 
 

@@ -1,13 +1,12 @@
 """The graph behind a tensor, as text for Graphviz."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
-from ..core.differentiable import edge_of
+from ..backend.arrays import Layout
 from ..core.tensor import Tensor
 from ..kernels.program import in_order
-from ..ops.op import OUT
-from ..tape import Node
+from ..ops.operand import OUT, Memory, Node, Operand, Saved
+from ..tape import edge_of
 from .walks import Tensors, as_tuple
 
 
@@ -41,21 +40,22 @@ def to_dot(outputs: Tensors, names: Mapping[str, Tensor] | Iterable[tuple[str, T
     return "digraph {\n" + "".join(f"  {line}\n" for line in head + lines) + "}\n"
 
 
-def _held(node: Node) -> list[tuple[Any, int]]:
-    kept = node.kept
-    return [(memory, kept[position].nbytes) for position, memory, _ in node.guards] if isinstance(kept, dict) else []
+def _arrays(node: Node) -> list[Saved]:
+    """What a node holds. Under a checkpoint that is nothing, and reading `saved` would run the function again."""
+    return [each for each in node.saved if each[3]] if isinstance(node.saved, Sequence) else []
+
+
+def _held(node: Node) -> list[tuple[Memory | None, int]]:
+    return [(memory, layout.size * layout.dtype.itemsize) for _, _, layout, memory, _ in _arrays(node)]
 
 
 def _kept(node: Node) -> list[str]:
-    if node.kept is None:
-        return ["freed by backward"]
-    if not isinstance(node.kept, dict):  # reading it would run the checkpointed function
-        return ["recomputes what it needs"]
+    if not isinstance(node.saved, Sequence):
+        return ["freed by backward" if node.saved is None else "recomputes what it needs"]
     lines = []
-    for position, _, _ in node.guards:
-        array = node.kept[position]
+    for (position, _, layout, _, _), (_, size) in zip(_arrays(node), _held(node)):
         what = f"input {position}" if position >= 0 else f"result {OUT - position}" if node.results > 1 else "result"
-        lines.append(f"keeps {what}: {_layout(array)}, {_bytes(array.nbytes)}")
+        lines.append(f"keeps {what}: {_layout(layout)}, {_bytes(size)}")
     return lines
 
 
@@ -64,7 +64,7 @@ def _box(name: str, lines: list[str], colour: str) -> str:
     return f'{name} [label="{label}", fillcolor={colour}];'
 
 
-def _layout(x: Any) -> str:
+def _layout(x: Operand | Layout) -> str:
     return f"{x.dtype} {x.shape}"
 
 

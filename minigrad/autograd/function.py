@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar, cast
 
-from ..backend.arrays import Shape
-from ..core.differentiable import borrowed
+from ..backend.arrays import Layout, Shape
+from ..backend.checks import InplaceError, ShapeError
 from ..core.grad_mode import no_grad
 from ..core.tensor import Tensor
-from ..ops.op import OUT, InplaceError, Op, ShapeError, mode
-from ..ops.symbol import Symbol, untraceable
-from ..tape import Edge, Node
+from ..ops.inplace import check_editable, overlap, rewrite_history
+from ..ops.op import Inputs, Op, mode, save
+from ..ops.operand import OUT, Edge, Kept, Needs, Node
+from ..ops.shape import Full
+from ..tape import accepted
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -88,7 +91,7 @@ class Function:
                     "edit a .clone(), or call ctx.mark_dirty on it and return it"
                 )
         several = isinstance(output, tuple)
-        results = Call(cls, ctx).record(args, edges, output if several else (output,))
+        results = _record(cls, ctx, args, edges, output if several else (output,))
         return tuple(results) if several else results[0]
 
 
@@ -110,95 +113,87 @@ class MisfitGradient(ShapeError):
     function: type[Function]
 
 
-class Call(Op):
-    """One call of a `Function` on the tape."""
+def _record(
+    function: type[Function], ctx: FunctionCtx, args: Sequence[Any], edges: list[Edge | None], outputs: Sequence[Any]
+) -> list[Any]:
+    """The outputs as results of a new node."""
+    if any(_position(x, args) is None or _position(x, outputs) is None for x in ctx._dirty):
+        raise InplaceError(f"{function.__name__}: a tensor given to mark_dirty must be both an input and an output")
+    # Saved inputs and outputs are kept under their own positions, anything else as a further, constant input.
+    slots: list[int | None] = []
+    for index, x in enumerate(ctx._to_save):
+        result, position = _position(x, outputs), _position(x, args)
+        if result is not None and (position is None or _position(x, ctx._dirty) is not None):
+            position = OUT - result
+        slots.append(None if x is None else len(args) + index if position is None else position)
+    op = Call(function, ctx, tuple(edges), tuple(map(_layout, args)), tuple(map(_layout, outputs)), tuple(slots))
+    node = Node.of(op, (), edges + [None] * len(slots)) if any(edges) else None
+    results: list[Any] = []
+    for index, x in enumerate(outputs):
+        if isinstance(x, Tensor):
+            tracked = x.is_floating_point() and _position(x, ctx._constant) is None
+            x = _result(op, x, (node, index) if node and tracked else None, [*args, *results])
+        results.append(x)
+    if node is not None:
+        node.results = len(outputs)
+        node.saved = save([slot for slot in dict.fromkeys(slots) if slot is not None], [*args, *ctx._to_save], results)
+    ctx._to_save = ctx._constant = ctx._dirty = ()
+    for observer in mode.observers:
+        observer.applied(op, args, results, node)
+    return results
 
-    def __init__(self, function: type[Function], ctx: FunctionCtx) -> None:
-        self.function, self.ctx = function, ctx
+
+def _result(op: Call, x: Tensor, edge: Edge | None, others: Sequence[Any]) -> Tensor:
+    if _position(x, op.ctx._dirty) is not None:
+        x._memory.version += 1  # the edit may have been made through NumPy
+        if edge is not None:
+            check_editable(op.name, x)
+            rewrite_history(x, edge)
+        return x
+    # The tape could not carry an edit of a shared buffer from one tensor's history to the other's.
+    if any(isinstance(other, Tensor) and overlap(x, other) for other in others):
+        with no_grad():
+            x = x.clone()
+    return x._alias(edge)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Op):
+    """One call of a `Function` on the tape. The ops of its `forward` have been applied by then, unrecorded."""
+
+    function: type[Function]
+    ctx: FunctionCtx
+    edges: tuple[Edge | None, ...]
+    #: The layouts of the arguments and results that are tensors.
+    inputs: tuple[Layout | None, ...]
+    outputs: tuple[Layout | None, ...]
+    #: Where the node keeps each saved tensor.
+    slots: tuple[int | None, ...]
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
         return self.function.__name__
 
-    def record(self, args: Sequence[Any], edges: list[Edge | None], outputs: Sequence[Any]) -> list[Any]:
-        """The outputs as results of a new node."""
-        ctx = self.ctx
-        self.edges, self.inputs, self.outputs = edges, [*map(_layout, args)], [*map(_layout, outputs)]
-        if any(_position(x, args) is None or _position(x, outputs) is None for x in ctx._dirty):
-            raise InplaceError(f"{self._name}: a tensor given to mark_dirty must be both an input and an output")
-        node = self._node(args, outputs) if any(edges) else None
-        results: list[Any] = []
-        for index, x in enumerate(outputs):
-            if isinstance(x, Tensor):
-                tracked = x.is_floating_point() and _position(x, ctx._constant) is None
-                x = self._result(x, (node, index) if node and tracked else None, [*args, *results])
-            results.append(x)
-        if node is not None:
-            self._keep(node, [*args, *ctx._to_save], results)
-        ctx._to_save = ctx._constant = ctx._dirty = ()
-        for observer in mode.observers:
-            observer.applied(self, args, results, node)
-        return results
-
-    def _node(self, args: Sequence[Any], outputs: Sequence[Any]) -> Node:
-        """Saved inputs and outputs are kept under their own positions, anything else as a further, constant input."""
-        self.slots: list[int | None] = []
-        for index, x in enumerate(self.ctx._to_save):
-            result, position = _position(x, outputs), _position(x, args)
-            if result is not None and (position is None or _position(x, self.ctx._dirty) is not None):
-                position = OUT - result
-            self.slots.append(None if x is None else len(args) + index if position is None else position)
-        edges = self.edges + [None] * len(self.slots)
-        node = Node(self, edges, tuple(edge is not None for edge in edges))
-        node.results = len(outputs)
-        return node
-
-    def _result(self, x: Tensor, edge: Edge | None, others: Sequence[Any]) -> Tensor:
-        if _position(x, self.ctx._dirty) is not None:
-            x._memory.version += 1  # the edit may have been made through NumPy
-            if edge is not None:
-                x._check_editable(self._name)
-                x._rewrite_history(edge)
-            return x
-        # The tape could not carry an edit of a shared buffer from one tensor's history to the other's.
-        if any(isinstance(other, Tensor) and x._overlaps(other) for other in others):
-            x = x.detach().clone()
-        return Tensor._wrap(x._array, edge, x._memory)
-
-    def _keep(self, node: Node, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-        saved = {slot: results[OUT - slot] if slot < 0 else inputs[slot] for slot in self.slots if slot is not None}
-        node.kept = {slot: x._array for slot, x in saved.items()}
-        node.guards = [(slot, x._memory, x._memory.version) for slot, x in saved.items()]
-        self.memories = {slot: x._memory for slot, x in saved.items()}
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
+    def vjp(self, grad: Sequence[Tensor | None], kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Tensor | None]:
         if not hasattr(self.function, "backward"):
-            raise NotImplementedError(f"{self._name} does not define backward")
-        ctx, recorded = self.ctx, mode.recording
-        if not recorded:
-            kept = {slot: Tensor._wrap(array, None, self.memories[slot]) for slot, array in kept.items()}
-        upstream = [self._upstream(each, layout) for each, layout in zip(grad, self.outputs)]
+            raise NotImplementedError(f"{self.name} does not define backward")
+        ctx, upstream = self.ctx, [*map(self._upstream, grad, self.outputs)]
         ctx._saved = tuple(None if slot is None else kept[slot] for slot in self.slots)
         try:
             grads = self._validated(self.function.backward(ctx, *upstream))
         finally:
             ctx._saved = None  # a saved output points back at this node
-        if not recorded:
-            return [None if each is None else borrowed(each) for each in grads]
-        if getattr(self.function.backward, "_once", False):
-            edges = self.edges + [each._current_edge() for each in grad if each is not None]
-            refusal = Node(_Refusal(self._name), edges, tuple(edge is not None for edge in edges)), 0
-            return [None if each is None else Tensor._wrap(each._array, refusal, each._memory) for each in grads]
+        if mode.recording and getattr(self.function.backward, "_once", False):
+            edges = [*self.edges, *(each._current_edge() for each in grad if each is not None)]
+            refusal = Node.of(_Refusal(self.name), (), edges), 0
+            return [None if each is None else each._alias(refusal) for each in grads]
         return grads
 
-    def _upstream(self, grad: Any, layout: Any) -> Tensor | None:
+    def _upstream(self, grad: Tensor | None, layout: Layout | None) -> Tensor | None:
         """A gradient that the user may edit: one array may be the gradient of several tensors."""
         if grad is not None:
-            return (grad if isinstance(grad, Tensor) else Tensor._wrap(grad)).clone()
-        if layout is None or not self.ctx._materialize:
-            return None
-        shape, dtype, device = layout
-        return Tensor(0, dtype=dtype, device=device).new_zeros(shape)
+            return grad.clone()
+        return Full(layout.like())(0) if layout is not None and self.ctx._materialize else None
 
     def _validated(self, returned: Any) -> list[Tensor | None]:
         grads, count = list(returned) if isinstance(returned, tuple | list) else [returned], len(self.inputs)
@@ -209,44 +204,44 @@ class Call(Op):
             )
         return [self._fitted(position, each) for position, each in enumerate(grads[:count])]
 
-    def _fitted(self, position: int, grad: Any) -> Tensor | None:
+    def _fitted(self, position: int, grad: object) -> Tensor | None:
         if grad is None:
             return None
-        if self.inputs[position] is None:
+        layout = self.inputs[position]
+        if layout is None:
             raise self._misfit(f"a gradient for input {position}, which is not a tensor; return None for it")
         if not isinstance(grad, Tensor):
             raise TypeError(
-                f"{self._name}.backward returned a {type(grad).__name__} for input {position}, not a tensor or None"
+                f"{self.name}.backward returned a {type(grad).__name__} for input {position}, not a tensor or None"
             )
         if self.edges[position] is None:
             return None
-        shape, dtype, device = self.inputs[position]
-        if grad.shape != shape:
-            hint = _shape_hint(grad.shape, shape)
-            raise self._misfit(f"shape {grad.shape} for input {position}, which has shape {shape}{hint}")
-        if grad.device != device:
-            raise RuntimeError(f"{self._name}.backward: input {position} is on {device}, its gradient on {grad.device}")
-        return grad.to(dtype)
+        if grad.shape != layout.shape:
+            hint = _shape_hint(grad.shape, layout.shape)
+            raise self._misfit(f"shape {grad.shape} for input {position}, which has shape {layout.shape}{hint}")
+        return accepted(f"{self.name}.backward, for input {position}", grad.to(layout.dtype), layout)
 
     def _misfit(self, what: str) -> MisfitGradient:
-        error = MisfitGradient(f"{self._name}.backward returned {what}")
+        error = MisfitGradient(f"{self.name}.backward returned {what}")
         error.function = self.function
         return error
 
 
+@dataclass(frozen=True)
 class _Refusal(Op):
     """Stands between a `once_differentiable` backward's results and all that they depend on."""
 
-    def __init__(self, function: str) -> None:
-        self.function = function
+    function: str
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
+    def vjp(self, grad: Tensor, kept: Kept, needs: Needs, inputs: Inputs) -> NoReturn:
         raise RuntimeError(f"{self.function}.backward is marked once_differentiable, so it has no second derivative")
 
 
 def _edge_of(function: type[Function], arg: Any) -> Edge | None:
-    if isinstance(arg, Symbol):
-        untraceable(f"the Function {function.__name__}", "call it outside the formula, or write it as a Functor")
+    if isinstance(arg, Tensor):
+        arg._refuse_in_formula(
+            f"the Function {function.__name__}", "call it outside the formula, or write it as a Functor"
+        )
     if not mode.recording:
         return None
     if isinstance(arg, list | tuple) and any(isinstance(x, Tensor) and x.requires_grad for x in arg):
@@ -258,8 +253,8 @@ def _position(x: Any, among: Sequence[Any]) -> int | None:
     return next((index for index, other in enumerate(among) if other is x), None)
 
 
-def _layout(x: Any) -> Any:
-    return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None
+def _layout(x: object) -> Layout | None:
+    return x._layout if isinstance(x, Tensor) else None
 
 
 def _shape_hint(got: Shape, wanted: Shape) -> str:

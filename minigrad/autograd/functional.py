@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..backend.checks import ShapeError
 from ..core.functions import stack
 from ..core.grad_mode import enable_grad
 from ..core.tensor import Tensor
-from ..ops.op import ShapeError
 from .walks import as_tuple, grad
 
 __all__ = ["hessian", "jacobian"]

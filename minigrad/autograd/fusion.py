@@ -1,35 +1,85 @@
 """`fuse`: a plain function as one kernel, and the means to look inside kernels."""
 
 import functools
+import inspect
+import itertools
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
+from ..backend.devices import common_backend
 from ..backend.dtypes import FLOATS
 from ..core.tensor import Tensor
+from ..formula.symbol import untraceable
+from ..kernels import kernel
 from ..kernels.composites import expand
 from ..ops.functor import Functor
-from ..ops.fused import Fused
-from ..ops.op import OUT
-from ..ops.symbol import Symbol
-from ..ops.tracing import Traced
+from ..ops.fused import Fused, backward_of
+from ..ops.op import Inputs, as_operands, layout_of_arg
+
+_P, _Q = ParamSpec("_P"), ParamSpec("_Q")
+_R = TypeVar("_R")
 
 
-class fuse:
+class _Call(Functor):
+    """One call of a plain function as a functor of its distinct tensors. Its other arguments are attributes."""
+
+    def __init__(self, function: Callable[..., Any], keywords: list[str], places: str, others: list[Any]) -> None:
+        #: For each argument, the character whose code is its place among the tensors and then the others.
+        self.places = places
+        self.function, self.keywords, self.others = function, keywords, others
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Self, list[Tensor]]:
+        """The functor, and its arguments."""
+        given = (*args, *kwargs.values())
+        tensors = list({id(x): x for x in given if isinstance(x, Tensor)}.values())
+        others = [x for x in given if not isinstance(x, Tensor)]
+        place, rest = {id(x): index for index, x in enumerate(tensors)}, itertools.count(len(tensors))
+        places = "".join([chr(place[id(x)] if isinstance(x, Tensor) else next(rest)) for x in given])
+        return cls(function, list(kwargs), places, others), tensors
+
+    @property
+    def _name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    @property
+    def _origin(self) -> type | types.CodeType:
+        return getattr(inspect.unwrap(self.function), "__code__", type(self.function))
+
+    def forward(self, *tensors: Tensor) -> Any:
+        values = [(*tensors, *self.others)[ord(place)] for place in self.places]
+        count = len(values) - len(self.keywords)
+        result = self.function(*values[:count], **dict(zip(self.keywords, values[count:])))
+        for x in result if isinstance(result, tuple | list) else [result]:
+            if not isinstance(x, Tensor):
+                untraceable(f"a result of type {type(x).__name__}", "return a tensor or a tuple of them")
+        return result
+
+
+class fuse(Generic[_P, _R]):
     """Make a function of tensors and Python scalars run as one kernel forward and one backward.
 
     It may use elementwise maths, functors, broadcasting and reductions along the last axis, and return
     one tensor or a tuple. Only its inputs are kept for backward. Use it as a decorator or call it.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[_P, _R]) -> None:
         if not callable(function):
             raise TypeError(f"fuse: expected a function, got {type(function).__name__}")
         functools.update_wrapper(self, function, updated=())
         self._function = function
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "fuse[Concatenate[Any, _Q], _R]", instance: object, owner: type | None = None
+    ) -> Callable[_Q, _R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> object:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
@@ -38,23 +88,12 @@ class fuse:
         name = getattr(self, "__qualname__", "")
         return name if owner.get(name) is self else (fuse, (self._function,))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        functor, tensors = self._as_functor(args, kwargs)
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        functor, tensors = _Call.of(self._function, args, kwargs)
         # Inside another formula this one is simply a part of it.
-        if not tensors or any(isinstance(arg, Symbol) for arg in (*args, *kwargs.values())):
+        if not tensors or any(x._layout.traced for x in tensors):
             return self._function(*args, **kwargs)
-        return functor(*tensors)
-
-    def _as_functor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Functor, list[Tensor]]:
-        def formula(*symbols: Symbol) -> Any:
-            rest = iter(symbols)
-            result = self._function(
-                *[next(rest) if isinstance(arg, Tensor) else arg for arg in args],
-                **{name: next(rest) if isinstance(arg, Tensor) else arg for name, arg in kwargs.items()},
-            )
-            return tuple(result) if isinstance(result, list) else result
-
-        return Traced(formula, self._function), [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        return functor(*tensors)  # type: ignore[return-value]
 
 
 class KernelText(NamedTuple):
@@ -70,20 +109,25 @@ class KernelText(NamedTuple):
 def explain(formula: Callable[..., Any], *args: Any, backward: bool = False, **kwargs: Any) -> KernelText:
     """The forward or backward kernel that a functor, or a function as `fuse` takes it, runs for `args`."""
     if not isinstance(formula, Functor):
-        fused = formula if isinstance(formula, fuse) else fuse(formula)
-        formula, tensors = fused._as_functor(args, kwargs)
+        formula, tensors = _Call.of(formula._function if isinstance(formula, fuse) else formula, args, kwargs)
         args = tuple(tensors)
-    arrays = [arg._array if isinstance(arg, Tensor) else arg for arg in args]
-    op, extra = formula._bind(arrays)
-    assert isinstance(op, Fused)
-    arrays += [arg._array if isinstance(arg, Tensor) else arg for arg in extra]
-    kernel: Any = op.kernel
+    operands = as_operands("explain", args)
+    op, extra, _ = formula._bind(operands, inplace=False)
+    inputs = tuple(map(layout_of_arg, (*operands, *extra)))
     if backward:
-        results = kernel.run(arrays)
-        needs = tuple(signature is not None and signature[1] in FLOATS for signature in op.signatures)
-        plan = op.plan(needs, tuple(result.dtype in FLOATS for result in results))
-        kept = {**dict(enumerate(arrays)), OUT: results[0]}
-        kernel, arrays = plan.kernel, [(results if upstream else kept)[i] for upstream, i in plan.sources]
-        if kernel is None:
+        needs, results = tuple(x.backend is not None and x.dtype in FLOATS for x in inputs), _results(op, inputs)
+        gradient, reads, upstream, _ = backward_of(
+            op, inputs, needs, *(y if y.dtype in FLOATS else None for y in results)
+        )
+        if gradient is None:
             return KernelText("the upstream gradient is passed on as it is", "")
-    return KernelText(str(expand(kernel.spec.program, kernel.spec.dtype)), kernel.source(arrays))
+        op, inputs = gradient, (*((*inputs, results[0])[i] for i in reads), *(results[i] for i in upstream))
+    results = _results(op, inputs)
+    spec = op.spec(inputs, [y.dtype for y in results])
+    code = kernel.source(spec, common_backend(op.name, inputs), inputs, results)
+    return KernelText(str(expand(spec.program, spec.dtype)), code)
+
+
+def _results(op: Fused, inputs: Inputs) -> Inputs:
+    results = op.infer(*inputs)
+    return results if isinstance(results, tuple) else (results,)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..core.differentiable import accumulate, edge_of, gradients
 from ..core.tensor import Tensor
+from ..tape import accumulate, edge_of, gradients
 
 Tensors = Tensor | Iterable[Tensor]
 

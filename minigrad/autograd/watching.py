@@ -1,14 +1,13 @@
-"""What the tools that watch the tape share: finding the user's line, and running ops unseen."""
+"""What the tools that watch the tape share: finding the user's line."""
 
 import inspect
 import linecache
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ..ops.op import mode
+from .._files import is_ours
 
 
 class Site(NamedTuple):
@@ -32,11 +31,6 @@ def frames() -> Iterator[FrameType]:
         yield frame
 
 
-def is_ours(module: str) -> bool:
-    """Whether a module is part of the library."""
-    return module.partition(".")[0] == "minigrad"
-
-
 def call_site() -> Site:
     """The innermost line being run that is not the library's."""
     sites = (Site(f.f_code.co_filename, f.f_lineno) for f in frames() if not is_ours(f.f_globals.get("__name__", "")))
@@ -44,21 +38,11 @@ def call_site() -> Site:
 
 
 def definition(function: Any) -> Site | None:
-    """Where a function is written."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    """Where a function or a code object is written."""
+    code = function if inspect.iscode(function) else getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         return None
     line = code.co_firstlineno
     while linecache.getline(code.co_filename, line).lstrip().startswith("@"):
         line += 1
     return Site(code.co_filename, line)
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide the ops in the block from this thread's observers."""
-    before, mode.observers = mode.observers, ()
-    try:
-        yield
-    finally:
-        mode.observers = before

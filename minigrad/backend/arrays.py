@@ -1,15 +1,23 @@
-"""What minigrad asks of a device."""
+"""What minigrad asks of a device, and how it describes an array on one."""
 
+from __future__ import annotations
+
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from .dtypes import DType
+from .dtypes import OF_NUMBER, DType
 from .naming import device
 
 Array: TypeAlias = Any  # a NumPy or CuPy array
 Shape: TypeAlias = tuple[int, ...]
+#: Work that is ready to run. It takes one tuple: the arrays and numbers to read, then the arrays to write.
+Launch: TypeAlias = Callable[[tuple[Array, ...]], object]
 
 
 class Backend(ABC):
@@ -22,6 +30,23 @@ class Backend(ABC):
     #: Whether `matmul` is quicker on halves than on float32.
     multiplies_halves: bool
 
+    def select(self) -> None:  # noqa: B027
+        """Make this the device on which the array library works. Reading `xp` does so too."""
+
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        """A function that makes contiguous arrays, whose elements are not set."""
+        return lambda: self.xp.empty(shape, dtype)
+
+    def store(self, out: Array, value: Array) -> None:
+        """`out[...] = value`, where an overflow simply gives infinity."""
+        self.select()
+        with np.errstate(all="ignore"):
+            out[...] = value
+
+    def broadcast(self, array: Array, shape: Shape) -> Array:
+        """A view that repeats axes of length one, and is not to be written."""
+        return self.xp.broadcast_to(array, shape)
+
     @abstractmethod
     def from_host(self, array: np.ndarray) -> Array:
         """`array` on this device, not copied if it is there already."""
@@ -31,20 +56,104 @@ class Backend(ABC):
         """`array` in host memory, not copied if it is there already."""
 
     @abstractmethod
-    def cast(self, array: Array, dtype: DType) -> Array:
-        """A copy of `array` in `dtype`."""
-
-    @abstractmethod
     def matmul(self, a: Array, b: Array, out: Array, accumulate: bool = False) -> None:
         """Store `a @ b` in `out`, or add it. All three have two or more axes and equal batch shapes."""
 
+    def prepare_matmul(self, a: Layout, b: Layout, out: Layout, accumulate: bool) -> Launch | None:
+        """`matmul` as a launch that reads only where its three arrays start, if this device has one."""
+        return None
+
     @abstractmethod
-    def add_at(self, out: Array, index: tuple[Any, ...], values: Array) -> None:
+    def add_at(self, out: Array, index: tuple[Array, ...], values: Array) -> None:
         """`out[index] += values` for a contiguous `out`, counting repeated indices every time."""
 
     @abstractmethod
     def check_range(self, op: str, ids: Array, low: int, high: int, ignore: int | None = None) -> None:
         """Raise `out_of_range` unless `low <= ids < high`. A device may delay it until the next read."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All about an operand but its values. `make_layout` gives equal ones as one object, which is a quick key."""
+
+    shape: Shape
+    dtype: DType
+    strides: Shape
+    #: None for a Python number.
+    backend: Backend | None
+    writeable: bool = True
+    #: Whether it only stands for a value while a formula is traced.
+    traced: bool = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def contiguous(self) -> bool:
+        """Whether the elements lie in row-major order without gaps."""
+        steps = zip(self.shape, self.strides, dense_strides(self.shape, self.dtype.itemsize, range(self.ndim)))
+        return 0 in self.shape or all(size == 1 or own == dense for size, own, dense in steps)
+
+    @property
+    def order(self) -> list[int]:
+        """The axes as they lie in memory, outermost first."""
+        return sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]) or -math.inf)
+
+    def like(self, shape: Shape | None = None, dtype: DType | None = None, order: Sequence[int] = ()) -> Layout:
+        """A new array on the same device, by default of the same shape and dtype, and contiguous."""
+        return dense(
+            self.shape if shape is None else shape, self.dtype if dtype is None else dtype, self.backend, order
+        )
+
+    def viewed(self, view: Callable[[np.ndarray], np.ndarray]) -> Layout:
+        """What `view` makes of such an array. It must not copy, since the array that it gets has no elements."""
+        result = view(np.lib.stride_tricks.as_strided(np.empty(1, self.dtype), self.shape, self.strides))
+        return make_layout(result.shape, self.dtype, result.strides, self.backend, self.writeable)
+
+    def allocator(self) -> Callable[[], Array]:
+        """A function that makes such arrays."""
+        assert self.backend is not None
+        if self.contiguous:
+            return self.backend.allocator(self.shape, self.dtype)
+        order = self.order
+        make = self.backend.allocator(tuple(self.shape[axis] for axis in order), self.dtype)
+        return partial(_transposed, make, sorted(range(self.ndim), key=order.__getitem__))
+
+
+make_layout = lru_cache(maxsize=1 << 14)(Layout)
+NUMBER_LAYOUTS = {kind: Layout((), dtype, (), None) for kind, dtype in OF_NUMBER.items()}
+
+
+def _transposed(make: Callable[[], Array], axes: Sequence[int]) -> Array:
+    return make().transpose(axes)
+
+
+def dense_strides(shape: Shape, itemsize: int, order: Sequence[int]) -> Shape:
+    """The strides of a gapless array whose axes lie in memory in `order`, outermost first."""
+    strides = [0] * len(shape)
+    for axis in reversed(order):
+        strides[axis] = itemsize
+        itemsize *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def dense(shape: Shape, dtype: DType, backend: Backend | None, order: Sequence[int] = ()) -> Layout:
+    """The layout of a gapless array, by default a contiguous one."""
+    return make_layout(shape, dtype, dense_strides(shape, dtype.itemsize, order or range(len(shape))), backend, True)
+
+
+@lru_cache(maxsize=1024)
+def reshaped(x: Layout, shape: Shape) -> Layout | None:
+    """The layout of a view of `x` in another shape, or None if its strides allow none."""
+    try:
+        return x.viewed(lambda array: array.reshape(shape, copy=False))
+    except ValueError:
+        return None
 
 
 def out_of_range(op: str, value: int, low: int, high: int) -> IndexError:

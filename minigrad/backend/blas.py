@@ -6,19 +6,21 @@ the product is simply `np.matmul`.
 """
 
 import ctypes
+import math
 from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from . import jit, threads
-from .arrays import Shape
+from .arrays import Launch, Shape
 from .dtypes import DType, float32, float64
 
 _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
 _SPLIT_ABOVE = 1 << 19  # multiply-adds; a smaller product is over before a second thread helps
+_BRIEF = 1 << 18  # up to here OpenBLAS stays on the calling thread unasked
 _FIELDS = ["ta", "tb", "m", "n", "k", "lda", "ldb", "ldc", "beta", "a.offset", "b.offset", "c.offset"]
 
 
@@ -40,9 +42,15 @@ def _job_ir(name: str, gemm: int, real: str) -> str:
     return "\n".join(lines)
 
 
+class _OpenBlas(NamedTuple):
+    get_threads: Callable[[], int]
+    set_threads: Callable[[int], None]
+    jobs: dict[DType, int]
+
+
 @cache
-def _openblas() -> tuple[Any, Any, dict[DType, int]] | None:
-    """The thread count's getter and setter and a job for each dtype, if NumPy runs on its usual OpenBLAS."""
+def _openblas() -> _OpenBlas | None:
+    """The library's entry points, if NumPy runs on its usual OpenBLAS."""
     if not jit.AVAILABLE:
         return None
     for library in ThreadpoolController().select(internal_api="openblas").lib_controllers:
@@ -52,7 +60,7 @@ def _openblas() -> tuple[Any, Any, dict[DType, int]] | None:
             double = ctypes.cast(dll.scipy_cblas_dgemm64_, ctypes.c_void_p).value or 0
             source = _job_ir("job_sgemm", single, "float") + _job_ir("job_dgemm", double, "double")
             jobs = dict(zip((float32, float64), jit.compile_ir(source, "job_sgemm", "job_dgemm")))
-            return dll.scipy_openblas_get_num_threads64_, dll.scipy_openblas_set_num_threads64_, jobs
+            return _OpenBlas(dll.scipy_openblas_get_num_threads64_, dll.scipy_openblas_set_num_threads64_, jobs)
     return None
 
 
@@ -68,16 +76,41 @@ def _storage(rows: int, columns: int, strides: Shape, itemsize: int) -> tuple[in
 
 
 @lru_cache(maxsize=1024)
-def _plan(
-    job: int, shape: Shape, k: int, strides: tuple[Shape, ...], itemsize: int, accumulate: bool, cores: int
-) -> Callable[[tuple[Any, ...]], None] | None:
-    *batch, m, n = shape
-    a_strides, b_strides, c_strides = strides
-    a = _storage(m, k, a_strides, itemsize)
-    b = _storage(k, n, b_strides, itemsize)
-    c = _storage(m, n, c_strides, itemsize)
+def prepare(dtype: DType, shape: Shape, k: int, strides: tuple[Shape, ...], accumulate: bool) -> Launch | None:
+    """The product of `shape` for arrays with these strides, or None if it is not one for OpenBLAS."""
+    m, n = shape[-2:]
+    with threads.pool.lock:
+        openblas = _openblas()
+    if openblas is None or dtype not in openblas.jobs or 0 in (*shape, k):
+        return None
+    sides = (m, k), (k, n), (m, n)
+    a, b, c = (_storage(*each, steps, dtype.itemsize) for each, steps in zip(sides, strides))
     if a is None or b is None or c is None or c[0] != _AS_IS:
         return None
+    job, calls = openblas.jobs[dtype], partial(_calls, shape, k, strides, (a, b, c), accumulate)
+    if math.prod(shape) * k <= _BRIEF:
+        return threads.bind(job, *calls(1), brief=True)
+    if min(m, n, k) == 1:  # NumPy has better routines for vectors
+        return None
+    for_cores = cache(calls)
+
+    def launch(arrays: tuple[np.ndarray, ...]) -> None:
+        with threads.pool.lock:
+            before = openblas.get_threads()
+            try:
+                openblas.set_threads(1)
+                threads.pool.run(job, *for_cores(threads.pool.size), arrays)
+            finally:
+                openblas.set_threads(before)
+
+    return launch
+
+
+def _calls(
+    shape: Shape, k: int, strides: tuple[Shape, ...], storage: tuple[Shape, ...], accumulate: bool, cores: int
+) -> tuple[bytes, int]:
+    """The job's plan, and the number of calls in it."""
+    (*batch, m, n), (a, b, c), (a_strides, b_strides, c_strides) = shape, storage, strides
     matrices = np.indices(batch).reshape(len(batch), -1).T if batch else np.zeros((1, 0), np.int64)
     offsets = matrices @ np.array([each[:-2] for each in strides], np.int64).T
     # Cut the longer side: every piece packs the whole of the other operand again.
@@ -91,32 +124,21 @@ def _plan(
         call = [a[0], b[0], *((size, n) if m >= n else (m, size)), k, a[1], b[1], c[1], accumulate]
         tables.append(np.hstack([np.tile(call, (len(offsets), 1)), offsets + np.multiply(step, start)]))
     table = np.vstack(tables).astype(np.int64)
-    return threads.bind(job, table.tobytes(), len(table))
+    return table.tobytes(), len(table)
 
 
 def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray, accumulate: bool) -> None:
     """`Backend.matmul` for NumPy arrays."""
-    with threads.pool.lock:
-        openblas = _openblas()
-        # NumPy has better routines for vectors.
-        if openblas and out.dtype in openblas[2] and min(a.shape[-1], *out.shape[-2:]) > 1 and out.size:
-            get_threads, set_threads, jobs = openblas
-            a, b = _readable(a), _readable(b)
-            strides = a.strides, b.strides, out.strides
-            run = _plan(jobs[out.dtype], out.shape, a.shape[-1], strides, out.itemsize, accumulate, threads.pool.size)
-            if run is not None:
-                before = get_threads()
-                try:
-                    set_threads(1)
-                    run((a, b, out))
-                finally:
-                    set_threads(before)
-                return
-        with np.errstate(all="ignore"):
-            if accumulate:
-                out += a @ b
-            else:
-                np.matmul(a, b, out=out)
+    a, b = _readable(a), _readable(b)
+    launch = prepare(out.dtype, out.shape, a.shape[-1], (a.strides, b.strides, out.strides), accumulate)
+    if launch is not None:
+        launch((a, b, out))
+        return
+    with threads.pool.lock, np.errstate(all="ignore"):
+        if accumulate:
+            out += a @ b
+        else:
+            np.matmul(a, b, out=out)
 
 
 def _readable(x: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from . import cublas, nvrtc
 from .arrays import Array, Backend, out_of_range
-from .dtypes import DType, int64
+from .dtypes import int64
 from .naming import device
 
 _CHECK_THREADS, _MOST_CHECK_BLOCKS = 256, 1024
@@ -48,6 +48,9 @@ class CudaBackend(Backend):
         self._gpu.use()
         return self._cupy
 
+    def select(self) -> None:
+        self._gpu.use()
+
     def function(self, source: str) -> Callable[..., None]:
         """The `kernel` that `source` defines, to be called with (grid, block, arguments) on the current GPU."""
         if source not in self._functions:
@@ -68,10 +71,6 @@ class CudaBackend(Backend):
         """Wait for all work on this GPU, and raise what `check_range` found."""
         self._gpu.synchronize()
         self._raise_fault()
-
-    def cast(self, array: Array, dtype: DType) -> Array:
-        self._gpu.use()
-        return array.astype(dtype)
 
     def matmul(self, a: Array, b: Array, out: Array, accumulate: bool = False) -> None:
         cublas.matmul(self.xp, a, b, out, accumulate)

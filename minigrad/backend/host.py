@@ -1,25 +1,15 @@
 """The CPU backend, on NumPy."""
 
-import ctypes
-import os
-import sys
-from typing import Any
+import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from . import blas
-from .arrays import Array, Backend, out_of_range
+from . import blas, memory
+from .arrays import Array, Backend, Launch, Layout, Shape, out_of_range
 from .dtypes import HALVES, DType, float32
 from .naming import device
-
-
-def _keep_freed_memory() -> None:
-    """Have glibc reuse large freed blocks. Fresh pages from the system cost more than a kernel that fills them."""
-    tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if sys.platform == "linux" and not tuned and hasattr(libc := ctypes.CDLL(None), "gnu_get_libc_version"):
-        trim_threshold, mmap_threshold = -1, -3  # mallopt's names for them
-        libc.mallopt(mmap_threshold, 1 << 28)
-        libc.mallopt(trim_threshold, 1 << 30)
 
 
 class HostBackend(Backend):
@@ -30,26 +20,36 @@ class HostBackend(Backend):
     tile_size = 1 << 18
     multiplies_halves = False
 
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        is_large = math.prod(shape) * dtype.itemsize >= memory.SMALLEST
+        return partial(memory.empty if is_large else np.empty, shape, dtype)
+
     def from_host(self, array: np.ndarray) -> Array:
         return array
 
     def to_host(self, array: Array) -> np.ndarray:
         return array
 
-    def cast(self, array: Array, dtype: DType) -> Array:
-        with np.errstate(all="ignore"):
-            return array.astype(dtype)
-
     def matmul(self, a: Array, b: Array, out: Array, accumulate: bool = False) -> None:
         if out.dtype not in HALVES:
             blas.matmul(a, b, out, accumulate)
             return
-        wide = out.astype(float32) if accumulate else np.empty(out.shape, float32)
-        blas.matmul(a.astype(float32), b.astype(float32), wide, accumulate)
-        with np.errstate(all="ignore"):
-            out[...] = wide
+        wide = self._widened(out) if accumulate else self.allocator(out.shape, float32)()
+        blas.matmul(self._widened(a), self._widened(b), wide, accumulate)
+        self.store(out, wide)
 
-    def add_at(self, out: Array, index: tuple[Any, ...], values: Array) -> None:
+    def prepare_matmul(self, a: Layout, b: Layout, out: Layout, accumulate: bool) -> Launch | None:
+        return blas.prepare(out.dtype, out.shape, a.shape[-1], (a.strides, b.strides, out.strides), accumulate)
+
+    def _widened(self, x: Array) -> Array:
+        """A float32 copy, transposed in memory if `x` is."""
+        if x.strides[-2] == x.itemsize != x.strides[-1]:
+            return self._widened(x.mT).mT
+        wide = self.allocator(x.shape, float32)()
+        wide[...] = x
+        return wide
+
+    def add_at(self, out: Array, index: tuple[Array, ...], values: Array) -> None:
         if len(index) == 1 and out.size:
             # `ufunc.at` is quick only with a flat index into a flat array.
             width = out.size // len(out)
@@ -66,5 +66,4 @@ class HostBackend(Backend):
             raise out_of_range(op, int(ids[bad].flat[0]), low, high)
 
 
-_keep_freed_memory()
 HOST = HostBackend()

@@ -1,14 +1,15 @@
 """Turn LLVM IR into machine code for this processor, and let that code read Python's arrays."""
 
 import importlib.util
+import threading
 from functools import cache
 from typing import Any
 
-from .locks import fork_safe_lock
+from .locks import fork_safe
 
 AVAILABLE = importlib.util.find_spec("llvmlite") is not None
 
-_lock = fork_safe_lock()
+_lock = fork_safe(threading.RLock())
 
 
 @cache

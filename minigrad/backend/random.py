@@ -2,14 +2,15 @@
 
 import operator
 import secrets
+import threading
 from typing import Self
 
 import numpy as np
 
-from .locks import fork_safe_lock
+from .locks import fork_safe
 
 _WORD = (1 << 64) - 1
-_lock = fork_safe_lock()
+_lock = fork_safe(threading.RLock())
 
 
 def _scramble(word: int) -> int:
@@ -21,6 +22,9 @@ def _scramble(word: int) -> int:
 
 class Generator:
     """A source of random numbers. Each draw depends only on the seed and on how many came before it."""
+
+    #: How often any generator has been used or set. By this a trace tells that it cannot be used again.
+    _changes = 0
 
     def __init__(self) -> None:
         self.manual_seed(secrets.randbits(63))
@@ -44,10 +48,12 @@ class Generator:
         seed, draws = map(operator.index, state)
         with _lock:
             self._seed, self._draws = seed, draws
+            Generator._changes += 1
 
     def _next_word(self) -> int:
         with _lock:
             self._draws += 1
+            Generator._changes += 1
             return _scramble((_scramble(self._seed) + self._draws * 0x9E3779B97F4A7C15) & _WORD)
 
     def _next_keys(self) -> tuple[float, float]:
@@ -55,12 +61,14 @@ class Generator:
         high, low = divmod(self._next_word(), 1 << 32)
         return float(high), float(low)
 
-    def _next_sampler(self) -> np.random.Generator:
-        """A NumPy generator for one draw of any size."""
-        return np.random.Generator(np.random.SFC64(self._next_word()))
-
 
 default_generator = Generator()
+
+
+def sampler(seed: int) -> "np.random.Generator":
+    """A NumPy generator for one draw of any size."""
+    with _lock:  # NumPy imports its samplers on first use, and a child forked meanwhile would wait for ever
+        return np.random.Generator(np.random.SFC64(seed))
 
 
 def manual_seed(seed: int) -> Generator:

@@ -9,14 +9,15 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from threadpoolctl import threadpool_limits
 
 from . import jit
-from .locks import fork_safe_lock
+from .arrays import Array, Launch
+from .locks import fork_safe
+from .shortcut import shortcut
 
 _POLLS_BEFORE_SLEEP = 4000
 
@@ -107,7 +108,6 @@ done:
 """
 
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
-_JOB = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, _WORD)
 
 
 @cache
@@ -140,10 +140,10 @@ def _default_size() -> int:
 class _Pool:
     def __init__(self) -> None:
         self.size = _default_size()
-        self.lock = fork_safe_lock()
+        self.lock = fork_safe(threading.RLock())
         self.alarms: list[threading.Event] = []  # one for each worker; set while it is awake
 
-    def run(self, job: int, plan: bytes, args: tuple[Any, ...], chunks: int) -> None:
+    def run(self, job: int, plan: bytes, chunks: int, args: tuple[Array, ...]) -> None:
         with self.lock:
             run, _, give_way = _native()
             helpers = min(self.size, chunks) - 1
@@ -170,12 +170,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.alarms.clear)  # the child has none of the workers
 
 
-def bind(job: int, plan: bytes, chunks: int) -> Callable[[tuple[Any, ...]], None]:
-    """A function that runs every chunk of `job` on a tuple of arrays and floats."""
-    if chunks == 1:
-        call = _JOB(job)
-        return lambda args: call(plan, args, 0)
-    return lambda args: pool.run(job, plan, args, chunks)
+def bind(job: int, plan: bytes, chunks: int, brief: bool) -> Launch:
+    """Runs every chunk of `job` on a tuple of arrays and floats. A `brief` job is over before a second thread helps."""
+    return shortcut(job, plan, chunks) if brief else partial(pool.run, job, plan, chunks)
 
 
 def get_num_threads() -> int:

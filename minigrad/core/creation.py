@@ -6,25 +6,23 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from ..backend import naming
-from ..backend.devices import backend_for
+from ..backend.devices import Device, backend_for
 from ..backend.dtypes import OF_NUMBER, DType, as_dtype, float32, int64
-from ..backend.random import Generator, default_generator
-from ..ops.op import ShapeError
-from ..ops.symbol import Symbol
+from ..backend.random import Generator
+from ..ops import sampling
 from .grad_mode import no_grad
-from .tensor import Tensor, sizes
+from .tensor import Sizes, Tensor, filled, sizes
 
 
 class Options(TypedDict, total=False):
     """The keywords that every function here takes."""
 
     dtype: DType | None
-    device: str | naming.device | None
+    device: Device
     requires_grad: bool
 
 
-def tensor(data: Any, dtype: DType | None = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def tensor(data: Any, dtype: DType | None = None, device: Device = None, requires_grad: bool = False) -> Tensor:
     """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
     return Tensor(data, dtype=dtype, device=device, requires_grad=requires_grad)
 
@@ -45,22 +43,29 @@ def from_dlpack(source: Any) -> Tensor:
     return Tensor._wrap(array)
 
 
-def as_tensor(data: Any, dtype: DType | None = None, device: Any = None) -> Tensor:
+def as_tensor(data: Any, dtype: DType | None = None, device: Device = None) -> Tensor:
     """`data` as a tensor, copied only if it must be."""
     if isinstance(data, np.ndarray):
         data = from_numpy(data)
     return data.to(dtype=dtype, device=device) if isinstance(data, Tensor) else tensor(data, dtype, device)
 
 
-def empty(
-    *shape: Any, size: Any = None, dtype: DType | None = None, device: Any = None, requires_grad: bool = False
-) -> Tensor:
+def _finished(x: Tensor, options: Options) -> Tensor:
+    """`x`, as the options ask for it."""
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+    x = x.to(dtype=options.get("dtype"), device=options.get("device"))
+    return x.requires_grad_() if options.get("requires_grad") else x
+
+
+def _new(shape: Sizes, value: float | None, default: DType, options: Options) -> Tensor:
+    dtype = options.get("dtype")
+    return _finished(filled(shape, value, default if dtype is None else dtype, options.get("device")), options)
+
+
+def empty(*shape: Sizes, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor whose elements are not set."""
-    shape = sizes(shape, size)
-    if any(length < 0 for length in shape):
-        raise ShapeError(f"cannot make a tensor of shape {shape}: sizes must not be negative")
-    array = backend_for(device).xp.empty(shape, float32 if dtype is None else as_dtype(dtype))
-    return Tensor._wrap(array).requires_grad_(requires_grad)
+    return _new(sizes(shape, size), None, float32, options)
 
 
 def _with_dtype(options: Options, default: DType) -> Options:
@@ -71,15 +76,15 @@ def _with_dtype(options: Options, default: DType) -> Options:
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
     """A tensor filled with one value, whose type is the default dtype."""
     fill_value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
-    return empty(size, **_with_dtype(options, OF_NUMBER.get(type(fill_value), float32))).fill_(fill_value)
+    return _new(size, fill_value, OF_NUMBER.get(type(fill_value), float32), options)
 
 
-def zeros(*shape: Any, size: Any = None, **options: Unpack[Options]) -> Tensor:
+def zeros(*shape: Sizes, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of zeros."""
     return full(sizes(shape, size), 0.0, **options)
 
 
-def ones(*shape: Any, size: Any = None, **options: Unpack[Options]) -> Tensor:
+def ones(*shape: Sizes, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of ones."""
     return full(sizes(shape, size), 1.0, **options)
 
@@ -102,17 +107,21 @@ def arange(start: float = 0, end: float | None = None, step: float = 1, **option
 
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced numbers from `start` to `end`."""
-    return Tensor(np.linspace(start, end, steps), **_with_dtype(options, float32))
+    return Tensor(np.linspace(float(start), float(end), steps), **_with_dtype(options, float32))
 
 
 @no_grad()
-def randn(*shape: Any, size: Any = None, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+def randn(
+    *shape: Sizes, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
     """Numbers from the standard normal distribution."""
     return empty(*shape, size=size, **options).normal_(generator=generator)
 
 
 @no_grad()
-def rand(*shape: Any, size: Any = None, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
+def rand(
+    *shape: Sizes, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
+) -> Tensor:
     """Numbers from the uniform distribution on [0, 1)."""
     return empty(*shape, size=size, **options).uniform_(generator=generator)
 
@@ -127,28 +136,25 @@ def randint(
         low, high = 0, low
     if not isinstance(size, Sequence) or low >= high:
         raise ValueError(f"randint: expected low < high and a tuple as size, got {low}, {high} and {size!r}")
-    numbers = (generator or default_generator)._next_sampler().integers(low, high, tuple(size))
-    return Tensor(numbers, **_with_dtype(options, int64))
+    return _finished(sampling.draw(sampling.integers, sizes([size]), int64, generator, int(low), int(high)), options)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """The integers below `n` in a random order."""
-    return Tensor((generator or default_generator)._next_sampler().permutation(n), **_with_dtype(options, int64))
+    return _finished(sampling.draw(sampling.permutation, sizes([n]), int64, generator), options)
 
 
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:
     """Indices drawn from each row of `input`, in proportion to its weights."""
-    weights = input.detach().double().numpy(force=True)
-    if weights.ndim not in (1, 2) or not np.isfinite(weights).all() or (weights < 0).any():
+    weights = input.detach().double().cpu()
+    if weights.ndim not in (1, 2) or not (weights.isfinite() & (weights >= 0)).all():
         raise ValueError(f"multinomial: expected a vector or matrix of finite weights >= 0, got {input}")
-    rows = weights.reshape(-1, weights.shape[-1])
-    if ((rows > 0).sum(-1) < (1 if replacement else num_samples)).any():
+    if ((weights > 0).sum(-1) < (1 if replacement else num_samples)).any():
         raise ValueError(f"multinomial: a row has too few positive weights to draw {num_samples} from")
-    sampler = (generator or default_generator)._next_sampler()
-    drawn = [sampler.choice(len(row), num_samples, replacement, row / row.sum()) for row in rows]
-    return Tensor(np.reshape(drawn, (*weights.shape[:-1], num_samples)), dtype=int64, device=input.device)
+    shape = sizes([*weights.shape[:-1], num_samples])
+    return sampling.draw(sampling.choices, shape, int64, generator, weights, bool(replacement)).to(input.device)
 
 
 def _like(input: Tensor, options: Options) -> Options:
@@ -162,8 +168,8 @@ def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
     """`full` with the shape, dtype and device of `input`."""
-    if isinstance(input, Symbol) and not options:  # so that formulas can say `ones_like(x)`
-        return input._constant(fill_value).recast(input.extent, input.dtype)
+    if input._layout.traced and not options and isinstance(fill_value, int | float):
+        return input._constant(fill_value)
     return full(input.shape, fill_value, **_like(input, options))
 
 

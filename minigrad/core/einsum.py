@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from ..ops.op import ShapeError
+from ..backend.checks import ShapeError
 from .creation import arange
 from .tensor import Tensor
 

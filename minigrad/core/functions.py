@@ -1,27 +1,38 @@
 """Functions of several tensors, and the tensor's methods as functions."""
 
-import functools
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
+from ..backend.checks import ShapeError, axis_of
 from ..backend.dtypes import DIMENSIONED, promote
-from ..ops.op import ShapeError
 from ..ops.shape import Cat
-from ..ops.value import Value
-from .tensor import Tensor
+from .tensor import Selected, Tensor, check_tensors
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R", covariant=True)
+
+
+def _check_list(op: str, tensors: Sequence[Tensor]) -> None:
+    if isinstance(tensors, Tensor) or len(tensors) == 0:
+        raise ValueError(f"{op}: expected a list of at least one tensor")
+    for index, x in enumerate(tensors):
+        if not isinstance(x, Tensor):
+            check_tensors(op, **{f"tensors[{index}]": x})
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Tensors joined along an existing axis."""
-    if isinstance(tensors, Value) or len(tensors) == 0:
-        raise ValueError("cat: expected a list of at least one tensor")
+    _check_list("cat", tensors)
     dtype = promote(*{(x.dtype, DIMENSIONED) for x in tensors})
     # As in PyTorch, an empty vector may start a list that grows.
-    return Cat(dim)(*(x.to(dtype) for x in [x for x in tensors if x.shape != (0,)] or tensors))
+    joined = [x for x in tensors if x.shape != (0,)] or tensors
+    return Cat(axis_of("cat", dim, joined[0].ndim))(*(x.to(dtype) for x in joined))
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
+    _check_list("stack", tensors)
     shapes = list(dict.fromkeys(x.shape for x in tensors))
     if len(shapes) != 1:
         raise ShapeError(f"stack: expected tensors of one shape, got {shapes}")
@@ -33,23 +44,6 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     if input.ndim != 1 or vec2.ndim != 1:
         raise ShapeError(f"outer: expected two vectors, got shapes {input.shape} and {vec2.shape}")
     return input.unsqueeze(1) * vec2
-
-
-def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    """Where |input - other| <= atol + rtol · |other|."""
-    a, b = input.detach().double(), other.detach().double()
-    close = (a == b) | (b.isfinite() & ((a - b).abs() <= atol + rtol * b.abs()))
-    return close | (a.isnan() & b.isnan()) if equal_nan else close
-
-
-def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
-    """Whether `isclose` holds everywhere."""
-    return bool(isclose(input, other, rtol, atol, equal_nan).all())
-
-
-def equal(input: Tensor, other: Tensor) -> bool:
-    """Whether two tensors have the same shape and elements."""
-    return input.shape == other.shape and bool((input == other).all())
 
 
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
@@ -64,21 +58,40 @@ def is_tensor(obj: object) -> bool:
     return isinstance(obj, Tensor)
 
 
-def _function(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`f(x, ...)` for `x.f(...)`. It asks `x` for the method, so it works inside formulas too."""
+class _Function(Protocol[_P, _R]):
+    def __call__(self, input: Tensor, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
-    @functools.wraps(method)
-    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(input, Value):
-            raise TypeError(f"{method.__name__}: expected a tensor, got {type(input).__name__}")
-        return getattr(input, method.__name__)(*args, **kwargs)
 
+class _Extreme(Protocol):
+    @overload
+    def __call__(self, input: Tensor, dim: int, keepdim: bool = False) -> Selected: ...
+    @overload
+    def __call__(self, input: Tensor, dim: Tensor | None = None, keepdim: bool = False) -> Tensor: ...
+
+
+def _function(method: Callable[Concatenate[Tensor, _P], _R]) -> _Function[_P, _R]:
+    """`f(input, ...)` for `input.f(...)`, with the method's keywords, types and description."""
+    name, signature = method.__name__, inspect.signature(method)
+
+    def function(input: Tensor, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not isinstance(input, Tensor):
+            check_tensors(name, input=input)
+        return getattr(input, name)(*args, **kwargs)
+
+    first, *others = signature.parameters.values()
+    vars(function)["__signature__"] = signature.replace(
+        parameters=[first.replace(name="input", annotation="Tensor"), *others],
+        return_annotation=signature.return_annotation.replace("Self", "Tensor"),
+    )
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = method.__doc__ and method.__doc__.replace("self", "input")
     return function
 
 
 abs = _function(Tensor.abs)
 add = _function(Tensor.add)
 all = _function(Tensor.all)
+allclose = _function(Tensor.allclose)
 amax = _function(Tensor.amax)
 amin = _function(Tensor.amin)
 any = _function(Tensor.any)
@@ -92,6 +105,7 @@ clone = _function(Tensor.clone)
 cos = _function(Tensor.cos)
 cumsum = _function(Tensor.cumsum)
 div = _function(Tensor.div)
+equal = _function(Tensor.equal)
 erf = _function(Tensor.erf)
 erfc = _function(Tensor.erfc)
 exp = _function(Tensor.exp)
@@ -101,6 +115,7 @@ flip = _function(Tensor.flip)
 floor = _function(Tensor.floor)
 gather = _function(Tensor.gather)
 index_select = _function(Tensor.index_select)
+isclose = _function(Tensor.isclose)
 isfinite = _function(Tensor.isfinite)
 isinf = _function(Tensor.isinf)
 isnan = _function(Tensor.isnan)
@@ -109,10 +124,10 @@ log1p = _function(Tensor.log1p)
 log_softmax = _function(Tensor.log_softmax)
 logsumexp = _function(Tensor.logsumexp)
 matmul = _function(Tensor.matmul)
-max = _function(Tensor.max)
+max = cast(_Extreme, _function(Tensor.max))
 maximum = _function(Tensor.maximum)
 mean = _function(Tensor.mean)
-min = _function(Tensor.min)
+min = cast(_Extreme, _function(Tensor.min))
 minimum = _function(Tensor.minimum)
 mul = _function(Tensor.mul)
 narrow = _function(Tensor.narrow)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 from ..ops.op import mode
 
@@ -61,17 +61,29 @@ class _GradMode:
         return cast(_F, generate if inspect.isgeneratorfunction(function) else call)
 
 
-def no_grad(function: Any = None) -> Any:
+@overload
+def no_grad(function: None = None) -> _GradMode: ...
+@overload
+def no_grad(function: _F) -> _F: ...
+def no_grad(function: _F | None = None) -> _GradMode | _F:
     """A context manager and decorator inside which the tape records nothing."""
     return _GradMode(False) if function is None else _GradMode(False)(function)
 
 
-def enable_grad(function: Any = None) -> Any:
+@overload
+def enable_grad(function: None = None) -> _GradMode: ...
+@overload
+def enable_grad(function: _F) -> _F: ...
+def enable_grad(function: _F | None = None) -> _GradMode | _F:
     """A context manager and decorator inside which the tape records, even under `no_grad`."""
     return _GradMode(True) if function is None else _GradMode(True)(function)
 
 
-def inference_mode(mode: Any = True) -> Any:
+@overload
+def inference_mode(mode: bool = True) -> _GradMode: ...
+@overload
+def inference_mode(mode: _F) -> _F: ...
+def inference_mode(mode: bool | _F = True) -> _GradMode | _F:
     """The same as `no_grad`. With False it leaves recording as it is."""
     return no_grad(mode) if callable(mode) else _GradMode(is_grad_enabled() and not mode)
 

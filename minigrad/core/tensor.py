@@ -1,4 +1,4 @@
-"""The tensor: short methods that apply ops. Its elementwise maths and reductions are `ops.value.Value`'s."""
+"""The tensor: short methods that apply ops. Its arithmetic is `Value`'s, and its place on the tape `Operand`'s."""
 
 from __future__ import annotations
 
@@ -6,24 +6,33 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Never, Self
+from typing import Any, NamedTuple, Never, Self, overload
 
 import numpy as np
 
+from .. import tape
 from ..backend import dtypes, naming
-from ..backend.arrays import Array, Shape
-from ..backend.devices import backend_for, backend_of
+from ..backend.arrays import Shape, dense
+from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
+from ..backend.devices import Device, backend_for
 from ..backend.dtypes import DType, as_dtype
-from ..backend.random import Generator, default_generator
-from ..ops import indexing
-from ..ops.arithmetic import ADD, COPY, DIV, MUL, SUB
-from ..ops.indexing import Cumsum, Put, Slice, Take
-from ..ops.op import DTypeError, ShapeError, axes_of, axis_of
-from ..ops.piecewise import ReluFunctor
-from ..ops.shape import Cast, Clone, Expand, Move, Permute, Reshape, Split, swap_axes
-from ..ops.value import Dims
-from ..tape import Memory
-from .differentiable import Differentiable
+from ..backend.random import Generator
+from ..formula.value import Other
+from ..ops import activations, indexing, layers, sampling
+from ..ops.fused import PRIMITIVE_OPS, fused
+from ..ops.indexing import Put, Slice, Take
+from ..ops.inplace import edit
+from ..ops.matmul import matmul
+from ..ops.op import apply, described
+from ..ops.operand import Operand
+from ..ops.piecewise import HardshrinkFunctor, RoundFunctor
+from ..ops.reductions import Argsort, Cumsum, Position, along, reduce
+from ..ops.shape import Copy, Expand, Full, Move, Permute, Split, reshape, swap_axes
+
+#: Sizes or axes, given one by one or as one sequence.
+Sizes = int | Sequence[int]
+# The old values get a gradient of zeros.
+_ASSIGN = fused(lambda x, y: x._call("spread", (y.to(x.dtype), x)), "copy")
 
 
 class Selected(NamedTuple):
@@ -35,11 +44,30 @@ class Selected(NamedTuple):
 
 def sizes(shape: Sequence[Any], keyword: Sequence[int] | None = None) -> Shape:
     """A shape given as `f(2, 3)`, as `f((2, 3))` or by keyword."""
-    if keyword is not None:
-        if shape:
-            raise TypeError(f"the size is given twice, as {shape} and {keyword}")
-        return tuple(keyword)
-    return tuple(shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)
+    if keyword is not None and shape:
+        raise TypeError(f"the size is given twice, as {shape} and {keyword}")
+    given = shape if keyword is None else [keyword]
+    return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given))
+
+
+def check_tensors(op: str, **arguments: object) -> None:
+    """Refuse the first of the named arguments that is no tensor."""
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{op}: {name} must be a tensor, not {described(value)}")
+
+
+def _storable(op: str, value: Any, dtype: DType) -> Any:
+    """A number as a tensor of `dtype` would hold it. Anything else is returned as it is."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if dtype in dtypes.FLOATS or not isinstance(value, int | float):
+        return value
+    if dtype == dtypes.bool_:
+        return bool(value)
+    limits = np.iinfo(dtype)
+    if not (limits.min - 1 < value < limits.max + 1 or (dtype == dtypes.uint8 and -256 < value < 0)):
+        raise DTypeError(f"{op}: {value} does not fit {dtype}, which holds {limits.min} to {limits.max}")
+    return int(value) % 256 if dtype == dtypes.uint8 else int(value)
 
 
 def _to_host(data: Any) -> Any:
@@ -48,10 +76,10 @@ def _to_host(data: Any) -> Any:
     return [_to_host(item) for item in data] if isinstance(data, list | tuple) else data
 
 
-def array_from(data: Any, dtype: DType | None, device: str | naming.device | None) -> Array:
-    """A new array with the contents of `data`. Python floats make float32; arrays keep their dtype."""
+def _from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
+    """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
     if isinstance(data, Tensor):
-        return Clone()(data.detach().to(device=device, dtype=dtype)._array)
+        return data.detach().to(device=device, dtype=dtype).clone()
     first = data
     while isinstance(first, list | tuple) and first:
         first = first[0]
@@ -61,15 +89,10 @@ def array_from(data: Any, dtype: DType | None, device: str | naming.device | Non
     if dtype is None:
         from_python = array.dtype == np.float64 and not isinstance(first, np.ndarray | np.generic | Tensor)
         dtype = (
-            dtypes.float32
-            if from_python
-            else array.dtype.newbyteorder("=")
-            if not array.dtype.isnative
-            else array.dtype
+            dtypes.float32 if from_python else array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         )
-    if array.dtype != as_dtype(dtype):
-        array = backend_of(array).cast(array, as_dtype(dtype))
-    return backend_for(device).from_host(array)
+    with np.errstate(all="ignore"):
+        return Tensor._wrap(backend_for(device).from_host(array.astype(as_dtype(dtype), copy=False)))
 
 
 def _augmented(compute: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -84,29 +107,25 @@ def _augmented(compute: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return method
 
 
-class Tensor(Differentiable, plain=True):
+class Tensor(Operand):
     """An array on a device, whose ops the tape can record. `Tensor(data)` is `minigrad.tensor(data)`."""
 
     __slots__ = ()
 
     def __init__(
-        self,
-        data: Any,
-        *more: Never,
-        dtype: DType | None = None,
-        device: str | naming.device | None = None,
-        requires_grad: bool = False,
+        self, data: Any, *more: Never, dtype: DType | None = None, device: Device = None, requires_grad: bool = False
     ) -> None:
         if more:
             raise TypeError(f"Tensor takes data, not sizes; use minigrad.empty{(data, *more)}")
-        self._array, self._memory = array_from(data, dtype, device), Memory()
+        self._share(_from_data(data, dtype, device))
         self._edge = self._grad = self._origin = None
-        self.requires_grad = requires_grad
+        if requires_grad:
+            self.requires_grad = True
 
     @property
     def device(self) -> naming.device:
         """Where the elements are."""
-        return backend_of(self._array).device
+        return self._backend.device
 
     @property
     def is_cuda(self) -> bool:
@@ -122,12 +141,115 @@ class Tensor(Differentiable, plain=True):
     def data(self, other: Tensor) -> None:
         if not isinstance(other, Tensor):
             raise TypeError(f"assigning .data: expected a tensor, got {type(other).__name__}")
+        for x in (self, other):
+            x._refuse_in_formula("assigning .data")
         if (other.shape, other.dtype, other.device) != (self.shape, self.dtype, self.device):
             # Graphs recorded so far would deliver gradients that no longer fit.
             wanted, self._edge, self._grad, self._origin = self.requires_grad, None, None, None
-            self._array = other._array
+            self._share(other)
             self.requires_grad = wanted and other.is_floating_point()
-        self._array, self._memory, self._origin = other._array, other._memory, None
+        self._share(other)
+        self._origin = None
+
+    # Gradients
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that `backward` has accumulated, or None."""
+        if self._grad is None:
+            self._refuse_in_formula(".grad")
+        return self._grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None:
+            tape.check_gradient("assigning .grad", grad, self._layout)
+        self._grad = grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad` and return this tensor."""
+        self.requires_grad = requires_grad
+        return self
+
+    def backward(
+        self,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Sequence[Tensor] | Tensor | None = None,
+    ) -> None:
+        """Add this tensor's gradient to `.grad` of every leaf that it depends on, or only of `inputs`."""
+        tape.accumulate(
+            [self], [gradient], retain_graph, create_graph, [inputs] if isinstance(inputs, Tensor) else inputs
+        )
+
+    def retain_grad(self) -> None:
+        """Have `backward` fill `.grad` although this tensor is no leaf."""
+        tape.retain_grad(self)
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> tape.Handle:
+        """Call `hook(grad)` when this tensor's gradient is known. If it returns a tensor, that is used instead."""
+        return tape.add_hook(self, hook)
+
+    # Maths that is more than a primitive
+
+    def _call(self, primitive: str, args: Sequence[Other]) -> Self:
+        return apply(PRIMITIVE_OPS[primitive], args)
+
+    def _reduce(self, name: str, dim: Dims, keepdim: bool) -> Self:
+        return reduce(name, self, dim, keepdim)
+
+    def matmul(self, other: Tensor) -> Self:
+        """The matrix product, with NumPy's rules for vectors and batches."""
+        return matmul(self, other)
+
+    __matmul__ = matmul
+
+    def relu(self) -> Self:
+        """max(x, 0)."""
+        return activations.relu(self)
+
+    def sigmoid(self) -> Self:
+        """1 / (1 + exp(-x))."""
+        return activations.sigmoid(self)
+
+    def hardshrink(self, lambd: float = 0.5) -> Self:
+        """x where |x| is above `lambd`, else 0."""
+        return HardshrinkFunctor(lambd)(self)
+
+    def round(self, decimals: int = 0) -> Self:
+        """x rounded to `decimals` places, ties to even."""
+        return RoundFunctor(decimals)(self)
+
+    def softmax(self, dim: int, dtype: DType | None = None) -> Self:
+        """exp x over its sum along `dim`."""
+        return along(layers.softmax, self._as(dtype), dim)
+
+    def log_softmax(self, dim: int, dtype: DType | None = None) -> Self:
+        """The logarithm of `softmax`, without its underflow."""
+        return along(layers.log_softmax, self._as(dtype), dim)
+
+    def logsumexp(self, dim: int | Sequence[int], keepdim: bool = False) -> Self:
+        """ln of the sum of exp x over `dim`, without overflow."""
+        x, axes = self, axes_of("logsumexp", dim, self.ndim)
+        for axis in axes or (0,):
+            x = along(layers.logsumexp, x, axis)
+        return x if keepdim else x.squeeze(axes)
+
+    def isclose(self, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Self:
+        """Where |self - other| <= atol + rtol · |other|."""
+        check_tensors("isclose", other=other)
+        a, b = self.detach().double(), other.detach().double()
+        close = (a == b) | (b.isfinite() & ((a - b).abs() <= atol + rtol * b.abs()))
+        return close | (a.isnan() & b.isnan()) if equal_nan else close
+
+    def allclose(self, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+        """Whether `isclose` holds everywhere."""
+        return bool(self.isclose(other, rtol, atol, equal_nan).all())
+
+    def equal(self, other: Tensor) -> bool:
+        """Whether two tensors have the same shape and elements."""
+        return self.shape == other.shape and bool((self == other).all())
 
     # Leaving minigrad
 
@@ -135,17 +257,11 @@ class Tensor(Differentiable, plain=True):
         """The elements as a NumPy array that shares this memory. `force` also copies from a GPU."""
         if self.is_cuda and not force:
             raise TypeError(f"numpy: the tensor is on {self.device}; call .cpu() first")
-        return backend_of(self._array).to_host(self._array)
-
-    def item(self) -> Any:
-        """The only element, as a Python number."""
-        if self.numel() != 1:
-            raise ShapeError(f"a tensor of shape {self.shape} is not one number; reduce it, as by .sum() or .all()")
-        return self.numpy(force=True).item()
+        return self._on_host()
 
     def tolist(self) -> Any:
         """The elements as nested lists of Python numbers."""
-        return self.numpy(force=True).tolist()
+        return self._on_host().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
@@ -166,7 +282,7 @@ class Tensor(Differentiable, plain=True):
         return int(self.item())
 
     def __index__(self) -> int:
-        if self.is_floating_point() or self.numel() != 1:
+        if not self._layout.traced and (self.is_floating_point() or self.numel() != 1):
             raise TypeError(f"only one integer can be an index, not {self.dtype} of shape {self.shape}")
         return int(self.item())
 
@@ -174,6 +290,8 @@ class Tensor(Differentiable, plain=True):
         return format(self.item(), spec) if spec or not self.ndim else repr(self)
 
     def __repr__(self) -> str:
+        if self._layout.traced:
+            return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         array = self.numpy(force=True).astype(dtypes.compute_dtype(self.dtype), copy=False)
         parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
         parts += [f"shape={self.shape}"] * (array.size == 0 or array.size > np.get_printoptions()["threshold"])
@@ -200,7 +318,7 @@ class Tensor(Differentiable, plain=True):
     # Copies
 
     def to(
-        self, *args: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False, copy: bool = False
+        self, *args: Any, dtype: Any = None, device: Device = None, non_blocking: bool = False, copy: bool = False
     ) -> Self:
         """This tensor in a dtype, on a device, or like another tensor. It is copied only if that is a change."""
         for arg in args:
@@ -211,10 +329,10 @@ class Tensor(Differentiable, plain=True):
             else:
                 dtype = arg
         result = self
-        if device is not None and backend_for(device) is not backend_of(self._array):
+        if device is not None and backend_for(device) is not self._backend:
             result = Move(backend_for(device))(result)
         if dtype is not None and as_dtype(dtype) != self.dtype:
-            result = Cast(as_dtype(dtype))(result)
+            result = Copy(as_dtype(dtype))(result)
         return self.clone() if copy and result is self else result
 
     def type(self, dtype: DType) -> Self:
@@ -231,44 +349,45 @@ class Tensor(Differentiable, plain=True):
 
     def clone(self) -> Self:
         """A contiguous copy, through which gradients flow."""
-        return Clone()(self)
+        return Copy()(self)
 
     def is_contiguous(self) -> bool:
         """Whether the elements lie in row-major order without gaps."""
-        return bool(self._array.flags.c_contiguous)
+        self._refuse_in_formula("a question about memory, such as is_contiguous")
+        return self._layout.contiguous
 
     def contiguous(self) -> Self:
         """This tensor if it is contiguous, else a copy that is."""
         return self if self.is_contiguous() else self.clone()
 
     def new_full(
-        self, size: Sequence[int], fill_value: float, *, dtype: DType | None = None, device: Any = None
+        self, size: Sequence[int], fill_value: float, *, dtype: DType | None = None, device: Device = None
     ) -> Self:
         """A tensor filled with one value, by default with this one's dtype and device."""
-        backend = backend_of(self._array) if device is None else backend_for(device)
-        array = backend.xp.empty(size, self.dtype if dtype is None else as_dtype(dtype))
-        return self._wrap(array).fill_(fill_value)
+        return filled(
+            size, fill_value, self.dtype if dtype is None else dtype, self.device if device is None else device
+        )
 
-    def new_zeros(self, *size: Any, **options: Any) -> Self:
+    def new_zeros(self, *size: Sizes, **options: Any) -> Self:
         """`new_full` with 0."""
         return self.new_full(sizes(size), 0, **options)
 
-    def new_ones(self, *size: Any, **options: Any) -> Self:
+    def new_ones(self, *size: Sizes, **options: Any) -> Self:
         """`new_full` with 1."""
         return self.new_full(sizes(size), 1, **options)
 
     def _constant(self, number: float) -> Self:
-        return self.new_full(self.shape, number)
+        return super()._constant(number) if self._layout.traced else self.new_full(self.shape, number)
 
     # Views
 
-    def reshape(self, *shape: Any) -> Self:
+    def reshape(self, *shape: Sizes) -> Self:
         """The elements in another shape, as a view where possible. One size may be -1."""
-        return Reshape(sizes(shape))(self)
+        return reshape(self, sizes(shape))
 
-    def view(self, *shape: Any) -> Self:
+    def view(self, *shape: Sizes) -> Self:
         """`reshape`, but an error where that would copy."""
-        return Reshape(sizes(shape), must_view=True)(self)
+        return reshape(self, sizes(shape), must_view=True)
 
     def view_as(self, other: Tensor) -> Self:
         """A view in the shape of `other`."""
@@ -288,7 +407,7 @@ class Tensor(Differentiable, plain=True):
 
     def squeeze(self, dim: Dims = None) -> Self:
         """A view without the axes of length one, or without those among `dim`."""
-        axes = axes_of("squeeze", dim, self.ndim)
+        axes = () if dim in ((), []) else axes_of("squeeze", dim, self.ndim)
         return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
 
     def unsqueeze(self, dim: int) -> Self:
@@ -296,9 +415,12 @@ class Tensor(Differentiable, plain=True):
         axis = axis_of("unsqueeze", dim, self.ndim + 1)
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
-    def permute(self, *dims: Any) -> Self:
+    def permute(self, *dims: Sizes) -> Self:
         """A view with the axes in the order `dims`."""
-        return Permute(sizes(dims))(self)
+        axes = tuple([axis_of("permute", dim, self.ndim) for dim in sizes(dims)])
+        if sorted(axes) != list(range(self.ndim)):
+            raise ShapeError(f"permute: dims {sizes(dims)} are not an order of the axes of shape {self.shape}")
+        return Permute(axes)(self)
 
     def transpose(self, dim0: int, dim1: int) -> Self:
         """A view with two axes exchanged."""
@@ -320,9 +442,14 @@ class Tensor(Differentiable, plain=True):
         """A view with the last two axes exchanged."""
         return swap_axes(self)
 
-    def expand(self, *shape: Any) -> Self:
+    def expand(self, *shape: Sizes) -> Self:
         """A read-only view that repeats axes of length one. A size of -1 keeps an axis."""
-        return Expand(sizes(shape))(self)
+        wanted = sizes(shape)
+        own = (-1,) * (len(wanted) - self.ndim) + self.shape
+        full = tuple(old if new == -1 else new for old, new in zip(own, wanted))
+        if len(own) != len(full) or any(new < 0 or abs(old) not in (1, new) for old, new in zip(own, full)):
+            raise ShapeError(f"expand: cannot expand shape {self.shape} to {wanted}")
+        return Expand(full)(self)
 
     def expand_as(self, other: Tensor) -> Self:
         """`expand` to the shape of `other`."""
@@ -343,7 +470,9 @@ class Tensor(Differentiable, plain=True):
                 raise ShapeError(f"split: the size must be positive, not {split_size}")
             total = self.size(dim)
             split_size = [min(split_size, total - start) for start in range(0, max(total, 1), split_size)]
-        return Split(list(split_size), dim)(self)
+        if not self.ndim or sum(split_size) != self.size(dim) or min(split_size, default=0) < 0:
+            raise ShapeError(f"split: sizes {list(split_size)} do not add up to dim {dim} of shape {self.shape}")
+        return Split(axis_of("split", dim, self.ndim), sizes([split_size]))(self)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         """`split` into at most `chunks` pieces."""
@@ -368,23 +497,22 @@ class Tensor(Differentiable, plain=True):
 
     # Indexing
 
-    def _parse(self, key: Any) -> tuple[Self, dict[int, Any]]:
+    def _parse(self, key: Any) -> tuple[Self, dict[int, Operand]]:
         """The view that a key's basic part selects, and the index tensors for its axes."""
-        parts, tensors = [], {}
+        self._refuse_in_formula("indexing")
+        parts = []
         for part in key if isinstance(key, tuple) else (key,):
             if isinstance(part, list | tuple | range | np.ndarray | bool):
                 part = Tensor(part, dtype=None if np.size(part) else dtypes.int64)
-            if isinstance(part, Tensor):
-                part = part if part.is_cuda else part.to(self.device)
-                tensors[id(part._array)], part = part, part._array
-            parts.append(part)
-        basic, arrays = indexing.parse_key(parts, self.shape)
-        view = self if arrays and all(part == slice(None) for part in basic) else Slice(basic)(self)
-        return view, {axis: tensors.get(id(array), array) for axis, array in arrays.items()}
+            # One integer is read as a Python number, so it may stay where it is.
+            moves = isinstance(part, Tensor) and not part.is_cuda and (part.ndim or part.dtype == dtypes.bool_)
+            parts.append(part.to(self.device) if moves else part)
+        basic, indices = indexing.parse_key(parts, self.shape)
+        return self if indices and all(part == indexing.ALL for part in basic) else Slice(basic)(self), indices
 
     def __getitem__(self, key: Any) -> Self:
         view, indices = self._parse(key)
-        return Take(list(indices))(view, *indices.values()) if indices else view
+        return Take(tuple(indices))(view, *indices.values()) if indices else view
 
     def __setitem__(self, key: Any, value: Any) -> None:
         is_number = isinstance(value, int | float | np.generic)
@@ -393,9 +521,10 @@ class Tensor(Differentiable, plain=True):
             return
         view, indices = self._parse(key)
         if not isinstance(value, Tensor):
+            value = _storable("assignment", value, self.dtype)
             value = value if is_number and not indices else Tensor(value, dtype=self.dtype, device=self.device)
         if indices:
-            view._edit(Put(list(indices)), value.to(self), *indices.values())
+            edit(view, Put(tuple(indices)), value.to(self), *indices.values())
         elif is_number or any(size != 1 for size in value.shape[: max(value.ndim - view.ndim, 0)]):
             view.copy_(value)
         else:
@@ -403,32 +532,41 @@ class Tensor(Differentiable, plain=True):
 
     def gather(self, dim: int, index: Tensor) -> Self:
         """The elements that `index` picks along `dim`, in the shape of `index`."""
-        grids = indexing.along_axis("gather", self.shape, axis_of("gather", dim, self.ndim), index._array)
-        if not grids:
-            return self.clone()
-        return Take(range(self.ndim), "gather", negative=False)(self, *(index if g is None else g for g in grids))
+        check_tensors("gather", index=index)
+        if not self.ndim or (self.ndim == 1 and not index.ndim):
+            return self.reshape(-1).gather(dim, index.reshape(index.shape or (1,))).reshape(index.shape)
+        grids = indexing.along_axis("gather", self.shape, axis_of("gather", dim, self.ndim), index)
+        return Take(tuple(range(self.ndim)), "gather")(self, *grids)
 
     def index_select(self, dim: int, index: Tensor) -> Self:
         """The entries along `dim` that the vector `index` lists."""
-        return Take([axis_of("index_select", dim, self.ndim)], "index_select", negative=False)(self, index.flatten())
+        check_tensors("index_select", index=index)
+        if not self.ndim:
+            return self.reshape(1).index_select(dim, index).reshape(())
+        return Take((axis_of("index_select", dim, self.ndim),), "index_select")(self, index.flatten())
 
-    def scatter_(self, dim: int, index: Tensor, src: Any) -> Self:
+    def scatter_(self, dim: int, index: Tensor, src: Tensor | float) -> Self:
         """Write `src`, a tensor or a number, at the places that `gather` would read."""
-        grids = indexing.along_axis("scatter", self.shape, axis_of("scatter", dim, self.ndim), index._array)
-        values = src[tuple(map(slice, index.shape))].to(self) if isinstance(src, Tensor) else self.new_full((), src)
-        put = Put(range(self.ndim), "scatter", negative=False)
-        return self._edit(put, values, *(index if g is None else g for g in grids))
+        check_tensors("scatter", index=index)
+        x, places = self if self.ndim else self.view(1), index if index.ndim or self.ndim > 1 else index.reshape(1)
+        grids = indexing.along_axis("scatter", x.shape, axis_of("scatter", dim, self.ndim), places)
+        if isinstance(src, Tensor):
+            values = src.reshape(src.shape or (1,))[tuple(map(slice, places.shape))].to(self)
+        else:
+            values = self.new_full((), src)
+        edit(x, Put(tuple(range(x.ndim)), "scatter"), values, *grids)
+        return self
 
-    def scatter(self, dim: int, index: Tensor, src: Any) -> Self:
+    def scatter(self, dim: int, index: Tensor, src: Tensor | float) -> Self:
         """`scatter_` on a copy."""
         return self.clone().scatter_(dim, index, src)
 
-    def flip(self, *dims: Any) -> Self:
+    def flip(self, *dims: Sizes) -> Self:
         """A copy with the axes `dims` reversed."""
-        axes = axes_of("flip", sizes(dims), self.ndim)
+        axes = axes_of("flip", sizes(dims), self.ndim) if sizes(dims) else ()
         return self[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(self.ndim))].clone()
 
-    def repeat(self, *repeats: Any) -> Self:
+    def repeat(self, *repeats: Sizes) -> Self:
         """A copy tiled `repeats` times along each axis."""
         counts = sizes(repeats)
         if len(counts) < self.ndim:
@@ -452,11 +590,11 @@ class Tensor(Differentiable, plain=True):
         """Zeros below a diagonal of the last two axes."""
         return self.masked_fill(self._diagonals("triu") < diagonal, False)
 
-    def _diagonals(self, op: str) -> Self:
+    def _diagonals(self, op: str) -> Operand:
         if self.ndim < 2:
             raise ShapeError(f"{op}: expected at least 2 dimensions, got shape {self.shape}")
-        xp = backend_of(self._array).xp
-        return self._wrap(xp.arange(self.shape[-1]) - xp.arange(self.shape[-2]).reshape(-1, 1))
+        self._refuse_in_formula(op)
+        return indexing.positions_along(self, -1) - indexing.positions_along(self, -2)
 
     # Order
 
@@ -471,15 +609,12 @@ class Tensor(Differentiable, plain=True):
     def cumsum(self, dim: int, *, dtype: DType | None = None) -> Self:
         """Running sums along `dim`."""
         x = self._as(dtype).reshape(self.shape or (1,))
-        return Cumsum(axis_of("cumsum", dim, self.ndim))(x).reshape(self.shape)
+        return Cumsum(axis_of("cumsum", dim, self.ndim))(x).reshape(self.shape)._as(dtype)
 
     def _position(self, op: str, dim: int | None, keepdim: bool) -> Self:
         x = self.flatten() if dim is None or not self.ndim else self
         axis = axis_of(op, dim or 0, x.ndim)
-        if x.shape[axis] == 0:
-            raise ShapeError(f"{op}: cannot reduce an empty axis of shape {self.shape}")
-        array = x.detach().to(dtypes.compute_dtype(x.dtype))._array
-        found = self._wrap(getattr(backend_of(array).xp, op)(array, axis=axis, keepdims=True))
+        found = Position(op, axis)(x)
         if x is not self:
             return found.reshape((1,) * self.ndim if keepdim else ())
         return found if keepdim else found.squeeze(axis)
@@ -496,13 +631,21 @@ class Tensor(Differentiable, plain=True):
         values = self.gather(dim, indices)
         return Selected(values, indices) if keepdim else Selected(values.squeeze(dim), indices.squeeze(dim))
 
-    def max(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    @overload
+    def max(self, dim: int, keepdim: bool = False) -> Selected: ...
+    @overload
+    def max(self, dim: Tensor | None = None, keepdim: bool = False) -> Tensor: ...
+    def max(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Tensor | Selected:
         """The maximum of all; with `dim`, (values, indices) along it; with a tensor, `maximum`."""
         if isinstance(dim, Tensor):
             return self.maximum(dim)
         return self.amax(None, keepdim) if dim is None else self._selected(self.argmax(dim, True), dim, keepdim)
 
-    def min(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    @overload
+    def min(self, dim: int, keepdim: bool = False) -> Selected: ...
+    @overload
+    def min(self, dim: Tensor | None = None, keepdim: bool = False) -> Tensor: ...
+    def min(self, dim: int | Tensor | None = None, keepdim: bool = False) -> Tensor | Selected:
         """The minimum of all; with `dim`, (values, indices) along it; with a tensor, `minimum`."""
         if isinstance(dim, Tensor):
             return self.minimum(dim)
@@ -510,8 +653,7 @@ class Tensor(Differentiable, plain=True):
 
     def argsort(self, dim: int = -1, descending: bool = False, stable: bool = True) -> Self:
         """The indices that sort along `dim`. The order is always stable."""
-        array = self._array.reshape(self.shape or (1,))
-        return self._wrap(indexing.argsort(array, axis_of("sort", dim, self.ndim), descending).reshape(self.shape))
+        return Argsort(axis_of("sort", dim, self.ndim), descending)(self.reshape(self.shape or (1,))).view(self.shape)
 
     def sort(self, dim: int = -1, descending: bool = False, stable: bool = True) -> Selected:
         """(values, indices), sorted along `dim`."""
@@ -521,15 +663,16 @@ class Tensor(Differentiable, plain=True):
         """(values, indices) of the `k` largest or smallest along `dim`, always in order."""
         if not 0 <= k <= self.size(dim):
             raise ShapeError(f"topk: k={k} is out of range for dim {dim} of shape {self.shape}")
-        return self._selected(self.argsort(dim, largest).narrow(dim, 0, k).contiguous(), dim)
+        order = self.argsort(dim, largest)
+        return self._selected(order.narrow(dim, 0, k).contiguous() if self.ndim else order, dim)
 
     # In-place edits
 
-    def copy_(self, src: Any, non_blocking: bool = False) -> Self:
+    def copy_(self, src: Other, non_blocking: bool = False) -> Self:
         """Overwrite with `src`, broadcast and converted."""
-        return self._edit(COPY, src.to(self) if isinstance(src, Tensor) else src)
+        return edit(self, _ASSIGN, src.to(self) if isinstance(src, Tensor) else _storable("fill", src, self.dtype))
 
-    def fill_(self, value: Any) -> Self:
+    def fill_(self, value: Other) -> Self:
         """Set every element to `value`."""
         return self.copy_(value)
 
@@ -537,54 +680,62 @@ class Tensor(Differentiable, plain=True):
         """Set every element to zero."""
         return self.copy_(0)
 
-    def add_(self, other: Any, *, alpha: float = 1) -> Self:
+    def add_(self, other: Other, *, alpha: float = 1) -> Self:
         """Add `alpha * other` in place."""
-        return self._edit(ADD, other if alpha == 1 else other * alpha)
+        return edit(self, PRIMITIVE_OPS["add"], other if alpha == 1 else other * alpha)
 
-    def sub_(self, other: Any, *, alpha: float = 1) -> Self:
+    def sub_(self, other: Other, *, alpha: float = 1) -> Self:
         """Subtract `alpha * other` in place."""
-        return self._edit(SUB, other if alpha == 1 else other * alpha)
+        return edit(self, PRIMITIVE_OPS["sub"], other if alpha == 1 else other * alpha)
 
-    def mul_(self, other: Any) -> Self:
+    def mul_(self, other: Other) -> Self:
         """Multiply in place."""
-        return self._edit(MUL, other)
+        return edit(self, PRIMITIVE_OPS["mul"], other)
 
-    def div_(self, other: Any) -> Self:
+    def div_(self, other: Other) -> Self:
         """Divide in place."""
-        return self._edit(DIV, other)
+        return edit(self, PRIMITIVE_OPS["div"], other)
 
     __iadd__, __isub__, __imul__, __itruediv__ = add_, sub_, mul_, div_
     __ipow__, __ifloordiv__, __imod__ = map(_augmented, (operator.pow, operator.floordiv, operator.mod))
     __iand__, __ior__, __ixor__ = map(_augmented, (operator.and_, operator.or_, operator.xor))
 
-    def clamp_(self, min: Any = None, max: Any = None) -> Self:
+    def clamp_(self, min: Other | None = None, max: Other | None = None) -> Self:
         """`clamp` in place."""
         return self.copy_(self.clone().clamp(min, max))
 
-    def masked_fill_(self, mask: Tensor, value: Any) -> Self:
+    def masked_fill_(self, mask: Tensor, value: Other) -> Self:
         """`masked_fill` in place."""
         return self.copy_(self.masked_fill(mask, value))
 
     def relu_(self) -> Self:
         """`relu` in place."""
-        return ReluFunctor()(self, inplace=True)
+        return activations.relu(self, inplace=True)
 
     def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Self:
         """Fill from a normal distribution."""
-        return self._fill_random("standard_normal", mean, std, generator)
+        return self._fill_random(sampling.normal, generator, float(mean), float(std))
 
     def uniform_(self, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Self:
-        """Fill uniformly from `a` up to `b`."""
-        return self._fill_random("random", a, b - a, generator)
+        """Fill uniformly from `a` up to but without `b`."""
+        bounds = sampling.stored_range(float(a), float(b), self.dtype) if self.is_floating_point() else ()
+        return self._fill_random(sampling.uniform, generator, float(a), float(b), *bounds)
 
-    def _fill_random(self, method: str, shift: float, scale: float, generator: Generator | None) -> Self:
+    def _fill_random(self, fill: Callable[..., None], generator: Generator | None, *parameters: float) -> Self:
         if not self.is_floating_point():
             raise TypeError(f"random floats cannot fill a tensor of dtype {self.dtype}; use randint")
-        # Drawn on the host, so that one seed gives the same numbers on every device.
-        sampler = (generator or default_generator)._next_sampler()
-        sample = np.asarray(getattr(sampler, method)(self.shape, dtypes.compute_dtype(self.dtype)))
-        if method == "random" and self.dtype in dtypes.HALVES:
-            np.minimum(sample, 1 - 2.0**-8, out=sample)  # a half must not round up to the open end
-        sample *= scale
-        sample += shift
-        return self.copy_(self._wrap(sample))
+        return self.copy_(sampling.draw(fill, self.shape, dtypes.compute_dtype(self.dtype), generator, *parameters))
+
+
+Operand._result_class = Tensor
+
+
+def filled(size: Sizes, value: Other | None, dtype: DType, device: Device) -> Any:
+    """A new tensor full of one value, or with None not set."""
+    shape, dtype = sizes([size]), as_dtype(dtype)
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"cannot make a tensor of shape {shape}: sizes must not be negative")
+    op, value = Full(dense(shape, dtype, backend_for(device))), _storable("full", value, dtype)
+    if isinstance(value, int | float):
+        return op(value)
+    return op() if value is None else op().fill_(value)

@@ -281,6 +281,9 @@ class _Writer:
                 return self.constant(step.value) if step.kind == NUMBER else f"{int(step.value)}u"
             case "number" | "word":
                 return f"({kind})number{step.value}"
+            case "narrow":
+                single = f"(float){args[0]}"
+                return f"widen(to_{_STORED[step.value]}({single}))" if step.value in dtypes.HALVES else single
             case op if op in _OPERATORS:
                 return _OPERATORS[op].format(*args)
         suffix = "f" if self.variant.dtype == dtypes.float32 else ""

@@ -5,20 +5,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..backend.arrays import Array
+from ..backend.arrays import Array, Launch, Layout, dense
 from ..backend.cuda import CudaBackend
 from ..backend.dtypes import FLOATS
-from . import numpy_target
 from .composites import expand
 from .cuda_codegen import MOST_THREADS, NATIVE, Variant, generate, number_positions
-from .kernel import Kernel
 from .loops import CONTIGUOUS, PARTIAL, UNIFORM, Loops
 from .program import Expr, Program, call
-from .spec import Launch, Output, Spec
+from .spec import Output, Spec
 
 # The grid does not depend on the GPU, so neither does the order of a sum.
 _WARP, _BLOCK_THREADS, _PACK_BYTES = 32, 256, 16
@@ -67,9 +65,9 @@ def _widest_pack(loops: Loops) -> int:
 
 
 def _runner(
-    loops: Loops, backend: CudaBackend, allocate: Callable[[Any, _Plan], list[Array]], share_rows: bool = False
-) -> Launch:
-    """Runs the kernel of `loops`, writing into the buffers that `allocate` makes unless it is given some."""
+    loops: Loops, backend: CudaBackend, share_rows: bool = False
+) -> Callable[[Sequence[Array], Callable[[_Plan], Sequence[Array]]], Sequence[Array]]:
+    """Runs the kernel of `loops`. Its grid depends on the arrays that it is given, and its buffers on the grid."""
     program, widest = loops.spec.program, _widest_pack(loops)
     numbers, packed = number_positions(program), [x for x in loops.accesses if x.walk == CONTIGUOUS]
     sizes = tuple(map(np.int64, (loops.rows, loops.columns, *loops.sizes[1:-1], *itertools.chain(*loops.strides))))
@@ -79,21 +77,20 @@ def _runner(
         plan = _plan(loops, width, share_rows)
         return plan, backend.function(generate(plan.variant))
 
-    def run(args: Sequence[Any], out: Sequence[Array] | None) -> Sequence[Array]:
+    def run(given: Sequence[Array], complete: Callable[[_Plan], Sequence[Array]]) -> Sequence[Array]:
         # A view may start anywhere, which its strides do not tell. New arrays are always aligned.
-        given = (*args, *(out or ()))
         starts = [given[x.position].data.ptr // x.dtype.itemsize for x in packed if x.position < len(given)]
         plan, function = compiled(math.gcd(widest, *starts))
-        xp = backend.xp  # which also makes the GPU current
-        out = out or allocate(xp, plan)
-        arrays = [args[position] for position in program.arrays]
-        function(plan.grid, plan.block, (*arrays, *out, *(float(args[position]) for position in numbers), *sizes))
-        return out
+        backend.select()
+        operands = complete(plan)
+        arrays = [operands[x.position] for x in loops.accesses]
+        function(plan.grid, plan.block, (*arrays, *(float(operands[position]) for position in numbers), *sizes))
+        return operands
 
     return run
 
 
-def _in_stages(spec: Spec, backend: CudaBackend, args: Sequence[Any]) -> Launch:
+def _in_stages(spec: Spec, backend: CudaBackend, args: Sequence[Layout], outs: Sequence[Layout]) -> Launch:
     """For a few long rows: many blocks take the first reductions, and the rest of the program loads them."""
     first = spec.program.passes()[0]
     values: list[Expr] = []
@@ -103,43 +100,46 @@ def _in_stages(spec: Spec, backend: CudaBackend, args: Sequence[Any]) -> Launch:
         if line in first:
             reductions.append(values[line])
             values[line] = Expr("load", value=len(args) + first.index(line))
-    rest = Kernel(replace(spec, program=Program([values[line] for line in spec.program.outputs])))
-    totals = (Output((*spec.shape[:-1], 1), spec.dtype, wide=False),) * len(first)
-    loops = Loops(replace(spec, program=Program(reductions), outputs=totals), args, None)
+    total = dense((*spec.shape[:-1], 1), spec.dtype, backend)
+    totals, outputs = [total] * len(first), (Output(total.shape, spec.dtype, wide=False),) * len(first)
+    remainder = replace(spec, program=Program([values[line] for line in spec.program.outputs]))
+    rest = prepare(remainder, backend, [*args, *totals], outs)
+    loops = Loops(replace(spec, program=Program(reductions), outputs=outputs), args, totals)
     merging = Program([call(x.op, Expr("load", value=index)) for index, x in enumerate(reductions)])
-
-    def allocate(xp: Any, plan: _Plan) -> list[Array]:
-        return [xp.empty((plan.grid[0], loops.rows), spec.dtype).T for _ in first]
+    run = _runner(loops, backend, share_rows=True)
 
     @cache
-    def merge(blocks: int) -> Kernel:
-        return Kernel(Spec(spec.name, merging, (loops.rows, blocks), spec.dtype, totals))
+    def stage(blocks: int) -> tuple[Callable[[], Array], Launch]:
+        """How to make an array of each block's results, and how to merge those."""
+        part, merged = total.like((loops.rows, blocks), order=(1, 0)), total.like((loops.rows, 1))
+        merge = Spec(merging, part.shape, spec.dtype, outputs)
+        return part.allocator(), prepare(merge, backend, [part] * len(first), [merged] * len(first))
 
-    run = _runner(loops, backend, allocate, share_rows=True)
-
-    def launch(args: Sequence[Any], out: Sequence[Array] | None) -> Sequence[Array]:
-        parts = run(args, None)
-        return rest.run([*args, *merge(parts[0].shape[1]).run(parts)], out)
+    def launch(operands: tuple[Array, ...]) -> None:
+        given = operands[: len(args)]
+        parts = run(given, lambda plan: [*given, *(stage(plan.grid[0])[0]() for _ in first)])[len(args) :]
+        merged = [total.allocator()() for _ in first]
+        stage(parts[0].shape[1])[1]((*parts, *merged))
+        rest((*given, *merged, *operands[len(args) :]))
 
     return launch
 
 
-def prepare(spec: Spec, backend: CudaBackend, args: Sequence[Any], out: Sequence[Array] | None) -> Launch:
-    """The launch for arguments laid out like `args`."""
-    if 0 in spec.shape:
-        return numpy_target.prepare(spec, backend, args, out)
-    loops = Loops(spec, args, out)
+def prepare(spec: Spec, backend: CudaBackend, args: Sequence[Layout], outs: Sequence[Layout]) -> Launch:
+    """The launch for arguments and outputs of these layouts."""
+    loops = Loops(spec, args, outs)
     if spec.program.passes() and loops.rows < _FEW_ROWS and loops.columns >= _LONG_ROW:
-        return _in_stages(spec, backend, args)
-    run = _runner(loops, backend, lambda xp, plan: loops.allocate(xp, plan.grid[1] * plan.block[1]))
-    if out is not None or loops.is_direct:
-        return run
-    return lambda args, out: loops.finish(backend, run(args, None))
+        return _in_stages(spec, backend, args, outs)
+    run = _runner(loops, backend)
+
+    def launch(operands: tuple[Array, ...]) -> None:
+        buffers = run(operands, lambda plan: loops.buffers(backend, operands, plan.grid[1] * plan.block[1]))
+        loops.finish(backend, buffers, operands)
+
+    return launch
 
 
-def source(spec: Spec, backend: CudaBackend, args: Sequence[Any]) -> str:
+def source(spec: Spec, backend: CudaBackend, args: Sequence[Layout], outs: Sequence[Layout]) -> str:
     """The CUDA C++ that `prepare` would compile for aligned arguments, if it takes one launch."""
-    if 0 in spec.shape:
-        return numpy_target.source(spec, backend, args)
-    loops = Loops(spec, args, None)
+    loops = Loops(spec, args, outs)
     return generate(_plan(loops, _widest_pack(loops)).variant)

@@ -91,6 +91,7 @@ class _Writer(Vectors):
         restore = self.flush_denormals() if self.variant.flush_denormals else ""
         self.evaluate([line for line, level in enumerate(self.level) if level == _CALL], self.values)
         self.row_block = self.binary("udiv", "i64 %chunk", "i64 %column_blocks")
+        self.clear_partial_sums()
         first_row, last_row = self.span(self.row_block, "rows")
         self.first, self.last = self.span(self.binary("urem", "i64 %chunk", "i64 %column_blocks"), "columns")
         leftover = self.binary("and", self.binary("sub", self.last, self.first), self.lanes - 1)
@@ -121,6 +122,16 @@ class _Writer(Vectors):
         flags = self.binary("or", self.emit("i32", f"load i32, {saved}"), 0x8000)
         self.lines += [f"  store {flags}, {changed}", f"  call void @llvm.x86.sse.ldmxcsr({changed})"]
         return f"  call void @llvm.x86.sse.ldmxcsr({saved})"
+
+    def partial_sums(self, slot: int) -> str:
+        return self.offset(f"ptr %data{slot}", self.binary("mul", self.row_block, "i64 %columns"), self.real)
+
+    def clear_partial_sums(self) -> None:
+        for slot, access in enumerate(self.variant.accesses):
+            if access.walk == PARTIAL:
+                self.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+                start, size = self.partial_sums(slot), self.binary("mul", "i64 %columns", access.dtype.itemsize)
+                self.lines.append(f"  call void @llvm.memset.p0.i64({start}, i8 0, {size}, i1 false)")
 
     def span(self, block: str, what: str) -> tuple[str, str]:
         first = self.binary("mul", block, f"i64 %block_{what}")
@@ -155,9 +166,7 @@ class _Writer(Vectors):
             indices[axis] = self.binary("urem", rest, f"i64 %size{axis}") if axis else rest
             rest = self.binary("udiv", rest, f"i64 %size{axis}")
         for slot, access in enumerate(self.variant.accesses):
-            pointer = f"ptr %data{slot}"
-            if access.walk == PARTIAL:
-                pointer = self.offset(pointer, self.binary("mul", self.row_block, "i64 %columns"), self.real)
+            pointer = self.partial_sums(slot) if access.walk == PARTIAL else f"ptr %data{slot}"
             for axis, index in indices.items():
                 pointer = self.offset(pointer, self.binary("mul", index, f"i64 %stride{slot}.{axis}"))
             self.row_starts.append(pointer)

@@ -2,20 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import numpy as np
 
 from ..backend import jit, threads
-from ..backend.arrays import Array, Backend
-from ..backend.dtypes import float16
-from . import layout, numpy_target
+from ..backend.arrays import Array, Backend, Launch, Layout
+from ..backend.dtypes import FLOATS, float16
+from . import numpy_target
 from .composites import expand
 from .llvm_codegen import SCRATCH_COLUMNS, Variant, generate
-from .loops import PARTIAL, Loops
-from .shortcut import shortcut
-from .spec import Launch, Spec
+from .loops import PARTIAL, Loops, works_on_rows
+from .spec import Spec
 
 # Chunks do not depend on the number of threads, so neither do the results.
 _CHUNK_ELEMENTS = 1 << 14
@@ -27,7 +25,7 @@ def _variant(spec: Spec, loops: Loops) -> Variant:
     features, program = jit.cpu_features(), expand(spec.program, spec.dtype)
     register = 64 if "avx512f" in features else 32 if "avx" in features else 16
     # Several registers at a time hide the latency of long chains of multiply-adds. Rows may be short.
-    width = 2 * register if layout.works_on_rows(spec) else min(4 * register, 128)
+    width = 2 * register if works_on_rows(spec) else min(4 * register, 128)
     return Variant(
         program,
         spec.dtype,
@@ -46,42 +44,45 @@ def _compile(variant: Variant) -> int:
     return jit.compile_ir(generate(variant, name), name)[0]
 
 
-def prepare(spec: Spec, backend: Backend, args: Sequence[Any], out: Sequence[Array] | None) -> Launch:
-    """The launch for arguments laid out like `args`."""
-    loops, features = Loops(spec, args, out), jit.cpu_features()
-    lacks_halves = "sse" in features and "f16c" not in features
-    if 0 in spec.shape or (lacks_halves and any(access.dtype == float16 for access in loops.accesses)):
-        return numpy_target.prepare(spec, backend, args, out)
+def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence[Layout]) -> Launch:
+    """The launch for arguments and outputs of these layouts."""
+    loops, features = Loops(spec, args, outs), jit.cpu_features()
+    halves = [access.dtype for access in loops.accesses] + [x.value for x in spec.program.steps if x.op == "narrow"]
+    if "sse" in features and "f16c" not in features and float16 in halves:
+        return numpy_target.prepare(spec, backend, args, outs)
 
-    block_columns = loops.columns if layout.works_on_rows(spec) else min(loops.columns, _CHUNK_ELEMENTS)
+    block_columns = loops.columns if works_on_rows(spec) else min(loops.columns, _CHUNK_ELEMENTS)
     block_rows = -(-_CHUNK_ELEMENTS // block_columns)
     if any(access.walk == PARTIAL for access in loops.accesses):
         block_rows = min(max(block_rows, _FEWEST_ROWS_IN_PARTIAL_SUM), 8 * _FEWEST_ROWS_IN_PARTIAL_SUM)
     row_blocks, column_blocks = -(-loops.rows // block_rows), -(-loops.columns // block_columns)
     head = [loops.rows, loops.columns, block_rows, block_columns, column_blocks]
     plan = np.array([*head, *loops.sizes[:-1], *itertools.chain(*loops.strides)], np.int64)
-    job = _compile(_variant(spec, loops))
-    run = threads.bind(job, plan.tobytes(), row_blocks * column_blocks)
+    job, brief = _compile(_variant(spec, loops)), loops.rows * loops.columns <= _CHUNK_ELEMENTS
+    run = threads.bind(job, plan.tobytes(), row_blocks * column_blocks, brief)
 
-    direct, outputs = loops.is_direct, spec.outputs
-    has_integers = any(type(arg) in (int, bool) for arg in args)
+    integers = [position for position, x in enumerate(args) if x.backend is None and x.dtype not in FLOATS]
+    if integers:
+        run = partial(_with_floats, run, integers)
+    if row_blocks == 1 and all(spec.is_column_sum(x) and x.dtype == spec.dtype for x in loops.summed.values()):
+        return run  # the only row of partial sums is the output
 
-    def launch(args: Sequence[Any], out: Sequence[Array] | None) -> Sequence[Array]:
-        if has_integers:
-            args = [float(arg) if isinstance(arg, int) else arg for arg in args]
-        if out is None and not direct:
-            buffers = loops.allocate(np, row_blocks)
-            run((*args, *buffers))
-            return loops.finish(backend, buffers)
-        out = out or [np.empty(shape, dtype) for shape, dtype, _ in outputs]
-        run((*args, *out))
-        return out
+    def launch(operands: tuple[Array, ...]) -> None:
+        buffers = loops.buffers(backend, operands, row_blocks)
+        run(buffers)
+        loops.finish(backend, buffers, operands)
 
-    if out is None and direct and loops.rows * loops.columns <= _CHUNK_ELEMENTS:
-        launch.shortcut = shortcut(job, plan, args, outputs)  # type: ignore[attr-defined]
-    return launch
+    return launch if loops.summed else run
 
 
-def source(spec: Spec, backend: Backend, args: Sequence[Any]) -> str:
+def _with_floats(run: Launch, integers: Sequence[int], operands: tuple[Array, ...]) -> None:
+    """Compiled code reads every number as a Python float."""
+    converted = list(operands)
+    for position in integers:
+        converted[position] = float(converted[position])
+    run(tuple(converted))
+
+
+def source(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence[Layout]) -> str:
     """The LLVM IR that `prepare` would compile."""
-    return generate(_variant(spec, Loops(spec, args, None)), "kernel")
+    return generate(_variant(spec, Loops(spec, args, outs)), "kernel")

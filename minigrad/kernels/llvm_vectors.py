@@ -112,6 +112,8 @@ class Vectors:
         match op:
             case "costly":
                 return x
+            case "narrow":
+                return self.decode(self.encode(x, step.value), step.value)
             case "where":
                 return self.select(*args)
             case "not":

@@ -1,19 +1,20 @@
-"""The loops of one compiled launch, and the buffers that they write. Shared by the compiled targets."""
+"""The fewest loops that visit broadcast and strided operands, and the buffers that they write."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..backend.arrays import Array, Backend
+from ..backend.arrays import Array, Backend, Layout, Shape, dense_strides
 from ..backend.dtypes import DType
-from . import layout
-from .numpy_target import sum_to
-from .spec import Output, Spec
+from .numpy_target import sum_into
+from .program import REDUCTIONS
+from .spec import Spec
 
 # How an array is visited along the innermost loop.
 UNIFORM, CONTIGUOUS, STRIDED = "uniform", "contiguous", "strided"
 #: An output that gets one row of partial sums from each block of rows.
 PARTIAL = "partial"
+_ROW_OPS = REDUCTIONS | {"column", "columns"}
 
 
 class Access(NamedTuple):
@@ -24,6 +25,51 @@ class Access(NamedTuple):
     walk: str
 
 
+def broadcast_strides(shape: Shape, strides: Shape, domain: Shape) -> Shape:
+    """The strides with which an array is read over `domain`."""
+    own = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides))
+    return ((0,) * len(domain) + own)[len(own) :]
+
+
+def works_on_rows(spec: Spec) -> bool:
+    """Whether the last axis has a meaning of its own, and so must stay the innermost loop."""
+    return bool(spec.program.ops & _ROW_OPS) or any(
+        spec.natural_shape(output) != spec.shape or spec.is_summed(output) for output in spec.outputs
+    )
+
+
+def memory_order(spec: Spec, arrays: Sequence[Layout]) -> list[int]:
+    """The order of axes for the loops and the results. As in PyTorch, they follow a transposed operand."""
+    axes = list(range(len(spec.shape)))
+    if works_on_rows(spec) or "position" in spec.program.ops or "uniform" in spec.program.ops:
+        return axes
+    if any(output.shape != spec.shape for output in spec.outputs):
+        return axes
+    long = [axis for axis in axes if spec.shape[axis] > 1]
+    for array in arrays:
+        strides = broadcast_strides(array.shape, array.strides, spec.shape)
+        if all(strides[axis] for axis in long):
+            ranked = iter(sorted(long, key=lambda axis: -abs(strides[axis])))
+            return [next(ranked) if axis in long else axis for axis in axes]
+    return axes
+
+
+def _collapse(spec: Spec, strides: Sequence[Shape], order: Sequence[int]) -> tuple[Shape, tuple[Shape, ...]]:
+    """Drop axes of length one, and merge neighbours that every array steps through evenly."""
+    pinned = order[-1:] if works_on_rows(spec) else []
+    loops: list[tuple[int, list[int]]] = []
+    for axis in order:
+        size, steps = spec.shape[axis], [each[axis] for each in strides]
+        if axis not in pinned:
+            if size == 1:
+                continue
+            if loops and loops[-1][1] == [step * size for step in steps]:
+                size *= loops.pop()[0]
+        loops.append((size, steps))
+    loops = loops or [(math.prod(spec.shape), [0] * len(strides))]
+    return tuple(size for size, _ in loops), tuple(zip(*(steps for _, steps in loops)))
+
+
 class Loops:
     """`rows` by `columns` elements. A row's number is unravelled over `sizes[:-1]` to find its address.
 
@@ -31,19 +77,21 @@ class Loops:
     is taken in `blocks` parts; any other summed output is written whole and summed afterwards.
     """
 
-    def __init__(self, spec: Spec, args: Sequence[Any], out: Sequence[Array] | None) -> None:
+    def __init__(self, spec: Spec, args: Sequence[Layout], outs: Sequence[Layout]) -> None:
         self.spec = spec
         arrays = [args[position] for position in spec.program.arrays]
-        self.order = layout.memory_order(spec, [*(out or ()), *arrays])
-        strides = [layout.broadcast_strides(array.shape, array.strides, spec.shape) for array in arrays]
+        strides = [broadcast_strides(array.shape, array.strides, spec.shape) for array in arrays]
         dtypes = [array.dtype for array in arrays]
-        for index, output in enumerate(spec.outputs):
-            dtypes.append(spec.dtype if spec.is_summed(output) else output.dtype)
-            shape = spec.shape[-1:] if spec.is_column_sum(output) else spec.natural_shape(output)
-            order = self.order if len(shape) == len(spec.shape) else [0]
-            own = out[index].strides if out else layout.dense_strides(shape, dtypes[-1].itemsize, order)
-            strides.append(layout.broadcast_strides(shape, own, spec.shape))
-        self.sizes, self.strides = layout.collapse(spec, strides, self.order)
+        #: The outputs that the kernel cannot write as they are, by their place in a launch's tuple.
+        self.summed = {place: each for place, each in enumerate(spec.outputs, len(args)) if spec.is_summed(each)}
+        for output, out in zip(spec.outputs, outs):
+            shape, dtype, own = out.shape, out.dtype, out.strides
+            if spec.is_summed(output):
+                shape, dtype = spec.shape[-1:] if spec.is_column_sum(output) else spec.natural_shape(output), spec.dtype
+                own = dense_strides(shape, dtype.itemsize, range(len(shape)))
+            dtypes.append(dtype)
+            strides.append(broadcast_strides(shape, own, spec.shape))
+        self.sizes, self.strides = _collapse(spec, strides, memory_order(spec, [*outs, *arrays]))
         self.rows, self.columns = math.prod(self.sizes[:-1]), self.sizes[-1]
         walks = [
             UNIFORM if steps[-1] == 0 else CONTIGUOUS if steps[-1] == dtype.itemsize else STRIDED
@@ -55,30 +103,17 @@ class Loops:
         positions = [*spec.program.arrays, *range(len(args), len(args) + len(spec.outputs))]
         self.accesses = tuple(map(Access, positions, dtypes, walks))
 
-    @property
-    def is_direct(self) -> bool:
-        """Whether the outputs are plain new arrays that need no finishing."""
-        return self.order == sorted(self.order) and not any(map(self.spec.is_summed, self.spec.outputs))
-
-    def allocate(self, xp: Any, blocks: int) -> list[Array]:
-        """The buffers for the kernel to write."""
-        spec = self.spec
-        buffers = []
-        for output in spec.outputs:
-            if spec.is_column_sum(output):
-                buffers.append(xp.zeros((blocks, self.columns), spec.dtype))
-            elif spec.is_summed(output):
-                buffers.append(xp.empty(spec.natural_shape(output), spec.dtype))
+    def buffers(self, backend: Backend, operands: Sequence[Array], blocks: int) -> tuple[Array, ...]:
+        """The tuple for the kernel: that of the launch, with a buffer in the place of each summed output."""
+        buffers = list(operands)
+        for place, output in self.summed.items():
+            if self.spec.is_column_sum(output):
+                buffers[place] = backend.xp.zeros((blocks, self.columns), self.spec.dtype)
             else:
-                buffers.append(layout.empty(xp, output.shape, output.dtype, self.order))
-        return buffers
+                buffers[place] = backend.allocator(self.spec.natural_shape(output), self.spec.dtype)()
+        return tuple(buffers)
 
-    def finish(self, backend: Backend, buffers: Sequence[Array]) -> list[Array]:
-        """The outputs, from the buffers that the kernel wrote."""
-        return [
-            self._summed(backend, buffer, output) if self.spec.is_summed(output) else buffer
-            for buffer, output in zip(buffers, self.spec.outputs)
-        ]
-
-    def _summed(self, backend: Backend, buffer: Array, output: Output) -> Array:
-        return backend.cast(sum_to(backend.xp, buffer, output.shape), output.dtype)
+    def finish(self, backend: Backend, buffers: Sequence[Array], operands: Sequence[Array]) -> None:
+        """Sum the buffers into their outputs."""
+        for place, output in self.summed.items():
+            sum_into(backend.xp, operands[place], buffers[place], output.shape)

@@ -12,7 +12,10 @@ A program describes one element of a domain that all operands are broadcast to. 
     pow2             2 ** n for a whole n in the exponent range; 0 just below it
     exponent, mantissa   e and m in [1, 2) of a positive normal m * 2 ** e
     lt le eq ne, and or xor not, where
-    shr, real        a right shift of bits, and bits below 2 ** 31 as a number
+    shr, real        a right shift of bits, and an integer or bits below 2 ** 31 as a number
+    narrow           its argument as the dtype `value` would store it
+    whole            a number truncated to a 64-bit integer. Programs with these, and with floor_divide and
+                     remainder, which take them, run only on the array library
     costly           its argument, marked as better stored than computed twice
     sum, max         along the last axis; the result is the same for the whole row
 
@@ -26,10 +29,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-NUMBER, BOOL, BITS = "number", "bool", "bits"
+NUMBER, BOOL, BITS, WHOLE = "number", "bool", "bits", "whole"
 REDUCTIONS = frozenset({"sum", "max"})
-_COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
-_LOGIC = frozenset({"and", "or", "xor", "not"})
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 _Node = TypeVar("_Node")
 
@@ -51,7 +53,7 @@ def in_order(roots: Iterable[_Node], parents: Callable[[_Node], Sequence[_Node]]
 
 @dataclass(eq=False, slots=True)
 class Expr:
-    """One value of a kernel: a number in the kernel's precision, a truth value, or 32 bits."""
+    """One value of a kernel: a number in the kernel's precision, a truth value, 32 bits, or an integer."""
 
     op: str
     args: tuple[Expr, ...] = ()
@@ -89,31 +91,16 @@ class Expr:
         return call("lt", other, self)
 
 
-def as_number(x: Expr) -> Expr:
-    """`x`, with truth values turned into 0 and 1."""
-    return where(x, 1, 0) if x.kind == BOOL else x
-
-
-def as_bool(x: Expr) -> Expr:
-    """Whether `x` is non-zero."""
-    return x if x.kind == BOOL else call("ne", x, 0)
-
-
 def where(condition: Expr, yes: Expr | float, no: Expr | float) -> Expr:
     """`yes` where the condition holds, else `no`."""
     return call("where", condition, yes, no)
 
 
 def call(op: str, *operands: Expr | float) -> Expr:
-    """Apply a primitive or a composite, converting the operands to the kinds it takes."""
+    """Apply a primitive or a composite. A Python number becomes a literal."""
     kind = BITS if any(isinstance(x, Expr) and x.kind == BITS for x in operands) else NUMBER
     args = [x if isinstance(x, Expr) else Expr("const", value=x, kind=kind) for x in operands]
-    if op in _LOGIC and all(x.kind == BOOL for x in args):
-        return Expr(op, tuple(args), kind=BOOL)
-    if op == "where":
-        return Expr(op, (as_bool(args[0]), as_number(args[1]), as_number(args[2])))
-    kind = BOOL if op in _COMPARISONS else NUMBER if op in ("real", "uniform") else kind
-    return Expr(op, tuple(map(as_number, args)), kind=kind)
+    return Expr(op, tuple(args), kind=BOOL if op in COMPARISONS else NUMBER if op == "real" else kind)
 
 
 class Step(NamedTuple):
@@ -137,12 +124,14 @@ class Program:
         self.steps = tuple(steps)
         self.outputs = tuple(line[id(x)] for x in outputs)
         self.ops = frozenset(step.op for step in steps)
+        self.has_integers = any(step.kind == WHOLE for step in steps)
+        self._hash = hash((self.steps, self.outputs))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and (self.steps, self.outputs) == (other.steps, other.outputs)
 
     def __hash__(self) -> int:
-        return hash((self.steps, self.outputs))
+        return self._hash
 
     @cached_property
     def arrays(self) -> tuple[int, ...]:
@@ -169,7 +158,7 @@ class Program:
 
     def __str__(self) -> str:
         lines = [
-            f"v{line} = {op}({', '.join(f'v{arg}' for arg in args) if value is None else value})"
+            f"v{line} = {op}({', '.join([f'v{arg}' for arg in args] + [str(value)] * (value is not None))})"
             for line, (op, args, value, _) in enumerate(self.steps)
         ]
         return "\n".join([*lines, "return " + ", ".join(f"v{line}" for line in self.outputs)])

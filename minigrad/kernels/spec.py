@@ -1,17 +1,12 @@
 """What a target is asked to run."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from ..backend.arrays import Array, Shape
+from ..backend.arrays import Shape
 from ..backend.dtypes import DType
 from .program import Program
-
-#: Takes the arguments, and arrays to write the results into or None; returns the results.
-#: It may have an attribute `shortcut`, which checks the layout for itself: see `shortcut.py`.
-Launch: TypeAlias = Callable[[Sequence[Any], Sequence[Array] | None], Sequence[Array]]
 
 
 class Output(NamedTuple):
@@ -26,7 +21,6 @@ class Output(NamedTuple):
 class Spec:
     """A program, the `shape` of its domain, the `dtype` that it computes in, and its outputs."""
 
-    name: str
     program: Program
     shape: Shape
     dtype: DType

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
+from ..backend.checks import ShapeError
 from ..core.creation import arange
 from ..core.tensor import Tensor
 from ..nn import BertLayer, Dropout, Embedding, LayerNorm, Linear, Module, ModuleDict, ModuleList
 from ..nn import functional as F
-from ..ops.op import ShapeError
 from .config import HIDDEN_ACTS, BertConfig
 from .pretrained import PretrainedBert
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..backend.checks import ShapeError
 from ..core.tensor import Tensor
-from ..ops.op import ShapeError
 from . import functional as F
 from .activations import resolve_activation
 from .containers import ModuleDict

@@ -3,30 +3,28 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..core.differentiable import borrowed, check_gradient
+from ..autograd.function import Function, FunctionCtx
 from ..core.tensor import Tensor
-from ..ops.op import Op, mode
-from ..ops.shape import Clone
+from ..ops.op import mode
+from ..tape import check_gradient
 
 
-class _Tap(Op):
+class _Tap(Function):
     """Passes copies of tensors on, and shows all their gradients to `watch` at once."""
 
-    def __init__(self, watch: Callable[[list[Any]], Sequence[Any] | None]) -> None:
-        self.watch = watch
+    @staticmethod
+    def forward(ctx: FunctionCtx, watch: Callable[[list[Any]], Any], *tensors: Tensor) -> tuple[Tensor, ...]:
+        vars(ctx)["watch"] = watch
+        ctx.set_materialize_grads(False)
+        return tensors
 
-    def forward(self, *arrays: Any) -> tuple[Any, ...]:
-        return tuple(map(Clone(), arrays))
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        grads = [g if g is None or isinstance(g, Tensor) else Tensor._wrap(Clone()(g)) for g in grad]
-        replaced = self.watch(grads)
-        if replaced is None:
-            return grad
-        for old, new in zip(grads, replaced):
+    @staticmethod
+    def backward(ctx: FunctionCtx, *grads: Tensor | None) -> Sequence[Tensor | None]:
+        replaced = vars(ctx)["watch"]([None if grad is None else grad.clone() for grad in grads])
+        for old, new in zip(grads, replaced or ()):
             if old is not None and new is not None:
-                check_gradient("a backward hook's result", new, old._array)
-        return [g if g is None or mode.recording else borrowed(g) for g in replaced]
+                check_gradient("a backward hook's result", new, old._layout)
+        return [None, *(replaced or grads)]
 
 
 def _tapped(values: tuple[Any, ...], watch: Callable[[tuple[Any, ...]], Any]) -> tuple[Any, ...]:
@@ -40,7 +38,7 @@ def _tapped(values: tuple[Any, ...], watch: Callable[[tuple[Any, ...]], Any]) ->
             raise ValueError(f"a backward hook returned {len(replaced)} gradients for {count} inputs")
         return replaced and [replaced[index] for index in tracked]
 
-    tapped = dict(zip(tracked, _Tap(spread)(*(values[index] for index in tracked))))
+    tapped = dict(zip(tracked, _Tap.apply(spread, *(values[index] for index in tracked))))
     return tuple(tapped.get(index, x) for index, x in enumerate(values))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.creation import empty, ones, zeros
 from ..core.tensor import Tensor
-from ..ops.dropout import draw_dropout
+from ..ops.layers import draw_dropout
 from . import functional as F
 from . import init
 from .module import Module, Parameter

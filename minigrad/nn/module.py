@@ -5,15 +5,25 @@ from __future__ import annotations
 import itertools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, Self, TypeVar
 
 from ..backend import dtypes, naming
-from ..core.differentiable import Handle
 from ..core.grad_mode import no_grad
 from ..core.tensor import Tensor
+from ..tape import Handle
 from .hooks import call_with_hooks
 
 _hook_ids = itertools.count()
+_P = ParamSpec("_P")
+_R = TypeVar("_R", covariant=True)
+
+
+class _Callable(Protocol[_P, _R]):
+    """Through this, calling a module has the type of its `forward`."""
+
+    _hooks: dict[int, tuple[str, Callable[..., Any]]]
+
+    def forward(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
 
 class Parameter(Tensor):
@@ -24,7 +34,7 @@ class Parameter(Tensor):
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         if not isinstance(data, Tensor):
             raise TypeError(f"Parameter: expected a tensor, got {type(data).__name__}; use minigrad.tensor")
-        self._array, self._memory = data._array, data._memory
+        self._share(data)
         self._edge = self._grad = self._origin = None
         self.requires_grad = requires_grad
 
@@ -51,7 +61,7 @@ class Module:
         self._hooks: dict[int, tuple[str, Callable[..., Any]]] = {}
         self.training = True
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: _Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return call_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

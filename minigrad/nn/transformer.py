@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..backend.checks import DTypeError, ShapeError
 from ..backend.dtypes import bool_
 from ..core.creation import empty, zeros
 from ..core.tensor import Tensor
-from ..ops.arithmetic import where
-from ..ops.op import DTypeError, ShapeError
+from ..formula.value import where
 from . import functional as F
 from . import init
 from .activations import resolve_activation

@@ -7,7 +7,7 @@ from ..backend.dtypes import compute_dtype
 from ..core.functions import stack
 from ..core.grad_mode import no_grad
 from ..core.tensor import Tensor
-from ..ops.rows import SumOfSquares
+from ..ops.layers import sum_of_squares
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
@@ -25,7 +25,7 @@ def clip_grad_norm_(
     if not grads:
         return Tensor(0.0)
     if p == 2:
-        total = stack([SumOfSquares()(grad).sum() for grad in grads]).sum().sqrt()
+        total = stack([sum_of_squares(grad).sum() for grad in grads]).sum().sqrt()
     else:
         total = stack([grad.to(compute_dtype(grad.dtype)).norm(p) for grad in grads]).norm(p)
     if error_if_nonfinite and not math.isfinite(total.item()):

@@ -1,74 +1,56 @@
-"""The smooth activations. Each gives its true limit at ±inf, and keeps its small tail."""
+"""The activations, beginning with the four to read first. Each gives its true limit at ±inf, and keeps its small tail.
 
-from __future__ import annotations
+`use_x` is the slope from the input and `use_out` from the output. The tape keeps only the one that its form reads.
+"""
 
 import math
-from typing import TYPE_CHECKING
 
-from .arithmetic import where
-from .elementary import Ndtr
+from ..formula.primitives import normal_density, step
+from ..formula.value import Value, where
 from .functor import Functor, setting
-
-if TYPE_CHECKING:
-    from .value import Value
 
 # Beyond this every gate below is exactly 0 or 1, even in float64. Clamping there avoids inf * 0.
 _FAR = 1e4
 
 
-class ExpFunctor(Functor):
-    """exp x."""
+class ReluFunctor(Functor, name="relu"):
+    """max(x, 0)."""
 
-    _primitive = "exp"
-
-    def forward(self, x: Value) -> Value:
-        return x.exp()
-
-    def use_x(self, x: Value) -> Value:
-        return x.exp()
-
-    def use_out(self, out: Value) -> Value:
-        return out
-
-
-class SqrtFunctor(Functor):
-    """√x."""
-
-    _primitive = "sqrt"
+    saves = "out"  # no rounding moves an output across zero
 
     def forward(self, x: Value) -> Value:
-        return x.sqrt()
+        return x.clamp(min=0)
 
     def use_x(self, x: Value) -> Value:
-        return self.use_out(x.sqrt())
+        return step(x, 0, 0, 1)
 
-    def use_out(self, out: Value) -> Value:
-        return 0.5 / out
+    use_out = use_x  # the output lies on the same piece as the input
 
 
-class SigmoidFunctor(Functor):
+class SigmoidFunctor(Functor, name="sigmoid"):
     """1 / (1 + exp(-x))."""
 
     def forward(self, x: Value) -> Value:
-        return 1 / (1 + (-x).exp())
+        return 1 / (1 + (-x._real()).exp())
 
     def use_x(self, x: Value) -> Value:
-        return x.sigmoid() * (-x).sigmoid()
+        return sigmoid(x) * sigmoid(-x)
 
     def use_out(self, out: Value) -> Value:
         return out * (1 - out)
 
 
-class TanhFunctor(Functor):
-    """tanh x."""
+relu, sigmoid = ReluFunctor(), SigmoidFunctor()
 
-    _primitive = "tanh"
+
+class TanhFunctor(Functor, name="tanh"):
+    """tanh x."""
 
     def forward(self, x: Value) -> Value:
         return x.tanh()
 
     def use_x(self, x: Value) -> Value:
-        return 4 * SigmoidFunctor().use_x(2 * x)
+        return 4 * sigmoid.use_x(2 * x)
 
     def use_out(self, out: Value) -> Value:
         return (1 - out) * (1 + out)
@@ -92,16 +74,14 @@ class _Gated(Functor):
         gate = self._gate(x)
         return gate + x * self._gate_slope(x, gate)
 
-    def _why_no_use_out(self) -> str | None:
-        if self._defines("use_out"):
-            return None
+    def _ambiguity(self) -> str | None:
         return (
             "it is not monotonic, so the output does not determine the gradient: "
             "two inputs on either side of its minimum have the same output and opposite slopes"
         )
 
 
-class GeluFunctor(_Gated):
+class GeluFunctor(_Gated, name="gelu"):
     """x · Φ(x). With `approximate="tanh"`, Φ is (1 + tanh y) / 2 for y = √(2/π)(x + 0.044715x³)."""
 
     # (1 + tanh y) / 2 is sigmoid(2y), which is quicker and does not cancel in the negative tail.
@@ -115,32 +95,34 @@ class GeluFunctor(_Gated):
 
     def _gate(self, x: Value) -> Value:
         if self.approximate == "none":
-            return Ndtr()(x)
-        return (x * (self._LINEAR + self._CUBIC * (x * x))).sigmoid()
+            return x._call("ndtr", (x,))
+        return sigmoid(x * (self._LINEAR + self._CUBIC * (x * x)))
 
     def _gate_slope(self, x: Value, gate: Value) -> Value:
         if self.approximate == "none":
-            return Ndtr().use_x(x)
-        return SigmoidFunctor().use_out(gate) * (self._LINEAR + 3 * self._CUBIC * (x * x))
+            return normal_density(x)
+        return sigmoid.use_out(gate) * (self._LINEAR + 3 * self._CUBIC * (x * x))
 
 
-class SiluFunctor(_Gated):
+class SiluFunctor(_Gated, name="silu"):
     """x · sigmoid(x), also called swish."""
 
     def _gate(self, x: Value) -> Value:
-        return x.sigmoid()
+        return sigmoid(x)
 
     def _gate_slope(self, x: Value, gate: Value) -> Value:
-        return SigmoidFunctor().use_out(gate)
+        return sigmoid.use_out(gate)
+
+    use_x = _Gated.use_x  # a class that writes a form inherits no other
 
     def use_x_and_out(self, x: Value, out: Value) -> Value:
-        return x.sigmoid() + out.clamp(max=_FAR) * (-x).sigmoid()
+        return sigmoid(x) + out.clamp(max=_FAR) * sigmoid(-x)
 
 
 SwishFunctor = SiluFunctor
 
 
-class MishFunctor(_Gated):
+class MishFunctor(_Gated, name="mish"):
     """x · tanh(softplus(x))."""
 
     # With e = exp x the gate is n / (n + 2) for n = e(e + 2). From x = 25 on it rounds to 1.
@@ -154,7 +136,7 @@ class MishFunctor(_Gated):
         return (e * r) * ((e + 1) * r)
 
 
-class EluFunctor(Functor):
+class EluFunctor(Functor, name="elu"):
     """x above zero, else alpha · (exp x - 1)."""
 
     saves = "x"  # out + alpha cancels in the tail
@@ -169,17 +151,17 @@ class EluFunctor(Functor):
         return where(x > 0, 1, self.alpha * x.clamp(max=0).exp())
 
     def use_out(self, out: Value) -> Value:
-        if self._why_no_use_out():
+        if self._ambiguity():
             return super().use_out(out)
         return where(out > 0, 1, out + self.alpha)
 
-    def _why_no_use_out(self) -> str | None:
+    def _ambiguity(self) -> str | None:
         if self.alpha < 0:
             return f"with alpha={self.alpha} a positive output may come from either side of zero"
-        return super()._why_no_use_out()
+        return None
 
 
-class SoftplusFunctor(Functor):
+class SoftplusFunctor(Functor, name="softplus"):
     """ln(1 + exp(beta · x)) / beta, and simply x where beta · x is above `threshold`."""
 
     def __init__(self, beta: float = 1.0, threshold: float = math.inf) -> None:
@@ -193,41 +175,71 @@ class SoftplusFunctor(Functor):
         return where(z > self.threshold, x, smooth)
 
     def use_x(self, x: Value) -> Value:
-        return where(self.beta * x > self.threshold, 1, (self.beta * x).sigmoid())
+        return where(self.beta * x > self.threshold, 1, sigmoid(self.beta * x))
 
     def use_out(self, out: Value) -> Value:
-        if self._why_no_use_out():
+        if self._ambiguity():
             return super().use_out(out)
         return where(self.beta * out > self.threshold, 1, -(-self.beta * out).expm1())
 
-    def _why_no_use_out(self) -> str | None:
+    def _ambiguity(self) -> str | None:
         # From 17 on, the two branches agree to float32's precision, slopes included.
         if self.threshold < 17:
             return f"with threshold={self.threshold} the outputs of its two branches overlap"
-        return super()._why_no_use_out()
+        return None
 
 
-class LogSigmoidFunctor(Functor):
+class LogSigmoidFunctor(Functor, name="log_sigmoid"):
     """ln sigmoid(x)."""
 
     def forward(self, x: Value) -> Value:
-        return -SoftplusFunctor()(-x)
+        return -SoftplusFunctor()(-x._real())
 
     def use_x(self, x: Value) -> Value:
-        return (-x).sigmoid()
+        return sigmoid(-x)
 
     def use_out(self, out: Value) -> Value:
         return -out.expm1()
 
 
-class GluFunctor(Functor):
+class GluFunctor(Functor, name="glu"):
     """x · sigmoid(y): the gated linear unit, on the two halves of its input."""
 
     def forward(self, x: Value, y: Value) -> Value:
-        return x * y.sigmoid()
+        return x * sigmoid(y)
 
     def dx(self, x: Value, y: Value) -> Value:
-        return y.sigmoid()
+        return sigmoid(y)
 
     def dy(self, x: Value, y: Value) -> Value:
-        return x * SigmoidFunctor().use_x(y)
+        return x * sigmoid.use_x(y)
+
+
+class ExpFunctor(Functor, name="exp"):
+    """exp x."""
+
+    _primitive = "exp"
+
+    def forward(self, x: Value) -> Value:
+        return x.exp()
+
+    def use_x(self, x: Value) -> Value:
+        return x.exp()
+
+    def use_out(self, out: Value) -> Value:
+        return out
+
+
+class SqrtFunctor(Functor, name="sqrt"):
+    """√x."""
+
+    _primitive = "sqrt"
+
+    def forward(self, x: Value) -> Value:
+        return x.sqrt()
+
+    def use_x(self, x: Value) -> Value:
+        return self.use_out(x.sqrt())
+
+    def use_out(self, out: Value) -> Value:
+        return 0.5 / out

@@ -3,152 +3,187 @@
 Backward computes each tile again, so memory grows with the length of the sequence, not with its square.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
-from ..backend.arrays import Array, Backend, Shape
-from ..backend.devices import backend_for, common_backend
-from ..backend.dtypes import DType, bool_, compute_dtype, float32
-from ..kernels import layout
-from .arithmetic import where
-from .derive import gradients
-from .dropout import Dropout
-from .functor import Functor
+from ..backend.arrays import Array, Backend, Launch, Layout, Shape
+from ..backend.devices import layout_of
+from ..backend.dtypes import HALVES, bool_, float32
+from ..formula.derive import gradients
+from ..formula.symbol import Symbol, call
+from ..formula.value import where
+from .fused import Fused, fused
+from .indexing import Arange
+from .layers import column_of, dropout, softmax_primitive
 from .matmul import Matmul
-from .op import Op, Operand
-from .rows import Softmax
-from .shape import copy_of, swap_axes
+from .op import Inputs, Op, mode
+from .operand import Kept, Needs, Operand
+from .shape import Grads, copier
+
+_SOFTMAX = softmax_primitive(allow_empty=True)
+_BY_ROWS = Matmul(transpose_b=True)
+_MASK = 3  # its place among the arguments
 
 
-class AttentionWeights(Functor):
-    """Scores to weights: scale, mask, softmax and dropout. A query that sees no key gets zeros."""
+@cache
+def _formulas(causal: bool, drops: bool) -> tuple[Fused, Fused]:
+    def attention_weights(scores: Symbol, query: Symbol, offset: Symbol, mask: Symbol, *numbers: Symbol) -> Symbol:
+        """Scores to weights: scale, mask, softmax and dropout. A query that sees no key gets zeros."""
+        scale, *keys = numbers
+        x = scores * scale
+        if causal:
+            x = where(column_of(x) <= query, x, -math.inf)
+        x = call(_SOFTMAX, [where(mask, x, -math.inf) if mask.dtype == bool_ else x + mask])
+        return (dropout.function(x, *keys, offset) if drops else x).to(scores.dtype)
 
-    def __init__(self, causal: bool, dropout: bool) -> None:
-        self.causal, self.dropout = causal, dropout
+    def attention_slopes(scores: Symbol, grad: Symbol, *rest: Symbol) -> tuple[Symbol, Symbol]:
+        """The weights again, and the gradient of the scores from that of the weights."""
+        weights = attention_weights(scores, *rest)
+        (slopes,) = gradients([weights], [grad], [scores])
+        assert slopes is not None
+        return weights, slopes.to(scores.dtype)
 
-    def forward(self, scores: Any, scale: Any, mask: Any, query: Any, *dropout: Any) -> Any:
-        scores = scores * scale
-        if self.causal:
-            scores = where(scores._leaf("column") <= query, scores, -math.inf)
-        scores = where(mask, scores, -math.inf) if mask.dtype == bool_ else scores + mask
-        weights = Softmax(allow_empty=True)(scores)
-        return Dropout()(weights, *dropout) if self.dropout else weights
-
-    def _result_dtype(self, promoted: DType, args: Sequence[Any]) -> DType:
-        return args[0].dtype
-
-
-class AttentionGradient(AttentionWeights):
-    """The weights again, and the gradient of the scores from that of the weights."""
-
-    _several = True
-
-    def forward(self, scores: Any, grad: Any, *rest: Any) -> Any:
-        weights = super().forward(scores, *rest)
-        return weights.to(scores.dtype), gradients([weights], [grad], [scores])[0].to(scores.dtype)
+    return fused(attention_weights), fused(attention_slopes)
 
 
 class _Tile(NamedTuple):
     queries: tuple[Any, ...]  # the index of its rows in q, and in the mask
     keys: tuple[Any, ...]  # the index of its matrices in k and v
-    settings: tuple[Any, ...]  # `AttentionWeights`'s arguments after the scores
+    settings: tuple[Any, ...]  # the formulas' arguments from `query` to `mask`
     continued: bool  # whether an earlier tile had the same keys
 
 
+@dataclass(frozen=True)
 class Attention(Op):
     """softmax(q·kᵀ · scale + mask) · v, for operands whose batch axes are already equal.
 
-    The mask is an array, or True for none. It gets no gradient; `untiled` gives it one.
+    It takes q, k, v, the mask or True for none, the scale, and the numbers of `draw_dropout`. The mask gets no
+    gradient; `untiled` gives it one.
     """
 
-    def __init__(self, scale: float, causal: bool, dropout: tuple[float, ...]) -> None:
-        self.scale, self.dropout = scale, dropout
-        self.switches = causal, dropout[0] > 0
+    causal: bool
+    drops: bool
 
-    def forward(self, q: Array, k: Array, v: Array, mask: Any) -> Array:
-        self.backend = backend = common_backend("attention", q, k, v, *([] if mask is True else [mask]))
-        dtype = q.dtype
-        q, k, v = self._widened(q, k, v)
-        out = _empty_like(backend, q, v.shape[-1])
-        for tile in self._tiles(q.shape[:-1], k.shape[-2], mask):
-            weights = self._product(q[tile.queries], k[tile.keys])
-            AttentionWeights(*self.switches)._update(1, weights, *tile.settings)
-            backend.matmul(weights, v[tile.keys], out[tile.queries])
-        return out if out.dtype == dtype else backend.cast(out, dtype)
+    def infer(self, q: Layout, k: Layout, v: Layout, *rest: Layout) -> Layout | tuple[Layout, ...]:
+        return _laid_out_like(q, v.shape[-1])
 
-    def keeps(self, needs: tuple[bool, ...]) -> Sequence[int]:
-        return range(4)
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        tiled, layouts = self._tiled(backend), (*inputs, *outputs)
+        if backend.multiplies_halves or inputs[0].dtype not in HALVES:
+            return tiled
+        # This device has no products for halves, so the tiles work on float32 copies and scores are not rounded.
+        wide = {i: x.like(dtype=float32) for i, x in enumerate(layouts) if x.dtype in HALVES and i != _MASK}
+        widen = {i: copier(backend, layouts[i], x) for i, x in wide.items() if i < len(inputs)}
+        narrow = {i: copier(backend, x, layouts[i]) for i, x in wide.items() if i >= len(inputs)}
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        q, k, v, mask = kept.values()
-        if isinstance(grad, Operand) or 0 in q.shape:
-            return self._backward_whole(grad, q, k, v, mask)
-        backend, dtype = self.backend, q.dtype
-        q, k, v, grad = self._widened(q, k, v, grad)
-        dq, dk, dv = (_empty_like(backend, x, x.shape[-1]) for x in (q, k, v))
-        for tile in self._tiles(q.shape[:-1], k.shape[-2], mask):
-            weights = self._product(q[tile.queries], k[tile.keys])
-            slopes = self._product(grad[tile.queries], v[tile.keys])
-            AttentionGradient(*self.switches)._update(2, weights, slopes, *tile.settings)
-            backend.matmul(weights.swapaxes(-1, -2), grad[tile.queries], dv[tile.keys], tile.continued)
-            backend.matmul(slopes.swapaxes(-1, -2), q[tile.queries], dk[tile.keys], tile.continued)
-            backend.matmul(slopes, k[tile.keys], dq[tile.queries])
-        return [*(x if x.dtype == dtype else backend.cast(x, dtype) for x in (dq, dk, dv)), None]
+        def launch(arrays: tuple[Array, ...]) -> None:
+            copies = tuple(wide[i].allocator()() if i in wide else x for i, x in enumerate(arrays))
+            for i, copy in widen.items():
+                copy((arrays[i], copies[i]))
+            tiled(copies)
+            for i, copy in narrow.items():
+                copy((copies[i], arrays[i]))
 
-    def untiled(self, q: Any, k: Any, v: Any, mask: Any) -> tuple[Any, Any]:
-        """The result and the weights, from separately recorded ops that hold all the scores at once."""
-        self.backend = backend_for(q.device)
-        settings = self._settings(mask, range(q.shape[-2]), 0)
-        weights = AttentionWeights(*self.switches)(Matmul()(q, swap_axes(k)), *settings)
+        return launch
+
+    def _tiled(self, backend: Backend) -> Launch:
+        weigh = _in_place(_formulas(self.causal, self.drops)[0], backend, 1)
+
+        def launch(arrays: tuple[Array, ...]) -> None:
+            q, k, v, mask, *numbers, out = arrays
+            for tile in self._tiles(backend, q.shape[:-1], k.shape[-2], mask):
+                weights = _by_rows(backend, q[tile.queries], k[tile.keys])
+                weigh(weights, *tile.settings, *numbers)
+                backend.matmul(weights, v[tile.keys], out[tile.queries])
+
+        return launch
+
+    def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
+        return range(len(inputs))
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        q, k, v, *rest = kept.values()
+        if not mode.recording and 0 not in q.shape:
+            return [*AttentionBackward(self.causal, self.drops)(q, k, v, *rest, grad), *[None] * len(rest)]
+        # The same gradients from ops that can be differentiated again, and that hold all the scores at once.
+        slopes_of = _formulas(self.causal, self.drops)[1]
+        weights, slopes = slopes_of(_BY_ROWS(q, k), _BY_ROWS(grad, v), self._queries(q), 0.0, *rest)
+        by_columns = Matmul(transpose_a=True)
+        return [Matmul()(slopes, k), by_columns(slopes, q), by_columns(weights, grad), *[None] * len(rest)]
+
+    def untiled(self, q: Operand, k: Operand, v: Operand, *rest: Any) -> tuple[Any, Any]:
+        """The result and the weights, from separately recorded ops."""
+        weights = _formulas(self.causal, self.drops)[0](_BY_ROWS(q, k), self._queries(q), 0.0, *rest)
         return Matmul()(weights, v), weights
 
-    def _backward_whole(self, grad: Any, q: Any, k: Any, v: Any, mask: Any) -> Sequence[Any]:
-        """The same gradients from ops that the tape can record."""
-        scores, upstream = Matmul()(q, swap_axes(k)), Matmul()(grad, swap_axes(v))
-        settings = self._settings(mask, range(q.shape[-2]), 0)
-        weights, slopes = AttentionGradient(*self.switches)(scores, upstream, *settings)
-        return [Matmul()(slopes, k), Matmul()(swap_axes(slopes), q), Matmul()(swap_axes(weights), grad), None]
+    def _queries(self, q: Operand) -> Operand | float:
+        return Arange(q._layout.like((q.shape[-2], 1), float32))() if self.causal else 0.0
 
-    def _widened(self, *arrays: Array) -> Sequence[Array]:
-        """Halves as float32 on a device that has no products for them, so that scores are not rounded."""
-        dtype = compute_dtype(arrays[0].dtype)
-        if self.backend.multiplies_halves or dtype == arrays[0].dtype:
-            return arrays
-        return [copy_of(x, dtype) for x in arrays]
-
-    def _product(self, a: Array, b: Array) -> Array:
-        out = self.backend.xp.empty((*a.shape[:-1], b.shape[-2]), a.dtype)
-        self.backend.matmul(a, b.swapaxes(-1, -2), out)
-        return out
-
-    def _settings(self, mask: Any, queries: range, offset: int) -> tuple[Any, ...]:
-        numbers = 0.0
-        if self.switches[0]:
-            numbers = self.backend.xp.arange(queries.start, queries.stop, dtype=float32).reshape(-1, 1)
-        return self.scale, mask, numbers, *self.dropout, float(offset % (1 << 32))
-
-    def _tiles(self, rows: Shape, width: int, mask: Any) -> Iterator[_Tile]:
+    def _tiles(self, backend: Backend, rows: Shape, width: int, mask: Any) -> Iterator[_Tile]:
         """Consecutive runs of the rows of scores, so that dropout's positions do not depend on the tiling."""
         if mask is not True:
-            mask = self.backend.xp.broadcast_to(mask, (*rows, width))
+            mask = backend.broadcast(mask, (*rows, width))
         axis, size = len(rows) - 1, max(width, 1)
-        while axis > 0 and 0 < size * rows[axis] <= self.backend.tile_size:
+        while axis > 0 and 0 < size * rows[axis] <= backend.tile_size:
             axis, size = axis - 1, size * rows[axis]
-        step, offset, within_matrix = max(1, self.backend.tile_size // size), 0, axis == len(rows) - 1
+        step, offset, within_matrix = max(1, backend.tile_size // size), 0, axis == len(rows) - 1
         for *outer, start in itertools.product(*map(range, rows[:axis]), range(0, rows[axis], step)):
             stop = min(start + step, rows[axis])
-            index = (*outer, slice(start, stop))
-            queries = range(start, stop) if within_matrix else range(rows[-1])
-            settings = self._settings(mask if mask is True else mask[index], queries, offset)
+            index, queries = (*outer, slice(start, stop)), (start, stop) if within_matrix else (0, rows[-1])
+            numbers = backend.xp.arange(*queries, dtype=float32).reshape(-1, 1) if self.causal else 0.0
+            settings = numbers, float(offset % (1 << 32)), mask if mask is True else mask[index]
             yield _Tile(index, index[: len(rows) - 1], settings, within_matrix and start > 0)
             offset += (stop - start) * size
 
 
-def _empty_like(backend: Backend, x: Array, width: int) -> Array:
-    """Laid out like `x`, so that undoing the split into heads is a view and not a copy."""
-    order = sorted(range(x.ndim - 1), key=lambda axis: -abs(x.strides[axis]) or -math.inf)
-    return layout.empty(backend.xp, (*x.shape[:-1], width), x.dtype, [*order, x.ndim - 1])
+@dataclass(frozen=True)
+class AttentionBackward(Attention):
+    """The gradients of q, k and v, from `Attention`'s arguments and then that of its result."""
+
+    @property
+    def name(self) -> str:
+        return "attention backward"
+
+    def infer(self, q: Layout, k: Layout, v: Layout, *rest: Layout) -> tuple[Layout, ...]:
+        return tuple(_laid_out_like(x, x.shape[-1]) for x in (q, k, v))
+
+    def _tiled(self, backend: Backend) -> Launch:
+        weigh = _in_place(_formulas(self.causal, self.drops)[1], backend, 2)
+
+        def launch(arrays: tuple[Array, ...]) -> None:
+            q, k, v, mask, *numbers, grad, dq, dk, dv = arrays
+            for tile in self._tiles(backend, q.shape[:-1], k.shape[-2], mask):
+                queries, keys, upstream = q[tile.queries], k[tile.keys], grad[tile.queries]
+                weights, slopes = _by_rows(backend, queries, keys), _by_rows(backend, upstream, v[tile.keys])
+                weigh(weights, slopes, *tile.settings, *numbers)
+                backend.matmul(weights.swapaxes(-1, -2), upstream, dv[tile.keys], tile.continued)
+                backend.matmul(slopes.swapaxes(-1, -2), queries, dk[tile.keys], tile.continued)
+                backend.matmul(slopes, keys, dq[tile.queries])
+
+        return launch
+
+
+def _in_place(op: Fused, backend: Backend, count: int) -> Callable[..., None]:
+    """Runs a formula on a tile's arrays, with the results stored in the first `count` of them."""
+
+    @cache
+    def prepared(*inputs: Layout) -> Launch:
+        return op.prepare(backend, inputs, inputs[:count])
+
+    return lambda *arrays: prepared(*map(layout_of, arrays))((*arrays, *arrays[:count]))
+
+
+def _by_rows(backend: Backend, a: Array, b: Array) -> Array:
+    out = backend.allocator((*a.shape[:-1], b.shape[-2]), a.dtype)()
+    backend.matmul(a, b.swapaxes(-1, -2), out)
+    return out
+
+
+def _laid_out_like(x: Layout, width: int) -> Layout:
+    """So that undoing the split into heads is a view and not a copy."""
+    last = x.ndim - 1
+    return x.like((*x.shape[:-1], width), order=[*(axis for axis in x.order if axis != last), last])

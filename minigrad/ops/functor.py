@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from types import CodeType
+from typing import Any, ClassVar
 
-from ..backend.dtypes import FLOATS, HALVES, OF_NUMBER, DType, float32
-from .op import Applicable, InplaceError, Op, Operand
+from ..backend.checks import InplaceError
+from ..backend.dtypes import HALVES, OF_NUMBER
+from ..backend.random import get_rng_state, set_rng_state
+from ..formula.symbol import Symbol
+from ..formula.value import V
+from .inplace import edit
+from .op import apply, as_operands, layout_of_arg, mode
+from .operand import Operand
+from .reads import Unfixed, describe, has_numbers
+from .shape import reshape
+from .tracing import Binding, Trace
 
-if TYPE_CHECKING:
-    from .value import Value
-
-_T = TypeVar("_T")
 _FORMS = {"x": "use_x", "out": "use_out", "x_and_out": "use_x_and_out"}
+_PARTIALS = ("dx", "dy")
 _MOST_BINDINGS = 4096
-_bindings: dict[tuple[Any, ...], tuple[Op, Sequence[Any]]] = {}
+#: The traces that can be used again; None where every call must be traced.
+_bindings: dict[Hashable, Binding | None] = {}
 
 
-class Functor(Applicable):
+class Functor:
     """A formula with its derivative. Calling it runs one kernel forward and one backward.
 
     Define `forward`, with a tensor's own operators and methods. For one input, add any of `use_x`,
@@ -29,139 +38,196 @@ class Functor(Applicable):
     forward: Callable[..., Any]
     #: What the tape keeps, and so which form runs: "x", "out" or "x_and_out". None chooses for you.
     saves: str | None = None
+    _label: ClassVar[str] = "Functor"
 
-    # Facts about a built-in that let it be traced as one node, without running its `forward`.
-    _built_in: ClassVar[bool] = False
-    _primitive: ClassVar[str | None] = None  # its name in the kernel language
-    _takes_integers: ClassVar[bool] = False  # whether integers give integers, not float32
-    _reduces: ClassVar[bool] = False  # whether it gives one value for each row
-    _several: ClassVar[bool] = False  # whether `forward` returns a tuple
-    _random: ClassVar[bool] = False
+    def __init_subclass__(cls, name: str = "") -> None:
+        cls._label = name or cls.__name__
+        # A derivative that was written for another `forward` is not this one's.
+        for method in (*_FORMS.values(), *_PARTIALS):
+            writer = next(each for each in cls.__mro__ if method in vars(each))
+            if writer is not cls and getattr(writer, "forward", None) not in (None, getattr(cls, "forward", None)):
+                setattr(cls, method, vars(Functor)[method])
 
-    def __init_subclass__(cls) -> None:
-        cls._built_in = cls.__module__.startswith("minigrad.")
-
-    def use_x(self, x: Value) -> Any:
+    def use_x(self, x: Any) -> Any:
         """dy/dx from the input."""
-        if self._defines("use_out"):
-            return self.use_out(self.forward(x))
-        from .tracing import derived_slope
+        return self.use_out(self.forward(x)) if "out" in self.forms() else _Slope(self, "x")(x)
 
-        return derived_slope(self, x)
-
-    def use_out(self, out: Value) -> Any:
+    def use_out(self, out: Any) -> Any:
         """dy/dx from the output."""
         raise NotImplementedError(f"{self._name} has no use_out: {self._why_no_use_out()}")
 
-    def use_x_and_out(self, x: Value, out: Value) -> Any:
+    def use_x_and_out(self, x: Any, out: Any) -> Any:
         """dy/dx from the input and the output."""
         return self.use_x(x)
 
+    def dx(self, x: Any, y: Any) -> Any:
+        """The derivative by the first of two inputs."""
+        return _Slope(self, "x")(x, y)
+
+    def dy(self, x: Any, y: Any) -> Any:
+        """The derivative by the second of two inputs."""
+        return _Slope(self, "y")(x, y)
+
     def forms(self) -> tuple[str, ...]:
         """The gradient forms that this functor defines, named as in `saves`."""
-        forms = [form for form, method in _FORMS.items() if self._defines(method)]
-        return tuple(form for form in forms if form != "out" or self._why_no_use_out() is None)
+        forms = [form for form, method in _FORMS.items() if method in self._written()]
+        return tuple(form for form in forms if form != "out" or self._ambiguity() is None)
 
-    def __call__(self, x: _T, *others: Any, inplace: bool = False) -> _T:  # type: ignore[override]
+    def __call__(self, x: V, *others: Any, inplace: bool = False) -> V:
         """Apply the formula. With `inplace=True` the result overwrites `x`, which needs `use_out`."""
+        args: Sequence[Any] = (x, *others)
         if inplace:
             if others or "out" not in self.forms():
                 reason = "it has several inputs" if others else self._why_no_use_out()
                 raise InplaceError(f"{self._name} cannot run with inplace=True: {reason}")
             if not isinstance(x, Operand):
                 raise TypeError(f"{self._name}: inplace=True needs a tensor, not {type(x).__name__}")
-            return x._edit(self)
-        args = (x, *others)
-        return x._apply(self, args) if isinstance(x, Operand) else Applicable.__call__(self, *args)
+        for arg in args:
+            if not isinstance(arg, Operand) and type(arg) not in OF_NUMBER:
+                result = self(*as_operands(self._name, args), inplace=inplace)
+                is_plain = isinstance(result, Operand) and not any(isinstance(each, Operand) for each in args)
+                return result._array if is_plain else result  # type: ignore[attr-defined]
+        op, extra, dropped = self._bind(args, inplace)
+        if inplace:
+            return edit(x, op, *extra)  # type: ignore[type-var]
+        results = apply(op, (*args, *extra) if extra else args)
+        if not dropped:
+            return results
+        if not isinstance(results, tuple):
+            return reshape(results, results.shape[:-1])
+        return tuple(reshape(y, y.shape[:-1]) if i in dropped else y for i, y in enumerate(results))  # type: ignore[return-value]
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({settings})"
 
-    def _why_no_use_out(self) -> str | None:
-        """Why the output does not give the gradient, or None if it does."""
-        if self._defines("use_out"):
-            return None
-        return "its gradient needs the input; define use_out if the output determines it"
+    # Which gradient runs
 
-    def _defines(self, method: str) -> bool:
-        """Whether a subclass wrote `method`. Replacing any of a built-in's formulas drops its gradients."""
-        replaced = False
-        for cls in type(self).__mro__:
-            if cls is Functor or (replaced and getattr(cls, "_built_in", False) and "forward" in vars(cls)):
-                break
-            if method in vars(cls):
-                return True
-            replaced |= not getattr(cls, "_built_in", False) and bool(vars(cls).keys() & {"forward", *_FORMS.values()})
-        return False
+    @property
+    def _name(self) -> str:
+        return self._label
 
-    def _form(self, dtype: DType) -> str | None:
-        """The form that runs for inputs of `dtype`, or None to derive the gradient."""
+    @property
+    def _origin(self) -> type | CodeType:
+        return type(self)
+
+    def _written(self) -> set[str]:
+        """The gradient methods of the nearest class that has any, which overrules those before it."""
+        methods = {*_FORMS.values(), *_PARTIALS}
+        nearest = next(vars(cls) for cls in type(self).__mro__ if vars(cls).keys() & methods)
+        return {method for method in nearest.keys() & methods if nearest[method] is not vars(Functor)[method]}
+
+    def _ambiguity(self) -> str | None:
+        """Why, with these settings, the output is known not to determine the gradient."""
+        return None
+
+    def _why_no_use_out(self) -> str:
+        return self._ambiguity() or "its gradient needs the input; define use_out if the output determines it"
+
+    def _form(self, rounded: bool) -> str | None:
+        """The form that runs, or None to derive the gradient. A `rounded` output tells the slope less well."""
         if self.saves is not None and self.saves not in _FORMS:
             raise ValueError(f"{self._name}.saves is {self.saves!r}; it must be 'x', 'out' or 'x_and_out'")
         forms = self.forms()
-        # A built-in's preference lapses where a setting or a subclass has taken that form away.
-        chosen = "saves" in vars(self) or (not self._built_in and self._defines("saves"))
+        # An inherited preference lapses where a setting or a subclass has taken that form away.
+        chosen = "saves" in vars(self) or ("saves" in vars(type(self)) and self._ambiguity() is None)
         if self.saves in forms or (forms and self.saves is not None and chosen):
             return self.saves
-        # An output rounded to a half no longer tells the slope to the last place.
-        ranked = ("x", "out", "x_and_out") if dtype in HALVES else ("out", "x", "x_and_out")
+        ranked = ("x", "out", "x_and_out") if rounded else ("out", "x", "x_and_out")
         return next((form for form in ranked if form in forms), None)
 
-    def _slopes(self, args: Sequence[Any], out: Any, form: str | None) -> Sequence[Any] | None:
-        """The derivative by each argument, or None to derive them from `forward`."""
-        if len(args) == 2 and (self._defines("dx") or self._defines("dy")):
-            if not (self._defines("dx") and self._defines("dy")):
-                raise TypeError(f"{self._name} must define both dx and dy, or neither")
-            return [getattr(self, method)(*args) for method in ("dx", "dy")]
+    def _slopes(self, args: Sequence[Operand], out: Operand, form: str | None) -> Sequence[Any]:
         if form is None:
-            return None
-        if len(args) != 1:
+            slopes = [self.dx(*args), self.dy(*args)]
+        elif len(args) != 1:
             raise TypeError(f"{self._name} defines {_FORMS[form]}, so it takes one input, not {len(args)}")
-        return [getattr(self, _FORMS[form])(*{"x": args, "out": [out], "x_and_out": [*args, out]}[form])]
+        else:
+            slopes = [getattr(self, _FORMS[form])(*{"x": args, "out": [out], "x_and_out": [*args, out]}[form])]
+        if any(slope is None for slope in slopes):
+            raise TypeError(f"the gradient forms of {self._name} do not give a derivative for each of its inputs")
+        return slopes
 
-    def _pullback(self, grad: Any, args: Sequence[Any], out: Any) -> Sequence[Any] | None:
-        """For a built-in whose gradient is no product with a slope: the gradient of each argument."""
-        return None
+    # Tracing
 
-    def _result_dtype(self, promoted: DType, args: Sequence[Any]) -> DType:
-        return promoted if self._takes_integers or promoted in FLOATS else float32
-
-    def _identity(self) -> tuple[Any, ...] | None:
-        """What decides the code of a built-in whose attributes are only switches; else None."""
-        settings = tuple(vars(self).values())
-        if self._built_in and all(type(setting) in (str, bool) for setting in settings):
-            return type(self), *settings
-        return None
-
-    def _bind(self, arrays: Sequence[Any], writes: int = 0) -> tuple[Op, Sequence[Any]]:
-        key: tuple[Any, ...] | None = None
-        # A user's formula may read anything, a global say, so it is traced at every call.
-        if self._built_in:
-            key = (type(self), writes, *self.__dict__.values()) if self.__dict__ else (type(self), writes)
-            for array in arrays:
-                key += (type(array),) if type(array) in OF_NUMBER else (array.shape, array.dtype)
-            binding = _bindings.get(key)
-            if binding is not None:
-                return binding
-        # Imported here because tracing is itself written with functors.
-        from .tracing import bind
-
-        binding = bind(self, arrays, writes)
-        if key is not None:
-            if len(_bindings) >= _MOST_BINDINGS:
-                _bindings.clear()
-            _bindings[key] = binding
+    def _bind(self, args: Sequence[Any], inplace: bool) -> Binding:
+        """The op for these arguments. The formula is traced again only if something that it can read has changed."""
+        try:
+            key = (self._description(), inplace, mode.recording, *map(_signature, args))
+        except (Unfixed, RecursionError):
+            return self._trace(Trace(self._name, args), args, inplace)
+        binding: Any = _bindings.get(key, key)
+        if binding is key:
+            binding = self._trace_for_good(key, args, inplace)
+        if binding is None:
+            return self._trace(Trace(self._name, args), args, inplace)
+        if binding.extra and type(binding.extra[0]) is str:
+            return binding._replace(extra=tuple(vars(self)[x] if type(x) is str else x for x in binding.extra))
         return binding
 
-    def _update(self, count: int, *arrays: Any) -> None:
-        """Run on arrays, storing the results in the first `count` of them."""
-        op, extra = self._bind(arrays, count)
-        op.overwrite(*arrays, *extra)
+    def _description(self) -> Hashable:
+        key = [describe(type(self))]
+        for name, value in vars(self).items():
+            key += name, _signature(value) if isinstance(value, Operand) else describe(value)
+        return tuple(key)
+
+    def _trace_for_good(self, key: tuple[Hashable, ...], args: Sequence[Any], inplace: bool) -> Binding | None:
+        """Trace a copy whose own tensors are stand-ins too. None if that fails, as for `self.weight[0]`."""
+        if len(_bindings) >= _MOST_BINDINGS:
+            _bindings.clear()
+        trace, random_state = Trace(self._name, args, literal=not has_numbers(key[0])), get_rng_state()
+        own = {name: trace.input(x, name) for name, x in vars(self).items() if isinstance(x, Operand)}
+        functor = copy.copy(self) if own else self
+        vars(functor).update(own)
+        before = dict(vars(functor))
+        try:
+            binding = functor._trace(trace, args, inplace)
+            if own:
+                extra = (vars(self)[x] if type(x) is str else x for x in binding.extra)
+                binding.op.infer(*map(layout_of_arg, (*args, *extra)))
+                if [*map(id, vars(functor).values())] != [*map(id, before.values())]:
+                    raise Unfixed  # the change would be lost with the copy
+            _bindings[key] = binding if trace.repeatable and self._description() == key[0] else None
+        except Exception:
+            set_rng_state(random_state)
+            _bindings[key] = None
+            return None
+        return binding
+
+    def _trace(self, trace: Trace, args: Sequence[Any], inplace: bool) -> Binding:
+        if not hasattr(self, "forward"):
+            raise TypeError(f"{self._name} must define forward")
+        first, written = layout_of_arg(args[0]), None
+        binary = len(args) == 2 and not self._written().isdisjoint(_PARTIALS)
+        form = None if binary else "out" if inplace else self._form(first.dtype in HALVES and not first.traced)
+        with trace.running():
+            xs = [trace.input(arg) for arg in args]
+            returned = trace.results(self.forward(*xs), xs)
+            if (binary or form) and not isinstance(returned, tuple):
+                out = trace.stand_in(Symbol(returned.shape, returned.dtype))
+                written = trace.symbol(out), [trace.symbol(slope) for slope in self._slopes(xs, out, form)]
+        return trace.bind(returned, written, form in ("out", "x_and_out"), self._origin)
+
+
+def _signature(arg: Any) -> Hashable:
+    return (type(arg), arg._layout) if isinstance(arg, Operand) else type(arg)
+
+
+class _Slope(Functor):
+    """The derivative of another functor by its input "x" or "y", derived from its `forward`."""
+
+    def __init__(self, functor: Functor, by: str) -> None:
+        self.functor, self.by = functor, by
+
+    @property
+    def _name(self) -> str:
+        return f"the slope of {self.functor._name}"
+
+    def forward(self, *args: Operand) -> Operand:
+        return args[0]._array.trace.slope(self.functor.forward, args, "xy".index(self.by))
 
 
 def setting(name: str, value: Any) -> float:
     """A built-in's fixed number."""
-    if getattr(value, "requires_grad", False):
+    if isinstance(value, Operand) and (value._layout.traced or value.requires_grad):
         raise TypeError(f"{name} is a fixed number and would get no gradient; to learn it, use prelu or mg.fuse")
     return float(value)

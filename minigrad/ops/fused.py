@@ -2,147 +2,185 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from operator import itemgetter
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
-from ..backend.arrays import Shape
-from ..backend.dtypes import FLOATS, DType
-from ..kernels.kernel import Kernel
+from ..backend.arrays import Backend, Launch, Layout, Shape, dense
+from ..backend.checks import broadcast
+from ..backend.devices import common_backend
+from ..backend.dtypes import FLOATS, HALVES, DType
+from ..backend.locks import fork_safe
+from ..formula.derive import Gradient, dependence, gradient
+from ..formula.formula import Kind, SymbolFunction
+from ..formula.lower import lower
+from ..formula.primitives import PRIMITIVES, Primitive
+from ..formula.symbol import Symbol, call, untraceable
+from ..kernels import kernel
+from ..kernels.loops import memory_order
+from ..kernels.program import in_order
 from ..kernels.spec import Output, Spec
-from .formula import Formula, Source
-from .op import Op, Operand
-from .shape import Reshape, unbroadcast
-
-#: The shape and dtype of an array argument; None for a number.
-Signature = tuple[Shape, DType] | None
+from .op import Inputs, Op, apply
+from .operand import OUT, Kept, Needs
 
 
-@dataclass(frozen=True, slots=True)
-class _Backward:
-    formula: Formula
-    sources: list[Source]
-    kernel: Kernel | None
-    targets: list[int]  # the arguments that get a gradient, in the order of the formula's outputs
-    route: Callable[[Sequence[Any]], Sequence[Any]]  # each argument's gradient, from sources + kernel results + None
+class Outline(NamedTuple):
+    """The shape that a kernel's arguments are broadcast to, its results, and the least that it computes in."""
+
+    domain: Shape
+    outputs: tuple[Output, ...]
+    several: bool
+    precision: DType | None = None
 
 
+@dataclass(frozen=True, eq=False)
 class Fused(Op):
-    """A formula for arguments of fixed shapes and dtypes. It holds no state, so all calls share it."""
+    """A function of symbols as one kernel. `fused` makes equal ones the same object, which is quick to hash."""
 
-    def __init__(
-        self,
-        name: str,
-        formula: Formula,
-        signatures: Sequence[Signature],
-        domain: Shape,
-        outputs: Sequence[Output],
-        several: bool,
-        shapes: Sequence[Shape] = (),
-    ) -> None:
-        self.name, self.formula, self.signatures = name, formula, signatures
-        self.domain, self.outputs, self.several = domain, tuple(outputs), several
-        #: The results' shapes, if a reduction without keepdim made them differ from the outputs'.
-        self.shapes = shapes if any(shape != output.shape for shape, output in zip(shapes, outputs)) else ()
-        #: The class of the functor, or the function, that was traced.
-        self.origin: Any = None
-        self._backwards: dict[tuple[Any, ...], _Backward] = {}
-        self.kernel, self.is_view = self._kernel(formula, dict(enumerate(outputs))), False
-        self._usual: dict[tuple[bool, ...], _Backward] = {}  # those for one result, by `needs` alone
-        self._keeps: dict[tuple[bool, ...], list[int]] = {}
+    label: str
+    function: SymbolFunction
+    #: The dtypes for which the gradient reads the result, instead of computing it again from the inputs.
+    saves: frozenset[DType]
+    #: The functor class or the code that was traced, for reports.
+    origin: type | CodeType | None
+    #: Given for a gradient, whose results are summed to the shapes of the arguments that they are for.
+    fixed: Outline | None
 
     @property
-    def _name(self) -> str:
-        return self.name
+    def name(self) -> str:
+        return self.label
 
-    def _kernel(self, formula: Formula, outputs: dict[int, Output]) -> Kernel:
-        stored = [output.dtype for output in outputs.values()]
-        program = formula.program(stored, list(outputs))
-        # Forward and backward compute in one precision, so that they take the same branches.
-        dtype = self.formula.compute_dtype([output.dtype for output in self.outputs])
-        return Kernel(Spec(self.name, program, self.domain, dtype, tuple(outputs.values())))
+    def infer(self, *inputs: Layout) -> Layout | tuple[Layout, ...]:
+        backend, outline = common_backend(self.name, inputs), _outline(self, inputs)
+        spec = self.spec(inputs, [y.dtype for y in outline.outputs])
+        order = memory_order(spec, [inputs[position] for position in spec.program.arrays])
+        results = tuple(dense(y.shape, y.dtype, backend, order if y.shape == spec.shape else ()) for y in spec.outputs)
+        return results if outline.several else results[0]
 
-    def forward(self, *arrays: Any) -> Any:
-        results = self.kernel.run(arrays)
-        if self.shapes:
-            results = tuple(result.reshape(shape) for result, shape in zip(results, self.shapes))
-        return results if self.several else results[0]
+    def spec(self, inputs: Inputs, stored: Sequence[DType]) -> Spec:
+        """The kernel, for results that are stored in these dtypes."""
+        outline = _outline(self, inputs)
+        program, precision = lower(self.function, _kinds(inputs), tuple(stored), outline.precision)
+        outputs = tuple(y._replace(dtype=dtype) for y, dtype in zip(outline.outputs, stored))
+        return Spec(program, outline.domain, precision, outputs)
 
-    def overwrite(self, *arrays: Any) -> None:
-        self.kernel.run(arrays, arrays[: len(self.outputs)])
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        return kernel.prepare(self.spec(inputs, [y.dtype for y in outputs]), backend, inputs, outputs)
 
-    def keeps(self, needs: tuple[bool, ...]) -> Sequence[int]:
-        positions = self._keeps.get(needs)
-        if positions is None:
-            sources = self.plan(needs, tuple(output.dtype in FLOATS for output in self.outputs)).sources
-            positions = self._keeps[needs] = [position for upstream, position in sources if not upstream]
-        return positions
+    def depends(self, result: int, inputs: Inputs) -> Collection[int]:
+        return dependence(self.function, _kinds(inputs))[result]
 
-    def plan(self, needs: tuple[bool, ...], given: tuple[bool, ...]) -> _Backward:
-        """How to compute the gradients that `needs` marks from the upstream ones that `given` marks."""
-        plan = self._backwards.get((needs, given))
-        if plan is not None:
-            return plan
-        targets = [position for position in self.formula.reads if needs[position]]
-        formula, sources = self.formula.gradient(tuple(i in targets for i in range(len(needs))), given)
-        places = {
-            (id(x), self._signature(source)): place
-            for place, (x, source) in enumerate(zip(formula.inputs, sources))
-            # An upstream gradient that is already right is passed on without a kernel.
-            if source[0] and self.outputs[source[1]].shape == self.domain
-        }
-        outputs: dict[int, Output] = {}
-        routes = [-1] * len(needs)
-        for index, (position, x) in enumerate(zip(targets, formula.outputs)):
-            signature = self.signatures[position]
-            if (id(x), signature) not in places:
-                places[id(x), signature] = len(sources) + len(outputs)
-                outputs[index] = self._gradient_output(position)
-            routes[position] = places[id(x), signature]
-        kernel = self._kernel(formula, outputs) if outputs else None
-        route = itemgetter(*routes) if len(routes) > 1 else lambda values: [values[routes[0]]]
-        plan = self._backwards[needs, given] = _Backward(formula, sources, kernel, targets, route)
-        if not self.several and not self.shapes:
-            self._usual[needs] = plan
-        return plan
+    def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
+        given = tuple(y.dtype in FLOATS for y in _outline(self, inputs).outputs)
+        return _kept(self._gradient(inputs, needs, given), len(inputs))
 
-    def _gradient_output(self, position: int) -> Output:
-        signature = self.signatures[position]
-        assert signature is not None
-        return Output(*signature, self.formula.inputs[position].wide)
-
-    def _signature(self, source: Source) -> Signature:
-        upstream, position = source
-        return self.outputs[position][:2] if upstream or position < 0 else self.signatures[position]
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        plan = self._usual.get(needs)
-        if plan is not None and len(kept) + 1 == len(plan.sources) and not isinstance(grad, Operand):
-            # What was kept is what the kernel reads, in its order. Small tensors feel every line saved here.
-            values = (*kept.values(), grad) if kept else (grad,)
-            return plan.route(values + (plan.kernel.run(values) if plan.kernel else ()) + (None,))
-        if self.several:
-            grads, plan = grad, self.plan(needs, tuple(each is not None for each in grad))
+    def vjp(self, grad: Any, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
+        if type(grad) is tuple:
+            op, reads, upstream, route = backward_of(
+                self, inputs, needs, *[g if g is None else g._layout for g in grad]
+            )
+            values = (*map(kept.__getitem__, reads), *map(grad.__getitem__, upstream))
         else:
-            grads, plan = (grad,), self.plan(needs, (True,))
-        if self.shapes:
-            grads = [g if g is None else Reshape(output.shape)(g) for g, output in zip(grads, self.outputs)]
-        args = [grads[position] if upstream else kept[position] for upstream, position in plan.sources]
-        if plan.kernel is not None:
-            if isinstance(args[-1], Operand):
-                return self._recorded_backward(plan, args)
-            args += plan.kernel.run(args)
-        return plan.route([*args, None])
+            op, reads, upstream, route = backward_of(self, inputs, needs, grad._layout)
+            values = (*map(kept.__getitem__, reads), grad) if reads else (grad,)
+        return route((*values, None) if op is None else (*values, *apply(op, values), None))
 
-    def _recorded_backward(self, plan: _Backward, args: list[Any]) -> Sequence[Any]:
-        """Run the gradient formula as an op of its own, so that it can be differentiated in turn."""
-        assert plan.kernel is not None
-        summed = [self._gradient_output(position) for position in plan.targets]
-        outputs = [output._replace(shape=plan.kernel.spec.natural_shape(output)) for output in summed]
-        signatures = [self._signature(source) for source in plan.sources]
-        results = Fused(f"{self.name} backward", plan.formula, signatures, self.domain, outputs, several=True)(*args)
-        grads: list[Any] = [None] * len(self.signatures)
-        for position, result, output in zip(plan.targets, results, summed):
-            grads[position] = unbroadcast(result, output.shape)
-        return grads
+    def _gradient(self, inputs: Inputs, needs: Needs, given: tuple[bool, ...]) -> Gradient:
+        saves = _outline(self, inputs).outputs[0].dtype in self.saves
+        return gradient(self.function, _kinds(inputs), needs, given, saves)
+
+
+_made: weakref.WeakValueDictionary[tuple[object, ...], Fused] = weakref.WeakValueDictionary()
+_lock = fork_safe(threading.RLock())
+
+
+def fused(
+    function: SymbolFunction,
+    name: str = "",
+    saves: frozenset[DType] = frozenset(),
+    origin: type | CodeType | None = None,
+    fixed: Outline | None = None,
+) -> Fused:
+    """The op for a function of symbols. It serves as a decorator too."""
+    fields = name or function.__name__, function, saves, origin, fixed
+    with _lock:
+        return _made.setdefault(fields, Fused(*fields))
+
+
+def primitive_op(primitive: Primitive, saves: frozenset[DType] = frozenset()) -> Fused:
+    """The op for one primitive."""
+    return fused(lambda *args: call(primitive, args), primitive.name, saves)
+
+
+# The next layer keeps these results anyway. Rounded to a half, they no longer tell the slope to the last place.
+_SAVES = dict.fromkeys(("exp", "sqrt", "tanh"), FLOATS - HALVES)
+PRIMITIVE_OPS = {name: primitive_op(each, _SAVES.get(name, frozenset())) for name, each in PRIMITIVES.items()}
+
+
+def _kinds(inputs: Inputs) -> tuple[Kind, ...]:
+    return tuple(Kind.of(x.shape, x.dtype, x.backend is None) for x in inputs)
+
+
+@lru_cache(maxsize=256)
+def _outline(op: Fused, inputs: Inputs) -> Outline:
+    if op.fixed is not None:
+        return op.fixed
+    result = op.function(*(Symbol(x.shape, x.dtype, x.backend is None) for x in inputs))
+    outputs = result if isinstance(result, tuple) else (result,)
+    nodes = in_order(outputs, Symbol.parts)
+    domain = broadcast(op.name, *(x.shape for x in nodes))
+    for y in outputs:
+        if math.prod(y.shape[:-1]) != math.prod(domain[:-1]):
+            untraceable(f"a result of shape {y.shape} beside values of shape {domain}", "return it separately")
+    for x in nodes:
+        if x.primitive is PRIMITIVES["uniform"] and x.shape != domain:
+            untraceable(f"dropout of shape {x.shape} that is then broadcast to {domain}")
+    return Outline(domain, tuple(Output(y.shape, y.dtype, y.wide) for y in outputs), isinstance(result, tuple))
+
+
+def _kept(derived: Gradient, count: int) -> list[int]:
+    return [OUT if place == count else place for place in derived.reads if place <= count]
+
+
+class Backward(NamedTuple):
+    """`op` takes the kept values at `reads`, then the gradients of the results `upstream`."""
+
+    op: Fused | None
+    reads: list[int]
+    upstream: list[int]
+    #: Picks each argument's gradient from those values, the op's results and a last None.
+    route: Callable[[Sequence[Any]], Sequence[Any]]
+
+
+@lru_cache(maxsize=4096)
+def backward_of(op: Fused, inputs: Inputs, needs: Needs, *grads: Layout | None) -> Backward:
+    """How to compute the gradients that `needs` marks from upstream ones of the layouts `grads`."""
+    derived, outline = op._gradient(inputs, needs, tuple(grad is not None for grad in grads)), _outline(op, inputs)
+    reads = _kept(derived, len(inputs))
+    upstream = [place - len(inputs) - 1 for place in derived.reads[len(reads) :]]
+    # An upstream gradient that is already right is passed on without a kernel.
+    places = {
+        (line, grad.shape, grad.dtype): line
+        for line, index in enumerate(upstream, len(reads))
+        if (grad := grads[index]) is not None and grad.shape == outline.domain
+    }
+    lines: list[int] = []
+    outputs, routes = [], [-1] * len(inputs)
+    for position, line in zip(derived.targets, derived.formula.outputs):
+        shape, dtype = inputs[position].shape, inputs[position].dtype
+        if (line, shape, dtype) not in places:
+            places[line, shape, dtype] = len(derived.reads) + len(lines)
+            lines.append(line)
+            outputs.append(Output(shape, dtype, wide=shape[-1:] not in ((), (1,))))
+        routes[position] = places[line, shape, dtype]
+    # Forward and backward compute in one precision, so that they take the same branches.
+    fixed = Outline(outline.domain, tuple(outputs), True, op.spec(inputs, [y.dtype for y in outline.outputs]).dtype)
+    backward = fused(replace(derived.formula, outputs=tuple(lines)), f"{op.name} backward", fixed=fixed)
+    route = itemgetter(*routes) if len(routes) > 1 else itemgetter(slice(routes[0], routes[0] + 1 or None))
+    return Backward(backward if lines else None, reads, upstream, route)

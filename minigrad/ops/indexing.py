@@ -1,33 +1,35 @@
 """Reading and writing by index.
 
-As in PyTorch, integers, slices and None are applied first and give a view. Index arrays then pick from it.
+As in PyTorch, integers, slices and None are applied first and give a view. Index tensors then pick from it.
 """
 
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from ..backend.arrays import Array, Backend, Layout, Shape, dense, out_of_range
+from ..backend.checks import InplaceError, ShapeError, broadcast
+from ..backend.dtypes import INTEGERS, bool_, compute_dtype, float32, int64, uint8
+from ..formula.value import where
+from .op import Inputs, Op, View
+from .operand import Kept, Needs, Operand
+from .shape import Expand, Full, Grads, reshape, unbroadcast
 
-from ..backend.arrays import Array, Shape, out_of_range
-from ..backend.devices import backend_of, common_backend
-from ..backend.dtypes import FLOATS, INTEGERS, bool_, compute_dtype, uint8
-from .arithmetic import where
-from .op import InplaceError, Op, ShapeError, broadcast
-from .shape import Expand, copy_of, unbroadcast
-
-_ALL = slice(None)
+#: An integer, None for a new axis, or a slice as (start, stop, step), which unlike a slice can be hashed.
+Basic = tuple[int | tuple[int | None, ...] | None, ...]
+ALL = (None, None, None)
 
 
-def parse_key(key: Sequence[Any], shape: Shape) -> tuple[tuple[Any, ...], dict[int, Array]]:
-    """Split a key into its basic part, and integer arrays by the axis of that view which they index."""
+def parse_key(key: Sequence[Any], shape: Shape) -> tuple[Basic, dict[int, Operand]]:
+    """Split a key into its basic part, and integer tensors by the axis of that view which they index."""
     widths = [0 if k is None or k is ... else k.ndim if getattr(k, "dtype", None) == bool_ else 1 for k in key]
     if sum(widths) > len(shape):
         raise IndexError(f"index: {sum(widths)} indices are too many for shape {shape}")
     if sum(k is ... for k in key) > 1:
         raise IndexError("index: only one ellipsis (...) is allowed")
     basic: list[Any] = []
-    arrays: dict[int, Array] = {}
+    tensors: dict[int, Operand] = {}
     axis = 0
 
     def view_axis() -> int:
@@ -36,13 +38,15 @@ def parse_key(key: Sequence[Any], shape: Shape) -> tuple[tuple[Any, ...], dict[i
     for k, width in zip(key, widths):
         if k is ...:
             width = len(shape) - sum(widths)
-            basic += [_ALL] * width
-        elif k is None or isinstance(k, slice):
+            basic += [ALL] * width
+        elif k is None:
             basic.append(k)
-        elif not hasattr(k, "ndim") or (k.ndim == 0 and k.dtype in INTEGERS):
-            if not hasattr(k, "__index__") and not hasattr(k, "ndim"):
+        elif isinstance(k, slice):
+            basic.append(tuple([n if n is None else operator.index(n) for n in (k.start, k.stop, k.step)]))
+        elif not isinstance(k, Operand) or (k.ndim == 0 and k.dtype in INTEGERS):
+            if not hasattr(k, "__index__"):
                 raise IndexError(f"index: expected integers, slices, None or tensors, got {k!r}")
-            position = int(k)
+            position = operator.index(k)
             if not -shape[axis] <= position < shape[axis]:
                 raise out_of_range(f"index (dim {axis})", position, -shape[axis], shape[axis])
             basic.append(position)
@@ -51,184 +55,202 @@ def parse_key(key: Sequence[Any], shape: Shape) -> tuple[tuple[Any, ...], dict[i
         elif k.dtype == bool_:
             if k.shape != shape[axis : axis + width]:
                 raise IndexError(f"index: a mask of shape {k.shape} does not fit shape {shape} at dim {axis}")
-            for positions in k.reshape(k.shape or (1,)).nonzero():
-                arrays[view_axis()] = positions
-                basic.append(_ALL if width else None)
+            for positions in Nonzero(k.sum().item())(k):
+                tensors[view_axis()] = positions
+                basic.append(ALL if width else None)
         else:
-            arrays[view_axis()] = k
-            basic.append(_ALL)
+            tensors[view_axis()] = k
+            basic.append(ALL)
         axis += width
-    return tuple(basic), arrays
+    return tuple(basic), tensors
 
 
-class Slice(Op):
-    """The view that integers, slices and None select."""
+@dataclass(frozen=True)
+class Nonzero(Op):
+    """The positions along each axis of a mask's `count` true elements."""
 
-    is_view = True
+    count: int
 
-    def __init__(self, key: Sequence[Any]) -> None:
-        # Bounds may be tensors, which can be edited later. The ellipsis keeps a 0-d result an array.
-        self.key = (*(_plain(k) if isinstance(k, slice) else k for k in key), ...)
+    def infer(self, mask: Layout) -> tuple[Layout, ...]:
+        return (mask.like((self.count,), int64),) * max(mask.ndim, 1)
 
-    def forward(self, x: Array) -> Array:
-        self.source = x.shape
-        return x[self.key]
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [Unslice(self)(grad)]
+    def run(self, backend: Backend, out: Any, mask: Array) -> None:
+        for each, positions in zip(out if mask.ndim > 1 else [out], mask.reshape(mask.shape or (1,)).nonzero()):
+            each[...] = positions
 
 
-def _plain(bounds: slice) -> slice:
-    return slice(*(n if n is None else operator.index(n) for n in (bounds.start, bounds.stop, bounds.step)))
+@dataclass(frozen=True)
+class Arange(Op):
+    """0, 1, 2, ... in row-major order, made on the device."""
+
+    layout: Layout
+
+    def infer(self) -> Layout:
+        return self.layout
+
+    def run(self, backend: Backend, out: Array) -> None:
+        out[...] = backend.xp.arange(out.size).reshape(out.shape)
 
 
-class Unslice(Op):
-    """Zeros, with the operand in the place that a `Slice` read."""
-
-    def __init__(self, read: Slice) -> None:
-        self.read = read
-
-    def forward(self, x: Array) -> Array:
-        out = backend_of(x).xp.zeros(self.read.source, x.dtype)
-        out[self.read.key] = x
-        return out
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [Slice(self.read.key[:-1])(grad)]
+def positions_along(x: Operand, axis: int) -> Operand:
+    """The position along an axis, in a shape that broadcasts to that of `x`."""
+    return Arange(dense((x.shape[axis], *[1] * len(x.shape[axis:][1:])), int64, x._backend))()
 
 
-class _Indexed(Op):
-    """An op whose last arguments are integer arrays, one for each of `axes`."""
+@dataclass(frozen=True)
+class CheckRange(Op):
+    """Raises unless every id is from 0 up to `count`, or is `ignored`. It has no result."""
 
-    def __init__(self, axes: Sequence[int], name: str = "index", negative: bool = True) -> None:
-        self.axes, self.name, self.negative = tuple(axes), name, negative
+    caller: str
+    count: int
+    ignored: int | None = None
+
+    def infer(self, ids: Layout) -> tuple[Layout, ...]:
+        return ()
+
+    def run(self, backend: Backend, out: tuple[()], ids: Array) -> None:
+        backend.check_range(self.caller, ids, 0, self.count, self.ignored)
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    """What integers, slices and None select."""
+
+    key: Basic
 
     @property
-    def _name(self) -> str:
-        return self.name
+    def name(self) -> str:
+        return "slice"
+
+    def view(self, backend: Backend, x: Array) -> Array:
+        # The ellipsis keeps a 0-d result an array.
+        return x[(*[slice(*k) if type(k) is tuple else k for k in self.key], ...)]
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return [Unslice(self, inputs[0].shape)(grad)]
+
+
+@dataclass(frozen=True)
+class Unslice(Op):
+    """Zeros of `shape`, with the operand in the place that a `Slice` reads."""
+
+    read: Slice
+    shape: Shape
+
+    def infer(self, x: Layout) -> Layout:
+        return x.like(self.shape)
+
+    def run(self, backend: Backend, out: Array, x: Array) -> None:
+        out.fill(0)
+        self.read.view(backend, out)[...] = x
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return [self.read(grad)]
+
+
+@dataclass(frozen=True)
+class _Indexed(Op):
+    """An op whose last arguments are integer tensors, one for each of `axes`."""
+
+    axes: tuple[int, ...]
+    caller: str = "index"  # only plain indexing counts from the back
+
+    @property
+    def name(self) -> str:
+        return self.caller
+
+    def selected(self, shape: Shape, indices: Sequence[Layout]) -> Shape:
+        """The shape that the indices select: theirs, in the place of their axes if those are neighbours."""
+        for index in indices:
+            if index.dtype not in INTEGERS:
+                raise IndexError(f"{self.name}: indices must be integers, not {index.dtype}")
+        others = tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
+        place = self.axes[0] if self.axes[-1] - self.axes[0] == len(self.axes) - 1 else 0
+        return others[:place] + broadcast(self.name, *(index.shape for index in indices)) + others[place:]
 
     def key(self, indices: Sequence[Array]) -> tuple[Any, ...]:
         by_axis = dict(zip(self.axes, indices))
-        return tuple(by_axis.get(axis, _ALL) for axis in range(max(self.axes) + 1))
+        return tuple(by_axis.get(axis, slice(None)) for axis in range(max(self.axes) + 1))
 
-    def check(self, x: Array, indices: Sequence[Array]) -> None:
-        backend = common_backend(self.name, x, *indices)
-        broadcast(self.name, *(index.shape for index in indices))
+    def check(self, backend: Backend, x: Array, indices: Sequence[Array]) -> None:
         for axis, index in zip(self.axes, indices):
-            if index.dtype not in INTEGERS:
-                raise IndexError(f"{self.name}: indices must be integers, not {index.dtype}")
-            backend.check_range(self.name, index, -x.shape[axis] if self.negative else 0, x.shape[axis])
+            backend.check_range(self.name, index, -x.shape[axis] if self.caller == "index" else 0, x.shape[axis])
 
-    def keeps(self, needs: tuple[bool, ...]) -> Sequence[int]:
+    def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
         return range(len(needs) - len(self.axes), len(needs))
 
 
+@dataclass(frozen=True)
 class Take(_Indexed):
-    """`x[indices]`."""
+    """`x[indices]`. What is read at the index `padding` of the first axis gets no gradient."""
 
-    def forward(self, x: Array, *indices: Array) -> Array:
-        self.check(x, indices)
-        self.source = x.shape
-        if all(index.ndim == 0 for index in indices):
-            return copy_of(x[(*self.key(indices), ...)])  # it could be a scalar or a view
-        return x[self.key(indices)]
+    padding: int | None = None
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [AddAt(self.axes, self.source)(grad, *kept.values()), *[None] * len(kept)]
+    def infer(self, x: Layout, *indices: Layout) -> Layout:
+        return x.like(self.selected(x.shape, indices))
 
+    def run(self, backend: Backend, out: Array, x: Array, *indices: Array) -> None:
+        self.check(backend, x, indices)
+        out[...] = x[self.key(indices)]
 
-class Lookup(Take):
-    """The rows of an embedding table. The row `padding` gets no gradient."""
-
-    def __init__(self, padding: int | None) -> None:
-        super().__init__([0], "embedding", negative=False)
-        self.padding = padding
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         if self.padding is not None:
-            grad = where(kept[1][..., None] == self.padding % self.source[0], 0, grad)
-        return super().backward(grad, kept, needs)
+            grad = where(reshape(kept[1], (*kept[1].shape, 1)) == self.padding, 0, grad)
+        return [AddAt(self.axes, "add_at", inputs[0].shape)(grad, *kept.values()), *[None] * len(kept)]
 
 
+@dataclass(frozen=True)
 class AddAt(_Indexed):
     """Zeros of `shape`, with the operand added at the indices, repeated ones every time."""
 
-    def __init__(self, axes: Sequence[int], shape: Shape) -> None:
-        super().__init__(axes)
-        self.shape = shape
+    shape: Shape = ()
 
-    def forward(self, values: Array, *indices: Array) -> Array:
-        backend, wide = backend_of(values), compute_dtype(values.dtype)
-        out = backend.xp.zeros(self.shape, wide)
-        backend.add_at(out, self.key(indices), values.astype(wide, copy=False))
-        return out if wide == values.dtype else copy_of(out, values.dtype)
+    def infer(self, values: Layout, *indices: Layout) -> Layout:
+        return values.like(self.shape)
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
+    def run(self, backend: Backend, out: Array, values: Array, *indices: Array) -> None:
+        wide = compute_dtype(out.dtype)
+        total = out if wide == out.dtype else backend.allocator(self.shape, wide)()
+        total.fill(0)
+        backend.add_at(total, self.key(indices), values.astype(wide, copy=False))
+        if total is not out:
+            backend.store(out, total)
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [Take(self.axes)(grad, *kept.values()), *[None] * len(kept)]
 
 
+@dataclass(frozen=True)
 class Put(_Indexed):
     """x with `x[indices] = values`."""
 
-    def forward(self, x: Array, values: Array, *indices: Array) -> Array:
-        out = copy_of(x)
-        self.overwrite(out, values, *indices)
-        return out
+    def infer(self, x: Layout, values: Layout, *indices: Layout) -> Layout:
+        target = self.selected(x.shape, indices)
+        if any(size not in (1, other) for size, other in zip(values.shape[::-1], target[::-1] + (1,) * values.ndim)):
+            raise ShapeError(f"assignment: shape {values.shape} does not fit the selected {target}")
+        return x.like()
 
-    def overwrite(self, x: Array, values: Array, *indices: Array) -> None:
-        self.check(x, indices)
-        self.backend, self.source, self.values_shape = backend_of(x), x.shape, values.shape
-        try:
-            x[self.key(indices)] = values
-        except ValueError:
-            target = x[self.key(indices)].shape
-            raise ShapeError(f"assignment: shape {values.shape} does not fit the selected {target}") from None
+    def run(self, backend: Backend, out: Array, x: Array, values: Array, *indices: Array) -> None:
+        self.check(backend, x, indices)
+        if out is not x:
+            out[...] = x
+        out[self.key(indices)] = values
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        xp, indices = self.backend.xp, list(kept.values())
-        rest = Put(self.axes)(grad, xp.zeros((), grad.dtype), *indices) if needs[0] else None
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        (x, values, *_), indices = inputs, list(kept.values())
+        rest = Put(self.axes)(grad, Full(grad._layout.like(()))(0.0), *indices) if needs[0] else None
         written = None
         if needs[1]:
             written = Take(self.axes)(grad, *indices)
-            counts = AddAt(self.axes, self.source)(xp.ones(written.shape, np.float32), *indices)
-            if (counts > 1).any():
+            counts = AddAt(self.axes, "add_at", x.shape)(Full(x.like(written.shape, float32))(1.0), *indices)
+            if (counts > 1).sum().item():
                 raise InplaceError("assignment: an index is repeated, so the values' gradient is not defined")
-            extra = len(self.values_shape) - written.ndim
-            written = unbroadcast(Expand((1,) * extra + written.shape)(written), self.values_shape)
+            written = unbroadcast(Expand((1,) * (values.ndim - written.ndim) + written.shape)(written), values.shape)
         return [rest, written, *[None] * len(indices)]
 
 
-def along_axis(op: str, shape: Shape, axis: int, index: Array) -> list[Array | None]:
-    """The index arrays with which `gather` reads, None standing in for `index` itself."""
+def along_axis(op: str, shape: Shape, axis: int, index: Operand) -> list[Operand]:
+    """The index tensors with which `gather` reads."""
     if index.ndim != len(shape) or any(n > m for a, (n, m) in enumerate(zip(index.shape, shape)) if a != axis):
         raise ShapeError(f"{op}: an index of shape {index.shape} does not fit shape {shape} along dim {axis}")
-    xp, rank = backend_of(index).xp, len(shape)
-    return [
-        None if a == axis else xp.arange(size).reshape((-1,) + (1,) * (rank - a - 1))
-        for a, size in enumerate(index.shape)
-    ]
-
-
-def argsort(x: Array, axis: int, descending: bool) -> Array:
-    """The stable sorting order along an axis. NaN counts as the largest."""
-    xp, x = backend_of(x).xp, x.astype(compute_dtype(x.dtype), copy=False)
-    if not descending:
-        return xp.argsort(x, axis=axis, kind="stable")
-    return x.shape[axis] - 1 - xp.flip(xp.argsort(xp.flip(x, axis), axis=axis, kind="stable"), axis)
-
-
-class Cumsum(Op):
-    """Running sums along an axis, from its front or its back."""
-
-    def __init__(self, axis: int, reverse: bool = False) -> None:
-        self.axis, self.reverse = axis, reverse
-
-    def forward(self, x: Array) -> Array:
-        backend = backend_of(x)
-        key = (_ALL,) * self.axis + (slice(None, None, -1 if self.reverse else 1),)
-        wide = backend.cast(x[key], np.dtype(np.float64 if x.dtype in FLOATS else np.int64))
-        with np.errstate(all="ignore"):
-            return copy_of(backend.xp.cumsum(wide, axis=self.axis)[key], x.dtype if x.dtype in FLOATS else None)
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [Cumsum(self.axis, not self.reverse)(grad)]
+    return [index if each == axis else positions_along(index, each) for each in range(index.ndim)]

@@ -2,17 +2,22 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from ..backend.arrays import Array
-from ..backend.devices import common_backend
+import numpy as np
+
+from ..backend.arrays import Array, Backend, Launch, Layout, Shape, reshaped
+from ..backend.checks import DTypeError, ShapeError, broadcast
 from ..backend.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float64
 from ..backend.naming import device
-from .arithmetic import COPY
-from .op import DTypeError, Op, ShapeError, broadcast
-from .shape import Reshape, swap_axes, unbroadcast
+from ..formula.symbol import untraceable
+from .op import Inputs, Op, apply, as_operands, layout_of_arg
+from .operand import Kept, Needs, Operand
+from .shape import Grads, copier, reshape, unbroadcast
 
 
 class _Autocast(threading.local):
@@ -38,83 +43,131 @@ def autocast(device_type: str | None = None, dtype: DType = bfloat16, enabled: b
 
 
 def autocasted(*tensors: Any) -> Sequence[Any]:
-    """The operands of a product, in the dtype that `autocast` asks for. None and float64 pass as they are."""
-    if not autocast_state.dtypes or not hasattr(tensors[0], "requires_grad"):
+    """The operands of a product, in the dtype that `autocast` asks for. float64 passes as it is."""
+    if not autocast_state.dtypes or not all(isinstance(x, Operand) for x in tensors):
         return tensors
-    dtype = autocast_state.dtypes.get(tensors[0].device.type)
-    return [x if dtype is None or x is None or x.dtype not in FLOATS - {float64} else x.to(dtype) for x in tensors]
+    dtype = autocast_state.dtypes.get(tensors[0]._backend.device.type)
+    return [x if dtype is None or x.dtype not in FLOATS - {float64} else x.to(dtype) for x in tensors]
 
 
-def check_same_dtype(op: str, *arrays: Array) -> None:
+def check_same_dtype(op: str, *operands: Layout | Operand) -> None:
     """Products do not promote: a stray float64 operand would halve their speed unnoticed."""
-    if any(x.dtype != arrays[0].dtype for x in arrays):
-        dtypes = " and ".join(str(x.dtype) for x in arrays)
-        raise DTypeError(f"{op}: operands must have one dtype, got {dtypes}; convert with .to(dtype)")
+    if any(x.dtype != operands[0].dtype for x in operands):
+        dtypes = " and ".join(str(x.dtype) for x in operands)
+        advice = " (NumPy's floats are float64: .float() makes them float32)" * any(
+            x.dtype == float64 for x in operands
+        )
+        raise DTypeError(f"{op}: operands must have one dtype, got {dtypes}; convert with .to(dtype){advice}")
 
 
-def _rows(x: Any) -> Any:
-    return x if x.ndim == 2 else Reshape((math.prod(x.shape[:-1]), x.shape[-1]))(x)
+def _rows(shape: Shape) -> Shape:
+    return math.prod(shape[:-1]), shape[-1]
 
 
+@dataclass(frozen=True)
 class Matmul(Op):
-    """The product of two matrices, or of broadcast batches of them."""
+    """a · b for matrices or broadcast batches of them, each transposed first if its flag says so, plus any bias.
 
-    def forward(self, a: Array, b: Array) -> Array:
-        backend = common_backend("matmul", a, b)
-        check_same_dtype("matmul", a, b)
-        self.shapes = a.shape, b.shape
-        batch, xp = broadcast("matmul (batch axes)", a.shape[:-2], b.shape[:-2]), backend.xp
-        out = xp.empty((*batch, a.shape[-2], b.shape[-1]), a.dtype)
-        a, b = (x if x.shape[:-2] == batch else xp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
-        backend.matmul(a, b, out)
-        return out
+    If b is one matrix, a may be rows of any shape: one large product is faster than a batch of small ones.
+    """
 
-    def keeps(self, needs: tuple[bool, ...]) -> Sequence[int]:
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    def _takes_rows(self, b: Layout) -> bool:
+        return b.ndim == 2 and not self.transpose_a
+
+    def infer(self, a: Layout, b: Layout, *bias: Layout) -> Layout:
+        check_same_dtype(self.name, a, b, *bias)
+        columns = b.shape[-2 if self.transpose_b else -1]
+        if self._takes_rows(b):
+            return a.like((*a.shape[:-1], columns))
+        batch = broadcast("matmul (batch axes)", a.shape[:-2], b.shape[:-2])
+        return a.like((*batch, a.shape[-1 if self.transpose_a else -2], columns))
+
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        (a, b, *bias), (out,) = inputs, outputs
+        takes_rows, batch = self._takes_rows(b), out.shape[:-2]
+
+        def matrices(x: Array, transposed: bool, broadcast_to: Callable[[Array, Shape], Array]) -> Array:
+            if takes_rows:
+                x = x.reshape(_rows(x.shape))
+            elif x.shape[:-2] != batch:
+                x = broadcast_to(x, batch + x.shape[-2:])
+            return x.swapaxes(-1, -2) if transposed else x
+
+        flags, direct = (self.transpose_a, self.transpose_b, False), None
+        if not takes_rows or reshaped(a, _rows(a.shape)):
+            seen = (
+                x.viewed(partial(matrices, transposed=flag, broadcast_to=np.broadcast_to))
+                for x, flag in zip((a, b, out), flags)
+            )
+            direct = backend.prepare_matmul(*seen, bool(bias))
+
+        def general(arrays: tuple[Array, ...]) -> None:
+            backend.matmul(*(matrices(x, flag, backend.broadcast) for x, flag in zip(arrays, flags)), bool(bias))
+
+        product = direct or general
+        if not bias:
+            return product
+        fill = copier(backend, bias[0], out)  # BLAS would otherwise spend this pass on writing zeros
+
+        def launch(arrays: tuple[Array, ...]) -> None:
+            fill(arrays[2:])
+            product((arrays[0], arrays[1], arrays[3]))
+
+        return launch
+
+    def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
         return [1 - position for position in (0, 1) if needs[position]]
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [
-            unbroadcast(Matmul()(grad, swap_axes(kept[1])), self.shapes[0]) if needs[0] else None,
-            unbroadcast(Matmul()(swap_axes(kept[0]), grad), self.shapes[1]) if needs[1] else None,
-        ]
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        ta, tb, grads = self.transpose_a, self.transpose_b, [None] * len(needs)
+        if needs[0]:
+            da = apply(_PRODUCTS[tb, True], (kept[1], grad)) if ta else apply(_PRODUCTS[False, not tb], (grad, kept[1]))
+            grads[0] = unbroadcast(da, inputs[0].shape)
+        if needs[1]:
+            a, rows = kept[0], grad
+            if len(inputs[0].shape) != 2 and self._takes_rows(inputs[1]):
+                a, rows = reshape(a, _rows(inputs[0].shape)), reshape(grad, _rows(grad.shape))
+            db = apply(_PRODUCTS[True, ta], (rows, a)) if tb else apply(_PRODUCTS[not ta, False], (a, rows))
+            grads[1] = unbroadcast(db, inputs[1].shape)
+        if needs[2:] == (True,):
+            grads[2] = unbroadcast(grad, inputs[2].shape)
+        return grads
 
 
-def matmul(a: Any, b: Any) -> Any:
-    """`a @ b` by NumPy's rules for vectors and batches."""
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
-        raise ShapeError(f"matmul: shapes {a.shape} and {b.shape} cannot be multiplied")
-    a, b = autocasted(a, b)
-    if a.ndim >= 2 and b.ndim >= 2 and (a.ndim == 2 or b.ndim > 2):
-        return Matmul()(a, b)
-    if b.ndim > 2:
-        return Reshape(b.shape[:-2] + b.shape[-1:])(Matmul()(_rows(a), b))
-    # One large product is faster than a batch of small ones.
-    return Reshape(a.shape[:-1] + b.shape[1:])(Matmul()(_rows(a), b if b.ndim == 2 else Reshape((*b.shape, 1))(b)))
+_PRODUCTS = {(ta, tb): Matmul(ta, tb) for ta in (False, True) for tb in (False, True)}
 
 
-class Linear(Op):
+@dataclass(frozen=True)
+class Linear(Matmul):
     """x · weightᵀ + bias; the bias may be left out."""
 
-    def forward(self, x: Array, weight: Array, *bias: Array) -> Array:
-        backend = common_backend("linear", x, weight, *bias)
-        check_same_dtype("linear", x, weight, *bias)
-        if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
-            raise ShapeError(f"linear: input of shape {x.shape} does not fit weight of shape {weight.shape}")
-        if bias and bias[0].shape != weight.shape[:1]:
-            raise ShapeError(f"linear: bias of shape {bias[0].shape} does not fit weight of shape {weight.shape}")
-        self.source = x.shape
-        out = backend.xp.empty(x.shape[:-1] + weight.shape[:1], x.dtype)
-        if bias:
-            COPY._update(1, out, *bias)  # BLAS would otherwise spend this pass on writing zeros
-        backend.matmul(_rows(x), weight.T, _rows(out), accumulate=bool(bias))
-        return out
+    transpose_b: bool = True
 
-    keeps = Matmul.keeps
+    def infer(self, a: Layout, b: Layout, *bias: Layout) -> Layout:
+        if b.ndim != 2 or a.shape[-1:] != b.shape[1:]:
+            raise ShapeError(f"linear: input of shape {a.shape} does not fit weight of shape {b.shape}")
+        if bias and bias[0].shape != b.shape[:1]:
+            raise ShapeError(f"linear: bias of shape {bias[0].shape} does not fit weight of shape {b.shape}")
+        return super().infer(a, b, *bias)
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        grad = _rows(grad)
-        return [
-            Reshape(self.source)(Matmul()(grad, kept[1])) if needs[0] else None,
-            Matmul()(swap_axes(grad), _rows(kept[0])) if needs[1] else None,
-            *(unbroadcast(grad, grad.shape[1:]) if need else None for need in needs[2:]),
-        ]
+
+LINEAR = Linear()
+
+
+def matmul(*operands: Any) -> Any:
+    """`a @ b` by NumPy's rules for vectors and batches."""
+    a, b = autocasted(*as_operands("matmul", operands))
+    left, right = layout_of_arg(a), layout_of_arg(b)
+    if left.traced or right.traced:
+        untraceable("matmul (@)")
+    if not left.shape or not right.shape or left.shape[-1] != right.shape[-min(right.ndim, 2)]:
+        raise ShapeError(f"matmul: shapes {left.shape} and {right.shape} cannot be multiplied")
+    product = _PRODUCTS[False, False]
+    if right.ndim == 1:
+        return reshape(product(a, reshape(b, (*b.shape, 1))), a.shape[:-1])
+    if left.ndim == 1 and right.ndim > 2:
+        return reshape(product(reshape(a, (1, *a.shape)), b), b.shape[:-2] + b.shape[-1:])
+    return apply(product, (a, b))

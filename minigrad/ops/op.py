@@ -1,136 +1,290 @@
-"""The contract between an op and the tape."""
+"""`Op`, and `apply`: the one place where work on tensors is allocated, run, recorded and observed."""
 
 from __future__ import annotations
 
-import operator
-import re
 import threading
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from ..backend.arrays import Shape
+import numpy as np
 
-#: In `Op.keeps`, the op's first result. Among what a node kept, result k is at OUT - k.
-OUT = -1
+from ..backend.arrays import NUMBER_LAYOUTS, Array, Backend, Launch, Layout, make_layout
+from ..backend.checks import DTypeError, InplaceError, ShapeError
+from ..backend.devices import common_backend
+from ..backend.dtypes import FLOATS, bool_
+from ..formula.symbol import untraceable
+from ..kernels.kernel import prepared
+from .operand import Differentiable, Edge, Kept, Memory, Needs, Node, Operand, Origin, Saved, wrap
 
-
-class _Mode(threading.local):
-    """What this thread does with the ops that it applies."""
-
-    recording = True
-    observers: tuple[Any, ...] = ()  # see `tape.observing`
-    #: Whether a user's formula is being traced for the tape, so that `no_grad` inside it must cut the gradient.
-    tracing = False
-
-
-mode = _Mode()
+Inputs = tuple[Layout, ...]
+_MOST_PLANS = 8192
 
 
-class Operand:
-    """Something that decides for itself what applying an op means: a tensor, or a traced symbol."""
+class Op:
+    """A frozen dataclass whose fields are its settings. It allocates no result and remembers nothing of a call.
 
-    __slots__ = ()
-
-    def _apply(self, op: Applicable, args: Sequence[Any]) -> Any:
-        raise NotImplementedError
-
-    def _edit(self, op: Applicable, *others: Any) -> Self:
-        raise NotImplementedError
-
-
-class Applicable:
-    """An op, or a functor, which becomes one once it sees its operands."""
-
-    @property
-    def _name(self) -> str:
-        """What error messages call it."""
-        name = type(self).__name__
-        if not type(self).__module__.startswith("minigrad."):
-            return name
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name.removesuffix("Functor").lstrip("_")).lower()
-
-    def _bind(self, arrays: Sequence[Any], writes: int = 0) -> tuple[Op, Sequence[Any]]:
-        """The op to run, and more arguments to append. It will overwrite its first `writes` arguments."""
-        raise NotImplementedError
-
-    def __call__(self, *args: Any) -> Any:
-        for arg in args:
-            if isinstance(arg, Operand):
-                return arg._apply(self, args)
-        op, extra = self._bind(args)
-        return op.forward(*args, *extra)
-
-
-class Op(Applicable):
-    """One use of an operation. `forward` sees arrays, and may note their shapes on `self`.
-
-    `backward` is written by calling other ops. It normally sees arrays too; under `create_graph` it sees
-    tensors, so the same lines are recorded and can be differentiated again.
+    It takes tensors and numbers. Pass a number that changes from step to step as an argument, not as a setting.
     """
 
-    #: Whether the result shares memory with the first argument.
-    is_view = False
+    @property
+    def name(self) -> str:
+        """What errors and drawings call it."""
+        return type(self).__name__.lower()
 
-    def _bind(self, arrays: Sequence[Any], writes: int = 0) -> tuple[Op, Sequence[Any]]:
-        return self, ()
-
-    def forward(self, *arrays: Any) -> Any:
-        """The result, or a tuple of results."""
+    def infer(self, *inputs: Any) -> Layout | tuple[Layout, ...]:
+        """Check the arguments' layouts, and give the result's, or a tuple. It is asked once for equal layouts."""
         raise NotImplementedError
 
-    def overwrite(self, *arrays: Any) -> None:
-        """Like `forward`, with the result stored in the first argument."""
+    def run(self, backend: Backend, out: Any, *arrays: Any) -> None:
+        """Fill the array `out`, or the tuple of them unless there is just one."""
         raise NotImplementedError
 
-    def keeps(self, needs: tuple[bool, ...]) -> Sequence[int]:
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        """`run` for arrays of these layouts. An op defines this instead if it can do some of its work beforehand."""
+        count = len(inputs)
+        out = count if len(outputs) == 1 else slice(count, None)
+
+        def launch(arrays: tuple[Array, ...]) -> None:
+            backend.select()
+            self.run(backend, arrays[out], *arrays[:count])
+
+        return launch
+
+    def depends(self, result: int, inputs: Inputs) -> Collection[int]:
+        """The positions of the arguments that a floating-point result passes its gradient to."""
+        return range(len(inputs))
+
+    def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
         """The positions of the arguments, or `OUT`, that the gradients of the `needs` arguments read."""
         return ()
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        """A gradient or None for each argument, in its shape and dtype.
+    def vjp(self, grad: Any, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
+        """A gradient or None for each argument, made by applying ops, so that it can be differentiated in turn.
 
         With several results `grad` is a tuple, in which None stands for zeros. `grad` must not be edited.
         """
         raise NotImplementedError
 
-
-def axis_of(op: str, dim: int, ndim: int) -> int:
-    """`dim` counted from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
-    count = max(ndim, 1)
-    if not -count <= operator.index(dim) < count:
-        raise IndexError(f"{op}: dim {dim} is out of range for a tensor of {ndim} dimensions")
-    return dim % count
+    def __call__(self, *args: Any) -> Any:
+        return apply(self, args)
 
 
-def axes_of(op: str, dims: int | Sequence[int] | None, ndim: int) -> tuple[int, ...]:
-    """The sorted axes that a reduction's `dim` names; None or () names all."""
-    listed = dims if isinstance(dims, Sequence) else () if dims is None else (dims,)
-    axes = sorted(axis_of(op, dim, ndim) for dim in listed)
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"{op}: dim {dims} names an axis twice")
-    return tuple(axes if axes and ndim else range(ndim))
+class View(Op):
+    """An op whose results share the memory of its one argument. It defines `view`, and needs no `infer` or `run`."""
+
+    def view(self, backend: Backend, x: Array) -> Any:
+        """The array, or a tuple of them."""
+        raise NotImplementedError
 
 
-def broadcast(op: str, *shapes: Shape) -> Shape:
-    """The shape that all of `shapes` broadcast to."""
-    result: Shape = ()
-    for shape in shapes:
-        if shape and shape != result:
-            pairs = list(zip((1,) * (len(shape) - len(result)) + result, (1,) * (len(result) - len(shape)) + shape))
-            if any(a != b and 1 not in (a, b) for a, b in pairs):
-                listed = " and ".join(str(shape) for shape in shapes if shape)
-                raise ShapeError(f"{op}: shapes {listed} cannot be broadcast together")
-            result = tuple(b if a == 1 else a for a, b in pairs)
-    return result
+class Observer:
+    """Watches the ops of one thread, be they forward, backward or an update: see `observing`."""
+
+    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+        """Called after each op, with its node if the tape recorded it."""
+
+    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
+        """Called after the ops of each node's backward, with the gradients that went in and came out."""
 
 
-class ShapeError(ValueError, RuntimeError):
-    """Shapes that do not fit. NumPy's users catch ValueError and PyTorch's RuntimeError, so it is both."""
+def _left_over(op: Op, args: Sequence[Any], out: Sequence[Operand]) -> NoReturn:
+    untraceable("a value left over from another call", "do not store a formula's inputs or results")
 
 
-class DTypeError(TypeError, RuntimeError):
-    """A dtype that an op does not take; a RuntimeError too, as in PyTorch."""
+class _Mode(threading.local):
+    """What this thread does with the ops that it applies."""
+
+    def __init__(self) -> None:
+        self.recording = True
+        self.observers: tuple[Observer, ...] = ()
+        #: For observers: the node whose backward is running.
+        self.differentiating: Node | None = None
+        #: Takes over the ops on tensors that only stand for a formula's values.
+        self.tracer: Callable[[Op, Sequence[Any], Sequence[Operand]], Any] = _left_over
 
 
-class InplaceError(ValueError, RuntimeError):
-    """An in-place edit that cannot be done, or not with the right gradient."""
+mode = _Mode()
+
+
+@contextmanager
+def observing(*observers: Observer, instead: bool = False) -> Iterator[None]:
+    """Show every op that this thread applies inside the block to `observers`, besides or `instead` of the others."""
+    before = mode.observers
+    mode.observers = observers if instead else before + observers
+    try:
+        yield
+    finally:
+        mode.observers = before
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """All that an op does for one list of layouts and needs."""
+
+    inputs: Inputs
+    needs: Needs
+    outputs: Inputs
+    several: bool
+    allocators: Sequence[Callable[[], Array]]
+    launch: Launch
+    #: For each result, whether it gets an edge; empty if none does.
+    tracked: Sequence[bool]
+    keeps: Sequence[int]
+
+
+def apply(op: Op, args: Sequence[Any], out: Sequence[Operand] = ()) -> Any:
+    """Run an op on tensors and numbers. The results are new tensors, over the memory of `out` if that is given.
+
+    On small tensors this function is most of the cost, and every line of it shows.
+    """
+    if isinstance(op, View):
+        return _apply_view(op, args[0])
+    recording, key = mode.recording, [op]
+    arrays: list[Array] = []
+    edges: list[Edge | None] = []
+    for arg in args:
+        edge = None
+        if isinstance(arg, Operand):
+            arrays.append(arg._array)
+            key.append(arg._layout)
+            if recording:
+                edge = arg._edge if arg._origin is None else arg._current_edge()
+                if edge is not None:
+                    key.append(True)
+        elif type(arg) in NUMBER_LAYOUTS:
+            arrays.append(arg)
+            key.append(NUMBER_LAYOUTS[type(arg)])
+        else:
+            return apply(op, as_operands(op.name, args), out)
+        edges.append(edge)
+    if out:
+        key.append(tuple([x._layout for x in out]))
+    plan = prepared.get(tuple(key))
+    if plan is None:
+        if any(isinstance(arg, Operand) and arg._layout.traced for arg in args):
+            return mode.tracer(op, args, out)
+        plan = _plan(op, tuple(map(layout_of_arg, args)), tuple([edge is not None for edge in edges]), out)
+        if len(prepared) >= _MOST_PLANS:
+            prepared.clear()
+        prepared[tuple(key)] = plan
+
+    node = Node(op, plan.inputs, plan.needs, edges) if plan.tracked else None
+    results = []
+    for index, layout in enumerate(plan.outputs):
+        if out:
+            array, memory = out[index]._array, out[index]._memory
+            memory.version += 1
+        else:
+            array, memory = plan.allocators[index](), Memory()
+        arrays.append(array)
+        results.append(wrap(array, layout, memory, (node, index) if node and plan.tracked[index] else None))
+    plan.launch(tuple(arrays))
+    if node is not None:
+        if plan.several:
+            node.results = len(results)
+        if plan.keeps:
+            node.saved = save(plan.keeps, args, results)
+    for observer in mode.observers:
+        observer.applied(op, args, results, node)
+    return tuple(results) if plan.several else results[0]
+
+
+def save(positions: Sequence[int], args: Sequence[Any], results: Sequence[Any]) -> list[Saved]:
+    """What a node keeps of these arguments and results."""
+    saved: list[Saved] = []
+    for position in positions:
+        x = args[position] if position >= 0 else results[~position]
+        if isinstance(x, Operand):
+            saved.append((position, x._array, x._layout, x._memory, x._memory.version))
+        else:
+            saved.append((position, x, NUMBER_LAYOUTS[type(x)], None, 0))
+    return saved
+
+
+def _apply_view(op: View, x: Operand) -> Any:
+    source, memory, origin = x._layout, x._memory, x._origin
+    if source.traced:
+        return mode.tracer(op, (x,), ())
+    recording, backend = mode.recording, x._backend
+    edge = None if not recording else x._edge if origin is None else x._current_edge()
+    node = edge and Node(op, (source,), (True,), (edge,))
+    viewed = op.view(backend, x._array)
+    several = type(viewed) is tuple
+    # A view knows its base and the steps from there, but not the views in between. A leaf is a base of its own.
+    base, steps = (x, ()) if origin is None or (edge and edge[0].op is None) else origin[:2]
+    steps = None if steps is None or several or not recording else (steps, op, source)
+    origin, results = Origin(base, steps, memory.history), []
+    for index, array in enumerate(viewed if several else (viewed,)):
+        writeable = source.writeable and array.size <= x._array.size  # more elements must share addresses
+        layout = make_layout(array.shape, source.dtype, array.strides, backend, writeable)
+        results.append(wrap(array, layout, memory, node and (node, index)))
+        results[-1]._origin = origin
+    if node and several:
+        node.results = len(results)
+    for observer in mode.observers:
+        observer.applied(op, (x,), results, node)
+    return tuple(results) if several else results[0]
+
+
+def _plan(op: Op, inputs: Inputs, needs: Needs, out: Sequence[Operand]) -> Plan:
+    inferred = op.infer(*inputs)
+    outputs = inferred if isinstance(inferred, tuple) else (inferred,)
+    backend = common_backend(op.name, inputs if any(x.backend for x in inputs) else outputs)
+    for result, destination in zip(outputs, out):
+        check_fit(op.name, result, destination._layout)
+    outputs = tuple(x._layout for x in out) or outputs
+    tracked = [
+        any(needs) and y.dtype in FLOATS and any(needs[position] for position in op.depends(index, inputs))
+        for index, y in enumerate(outputs)
+    ]
+    return Plan(
+        inputs,
+        needs,
+        outputs,
+        isinstance(inferred, tuple),
+        [] if out else [y.allocator() for y in outputs],
+        op.prepare(backend, inputs, outputs),
+        tracked if any(tracked) else (),
+        op.keeps(needs, inputs) if any(tracked) else (),
+    )
+
+
+def check_fit(name: str, result: Layout, destination: Layout) -> None:
+    """Refuse to overwrite `destination` with a result that it cannot hold."""
+    if not destination.writeable:
+        raise InplaceError(f"in-place {name}: the tensor is expanded or read-only; edit a .clone()")
+    if result.shape != destination.shape:
+        raise ShapeError(f"in-place {name}: a result of shape {result.shape} does not fit {destination.shape}")
+    if (result.dtype in FLOATS and destination.dtype not in FLOATS) or (destination.dtype == bool_ != result.dtype):
+        raise DTypeError(f"in-place {name}: a {result.dtype} result cannot be stored in a {destination.dtype} tensor")
+
+
+def layout_of_arg(arg: Operand | float) -> Layout:
+    """The layout of a tensor or a number."""
+    return arg._layout if isinstance(arg, Operand) else NUMBER_LAYOUTS[type(arg)]
+
+
+def as_operands(name: str, args: Sequence[Any]) -> list[Any]:
+    """`args` as tensors and Python numbers."""
+    operands = []
+    for arg in args:
+        if isinstance(arg, np.generic):
+            arg = arg.item()
+        elif hasattr(arg, "strides"):
+            # Nothing would tell us of later edits to a bare array, so backward gets a copy.
+            arg = Operand._wrap(arg.copy() if mode.recording else arg)
+        if not isinstance(arg, Operand) and type(arg) not in NUMBER_LAYOUTS:
+            raise TypeError(f"{name}: expected tensors or numbers, got {described(arg)}")
+        operands.append(arg)
+    return operands
+
+
+def described(value: object) -> str:
+    """The type of something that should have been a tensor, with the remedy."""
+    kind = type(value)
+    name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
+    if isinstance(value, list | tuple | np.ndarray):
+        return f"{name}; convert it with minigrad.tensor"
+    return f"{name}; convert it with minigrad.from_dlpack" if hasattr(value, "__dlpack__") else name

@@ -1,34 +1,19 @@
 """The activations made of straight or polynomial pieces. At a corner the slope is PyTorch's."""
 
-from __future__ import annotations
-
-import math
 import operator
-from typing import TYPE_CHECKING, Any
 
-from ..backend.dtypes import FLOATS
-from .arithmetic import Flat, where
+from ..formula.primitives import step
+from ..formula.value import Value, where
+from .activations import ReluFunctor as ReluFunctor  # pickles name it here
 from .functor import Functor, setting
 
-if TYPE_CHECKING:
-    from .value import Value
+
+def _on_same_piece(self: Functor, out: Value) -> Value:
+    """`use_out` where the output lies on the same piece as the input."""
+    return Functor.use_out(self, out) if self._ambiguity() else self.use_x(out)
 
 
-def _step(x: Value, corner: float, below: Any, above: Any) -> Value:
-    """`below` up to and at the corner, `above` beyond it, and NaN for NaN."""
-    return where(x > corner, above, where(x <= corner, below, x._constant(math.nan)))
-
-
-class _SameSide(Functor):
-    """A functor whose output lies on the same piece as its input, so one formula serves both forms."""
-
-    saves: str | None = "out"  # no rounding moves an output to another piece
-
-    def use_out(self, out: Value) -> Value:
-        return super().use_out(out) if self._why_no_use_out() else self.use_x(out)
-
-
-class ScaleFunctor(_SameSide):
+class ScaleFunctor(Functor, name="scale"):
     """coeff · x."""
 
     def __init__(self, coeff: float = 1.0) -> None:
@@ -40,46 +25,40 @@ class ScaleFunctor(_SameSide):
     def use_x(self, x: Value) -> Value:
         return x._constant(self.coeff)
 
-
-class ReluFunctor(_SameSide):
-    """max(x, 0)."""
-
-    _takes_integers = True
-
-    def forward(self, x: Value) -> Value:
-        return x.clamp(min=0)
-
-    def use_x(self, x: Value) -> Value:
-        return _step(x, 0, 0, 1)
+    use_out = _on_same_piece
 
 
-class Relu6Functor(_SameSide):
+class Relu6Functor(Functor, name="relu6"):
     """x clamped to [0, 6]."""
 
-    _takes_integers = True
+    saves = "out"
 
     def forward(self, x: Value) -> Value:
         return x.clamp(0, 6)
 
     def use_x(self, x: Value) -> Value:
-        return where(x >= 6, 0, _step(x, 0, 0, 1))
+        return where(x >= 6, 0, step(x, 0, 0, 1))
+
+    use_out = _on_same_piece
 
 
-class PreluFunctor(Functor):
+class PreluFunctor(Functor, name="prelu"):
     """x above zero, else y · x, for a slope y that may be learned."""
 
     def forward(self, x: Value, y: Value) -> Value:
         return where(x > 0, x, y * x)
 
     def dx(self, x: Value, y: Value) -> Value:
-        return _step(x, 0, y, 1)
+        return step(x, 0, y, 1)
 
     def dy(self, x: Value, y: Value) -> Value:
         return where(x > 0, 0, x)
 
 
-class LeakyReluFunctor(_SameSide):
+class LeakyReluFunctor(Functor, name="leaky_relu"):
     """x above zero, else negative_slope · x."""
+
+    saves = "out"
 
     def __init__(self, negative_slope: float = 0.01) -> None:
         self.negative_slope = setting("negative_slope", negative_slope)
@@ -88,63 +67,69 @@ class LeakyReluFunctor(_SameSide):
         return PreluFunctor()(x, self.negative_slope)
 
     def use_x(self, x: Value) -> Value:
-        return _step(x, 0, self.negative_slope, 1)
+        return step(x, 0, self.negative_slope, 1)
 
-    def _why_no_use_out(self) -> str | None:
+    use_out = _on_same_piece
+
+    def _ambiguity(self) -> str | None:
         if self.negative_slope < 0:
             return f"with negative_slope={self.negative_slope} an output may come from either side of zero"
-        return super()._why_no_use_out()
+        return None
 
 
-class ThresholdFunctor(_SameSide):
+class ThresholdFunctor(Functor, name="threshold"):
     """x above `threshold`, else `value`."""
 
-    saves = None  # a half may round `value` across the threshold
+    # `saves` is left open, since a half may round `value` across the threshold.
 
     def __init__(self, threshold: float, value: float) -> None:
         self.threshold, self.value = setting("threshold", threshold), setting("value", value)
 
     def forward(self, x: Value) -> Value:
-        return where(x <= self.threshold, self.value, x)
+        return where(x._wide() <= self.threshold, self.value, x)
 
     def use_x(self, x: Value) -> Value:
-        return _step(x, self.threshold, 0, 1)
+        return step(x._wide(), self.threshold, 0, 1)
 
-    def _why_no_use_out(self) -> str | None:
+    use_out = _on_same_piece
+
+    def _ambiguity(self) -> str | None:
         if self.value > self.threshold:
             return f"value={self.value} is above threshold={self.threshold}, so it looks like a kept input"
-        return super()._why_no_use_out()
+        return None
 
 
-class HardshrinkFunctor(_SameSide):
+class HardshrinkFunctor(Functor, name="hardshrink"):
     """x where |x| is above `lambd`, else 0."""
+
+    saves = "out"
 
     def __init__(self, lambd: float = 0.5) -> None:
         self.lambd = setting("lambd", lambd)
 
     def forward(self, x: Value) -> Value:
-        return where(x.abs() <= self.lambd, 0, x)
+        return where(x._wide().abs() <= self.lambd, 0, x)
 
     def use_x(self, x: Value) -> Value:
-        return _step(x.abs(), self.lambd, 0, 1)
+        return step(x._wide().abs(), self.lambd, 0, 1)
+
+    use_out = _on_same_piece
 
 
-class AbsFunctor(Functor):
+class AbsFunctor(Functor, name="abs"):
     """|x|."""
-
-    _primitive, _takes_integers = "abs", True
 
     def forward(self, x: Value) -> Value:
         return x.abs()
 
     def use_x(self, x: Value) -> Value:
-        return where(x < 0, -1, _step(x, 0, 0, 1))
+        return where(x < 0, -1, step(x, 0, 0, 1))
 
-    def _why_no_use_out(self) -> str | None:
-        return super()._why_no_use_out() and "x and -x have the same output and opposite slopes"
+    def _ambiguity(self) -> str | None:
+        return "x and -x have the same output and opposite slopes"
 
 
-class HardswishFunctor(Functor):
+class HardswishFunctor(Functor, name="hardswish"):
     """x · relu6(x + 3) / 6."""
 
     def forward(self, x: Value) -> Value:
@@ -153,33 +138,35 @@ class HardswishFunctor(Functor):
     def use_x(self, x: Value) -> Value:
         return where(x <= -3, 0, where(x >= 3, 1, x / 3 + 0.5))
 
-    def _why_no_use_out(self) -> str | None:
-        return super()._why_no_use_out() and "x and -3 - x have the same output and opposite slopes"
+    def _ambiguity(self) -> str | None:
+        return "x and -3 - x have the same output and opposite slopes"
 
 
-class RoundFunctor(_SameSide):
+class RoundFunctor(Functor, name="round"):
     """x rounded to `decimals` places, ties to even, as Python's `round` does it. The gradient is zero."""
 
     def __init__(self, decimals: int = 0) -> None:
         self.decimals = operator.index(decimals)
 
     def forward(self, x: Value) -> Value:
-        if self.decimals >= 0 and x.dtype not in FLOATS:
+        if self.decimals >= 0 and not x.is_floating_point():
             return x
         if self.decimals == 0:
-            return Flat("rint")(x)
+            return x._call("rint", (x,))
         wide, scale = x.double(), 10.0 ** min(abs(self.decimals), 308)
         if self.decimals > 0:
             scaled = wide * scale
-            excess = Flat("product_error")(wide, scale)
+            excess = x._call("product_error", (wide, scale))
         else:
             scaled = wide / scale
-            excess = (wide - scaled * scale) - Flat("product_error")(scaled, scale)
+            excess = (wide - scaled * scale) - x._call("product_error", (scaled, scale))
         # Scaling rounds, and may land on a tie that x itself is beside.
         false_tie = (scaled - scaled.floor() == 0.5) & (excess != 0)
-        whole = where(false_tie, scaled + where(excess > 0, 0.5, -0.5), scaled.round())
+        whole = where(false_tie, scaled + where(excess > 0, 0.5, -0.5), x._call("rint", (scaled,)))
         rounded = whole / scale if self.decimals > 0 else whole * scale
         return where(scaled.abs() < 2.0**52, rounded, wide).to(x.dtype)
 
     def use_x(self, x: Value) -> Value:
         return x._constant(0)
+
+    use_out = _on_same_piece

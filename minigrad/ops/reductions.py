@@ -1,66 +1,119 @@
-"""Sums, means and maxima over any axes."""
-
-from __future__ import annotations
+"""Sums, maxima and orders over any axes."""
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
 
-from ..backend.dtypes import FLOATS, DType, compute_dtype, int64
-from .arithmetic import where
-from .functor import Functor
-from .op import DTypeError, ShapeError, axes_of
-from .shape import Cast, Permute, Reshape, SumTo
+import numpy as np
 
-if TYPE_CHECKING:
-    from .value import Value
+from ..backend.arrays import Array, Backend, Layout, Shape
+from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
+from ..backend.dtypes import FLOATS, compute_dtype, float64, int64
+from .fused import Fused, fused
+from .op import Inputs, Op, apply
+from .operand import Kept, Needs, Operand
+from .shape import Grads, Permute, Sum, reshape, swap_axes
 
-
-class RowSum(Functor):
-    """The sum along the last axis, which is kept."""
-
-    _primitive, _reduces = "sum", True
-
-    def _pullback(self, grad: Any, args: Sequence[Any], out: Any) -> Sequence[Any]:
-        return [grad]
-
-    def _result_dtype(self, promoted: DType, args: Sequence[Any]) -> DType:
-        return promoted if promoted in FLOATS else int64
+_ALONG_ROWS = {
+    "sum": fused(lambda x: x.sum(-1, keepdim=True), "sum"),
+    "mean": fused(lambda x: x.mean(-1, keepdim=True), "mean"),
+    "amax": fused(lambda x: x.amax(-1, keepdim=True), "amax"),
+}
 
 
-class RowMean(Functor):
-    """The mean along the last axis, which is kept."""
-
-    _reduces = True
-
-    def forward(self, x: Any) -> Value:
-        return RowSum()(x) / x._leaf("columns")
+@lru_cache(maxsize=1024)
+def _summing(name: str, shape: Shape, dim: Dims, keepdim: bool) -> tuple[Sum, tuple[int, ...]]:
+    axes = axes_of(name, dim, len(shape))
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return Sum(kept, kept if keepdim else tuple(size for axis, size in enumerate(shape) if axis not in axes)), axes
 
 
-class RowMax(Functor):
-    """The maximum along the last axis, which is kept. Ties share the gradient."""
-
-    _primitive, _reduces, _takes_integers = "max", True, True
-
-    def _pullback(self, grad: Any, args: Sequence[Any], out: Any) -> Sequence[Any]:
-        chosen = (args[0] == out) | args[0].isnan()
-        return [where(chosen, grad / RowSum()(where(chosen, 1.0, 0.0)), 0)]
-
-
-def reduce(name: str, x: Any, dim: int | Sequence[int] | None, keepdim: bool) -> Any:
+def reduce(name: str, x: Operand, dim: Dims, keepdim: bool) -> Any:
     """The "sum", "mean" or "amax" of a tensor over `dim`."""
-    axes = axes_of(name, dim, x.ndim)
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    others = [axis for axis in range(x.ndim) if axis not in axes]
+    layout = x._layout
+    total, axes = _summing(name, layout.shape, tuple(dim) if isinstance(dim, list) else dim, keepdim)
+    if name == "mean" and layout.dtype not in FLOATS:
+        raise DTypeError(f"mean: expected a floating-point tensor, got {x.dtype}; call .float() first")
+    if name == "sum" and not layout.traced:
+        return apply(total, (x,))
     count = math.prod(x.shape[axis] for axis in axes)
-    shape = kept if keepdim else tuple(x.shape[axis] for axis in others)
-    if name == "sum":
-        return SumTo(kept, shape)(x if x.dtype in FLOATS else Cast(int64)(x))
-    if name == "mean":
-        if x.dtype not in FLOATS:
-            raise DTypeError(f"mean: expected a floating-point tensor, got {x.dtype}; call .float() first")
-        return (SumTo(kept, shape)(x.to(compute_dtype(x.dtype))) / count).to(x.dtype)
-    if count == 0:
+    if name == "amax" and count == 0:
         raise ShapeError(f"{name}: cannot reduce an empty axis of shape {x.shape}")
-    rows = Reshape((math.prod(kept), count))(Permute((*others, *axes))(x))
-    return Reshape(shape)(RowMax()(rows))
+    if layout.traced:
+        if axes not in ((), (x.ndim - 1,)):
+            x._refuse_in_formula(f"{name} over dim={dim} of shape {x.shape}")
+        return reshape(_ALONG_ROWS[name](x), total.result)
+    if name == "mean":
+        return (total(x._wide()) / float(count)).to(x.dtype)
+    rows = Permute((*(axis for axis in range(x.ndim) if axis not in axes), *axes))(x)
+    return reshape(_ALONG_ROWS[name](reshape(rows, (math.prod(total.kept), count))), total.result)
+
+
+def along(op: Fused, x: Operand, dim: int) -> Any:
+    """Apply an op that works along the last axis to the axis `dim`."""
+    if axis_of(op.name, dim, x.ndim) >= x.ndim - 1:
+        return op(x)
+    x._refuse_in_formula(f"{op.name} over dim={dim} of shape {x.shape}")
+    return swap_axes(op(swap_axes(x, dim)), dim)
+
+
+@dataclass(frozen=True)
+class Cumsum(Op):
+    """Running sums along an axis, from its front or its back."""
+
+    axis: int
+    reverse: bool = False
+
+    def infer(self, x: Layout) -> Layout:
+        return x.like(dtype=x.dtype if x.dtype in FLOATS else int64)
+
+    def run(self, backend: Backend, out: Array, x: Array) -> None:
+        xp = backend.xp
+        if self.reverse:
+            x, out = xp.flip(x, self.axis), xp.flip(out, self.axis)
+        with np.errstate(all="ignore"):
+            out[...] = xp.cumsum(x.astype(float64 if x.dtype in FLOATS else int64), axis=self.axis)
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return [replace(self, reverse=not self.reverse)(grad)]
+
+
+@dataclass(frozen=True)
+class Position(Op):
+    """The "argmax" or "argmin" along an axis, which is kept."""
+
+    which: str
+    axis: int
+
+    @property
+    def name(self) -> str:
+        return self.which
+
+    def infer(self, x: Layout) -> Layout:
+        if x.shape[self.axis] == 0:
+            raise ShapeError(f"{self.name}: cannot reduce an empty axis of shape {x.shape}")
+        return x.like((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]), int64)
+
+    def run(self, backend: Backend, out: Array, x: Array) -> None:
+        find = getattr(backend.xp, self.which)
+        out[...] = find(x.astype(compute_dtype(x.dtype), copy=False), axis=self.axis, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Argsort(Op):
+    """The stable sorting order along an axis. NaN counts as the largest."""
+
+    axis: int
+    descending: bool
+
+    def infer(self, x: Layout) -> Layout:
+        return x.like(dtype=int64)
+
+    def run(self, backend: Backend, out: Array, x: Array) -> None:
+        xp, axis = backend.xp, self.axis
+        x = x.astype(compute_dtype(x.dtype), copy=False)
+        if self.descending:
+            out[...] = x.shape[axis] - 1 - xp.flip(xp.argsort(xp.flip(x, axis), axis=axis, kind="stable"), axis)
+        else:
+            out[...] = xp.argsort(x, axis=axis, kind="stable")

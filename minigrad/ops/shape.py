@@ -1,195 +1,249 @@
-"""Ops that rearrange, copy or convert elements."""
+"""Ops that fill, copy, rearrange or sum elements. Other ops' gradients are mostly made of these."""
 
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any
 
-from ..backend.arrays import Array, Backend, Shape
-from ..backend.devices import backend_of, common_backend
-from ..backend.dtypes import FLOATS, DType
-from ..kernels.sums import sum_to
-from .arithmetic import COPY
-from .op import Op, ShapeError, axis_of
+import numpy as np
+
+from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, reshaped
+from ..backend.checks import ShapeError, axis_of
+from ..backend.dtypes import FLOATS, DType, compute_dtype, float32, float64, int64
+from ..kernels import kernel
+from ..kernels.numpy_target import sum_to
+from ..kernels.program import Expr, Program, call
+from ..kernels.spec import Output, Spec
+from .op import Inputs, Op, View, apply
+from .operand import Kept, Needs, Operand
+
+Grads = Sequence[Operand | None]
 
 
-def copy_of(x: Array, dtype: DType | None = None) -> Array:
-    """A contiguous copy of an array, in its own dtype or another."""
-    out = backend_of(x).xp.empty(x.shape, x.dtype if dtype is None else dtype)
-    COPY._update(1, out, x)
-    return out
+def copier(backend: Backend, source: Layout, out: Layout) -> Launch:
+    """The launch that stores an array or a number in `out`, broadcast and converted."""
+    if out.dtype in FLOATS and (source.dtype in FLOATS or source.backend is None):
+        program = Program([Expr("load" if source.backend else "number", value=0)])
+        precision = float64 if float64 in (source.dtype, out.dtype) else float32
+        spec = Spec(program, out.shape, precision, (Output(out.shape, out.dtype, wide=True),))
+        return kernel.prepare(spec, backend, [source], [out])
+    return lambda arrays: backend.store(arrays[1], arrays[0])
 
 
-class Clone(Op):
-    """A contiguous copy."""
+@dataclass(frozen=True)
+class Full(Op):
+    """A new tensor, filled with the argument if there is one."""
 
-    def forward(self, x: Array) -> Array:
-        return copy_of(x)
+    layout: Layout
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [grad]
+    def infer(self, *number: Layout) -> Layout:
+        return self.layout
 
-
-class Cast(Op):
-    """A copy in another dtype."""
-
-    def __init__(self, dtype: DType) -> None:
-        self.dtype = dtype
-
-    def forward(self, x: Array) -> Array:
-        self.source = x.dtype
-        if x.dtype in FLOATS and self.dtype in FLOATS and x.flags.c_contiguous:
-            return copy_of(x, self.dtype)
-        return backend_of(x).cast(x, self.dtype)
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [Cast(self.source)(grad)]
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        return copier(backend, *inputs, *outputs) if inputs else lambda arrays: None
 
 
+@dataclass(frozen=True)
+class Copy(Op):
+    """A contiguous copy; or one in another `dtype`, whose axes lie in memory as the original's do."""
+
+    dtype: DType | None = None
+
+    @property
+    def name(self) -> str:
+        return "clone" if self.dtype is None else "cast"
+
+    def infer(self, x: Layout) -> Layout:
+        return x.like(dtype=self.dtype, order=() if self.dtype is None or x.contiguous else x.order)
+
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        return copier(backend, *inputs, *outputs)
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return [grad.to(inputs[0].dtype)]
+
+
+@dataclass(frozen=True)
 class Move(Op):
     """A copy on another device."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+    to: Backend | None
 
-    def forward(self, x: Array) -> Array:
-        self.source = backend_of(x)
-        return self.backend.from_host(self.source.to_host(x))
+    def infer(self, x: Layout) -> Layout:
+        return dense(x.shape, x.dtype, self.to)
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [Move(self.source)(grad)]
+    def run(self, backend: Backend, out: Array, x: Array) -> None:
+        assert self.to is not None
+        out[...] = self.to.from_host(backend.to_host(x))
 
-
-class Reshape(Op):
-    """The same elements in another shape: a view where the strides allow it. One size may be -1."""
-
-    def __init__(self, shape: Sequence[int], must_view: bool = False) -> None:
-        self.shape, self.must_view = tuple(shape), must_view
-
-    def forward(self, x: Array) -> Array:
-        self.source, xp = x.shape, backend_of(x).xp
-        try:
-            if min(self.shape, default=0) < -1:
-                raise ValueError
-            out = x.reshape(self.shape)
-        except ValueError:
-            raise ShapeError(f"reshape: cannot fit shape {x.shape} ({x.size} elements) into {self.shape}") from None
-        self.is_view = x.flags.c_contiguous or bool(xp.may_share_memory(x, out))
-        if self.must_view and not self.is_view:
-            raise ShapeError(f"view: the strides of shape {x.shape} do not allow {self.shape}; use reshape")
-        return out
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [Reshape(self.source)(grad)]
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return [Move(inputs[0].backend)(grad)]
 
 
-class Permute(Op):
-    """A view with the axes in another order."""
+@dataclass(frozen=True)
+class Reshape(View):
+    """The same elements in another shape, which the strides must allow: see `reshape`."""
 
-    is_view = True
+    shape: Shape
 
-    def __init__(self, dims: Sequence[int]) -> None:
-        self.dims = tuple(dims)
+    def view(self, backend: Backend, x: Array) -> Array:
+        return x.reshape(self.shape)
 
-    def forward(self, x: Array) -> Array:
-        self.axes = tuple(axis_of("permute", dim, x.ndim) for dim in self.dims)
-        if sorted(self.axes) != list(range(x.ndim)):
-            raise ShapeError(f"permute: dims {self.dims} are not an order of the axes of shape {x.shape}")
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return [reshape(grad, inputs[0].shape)]
+
+
+@lru_cache(maxsize=1024)
+def _reshaping(x: Layout, wanted: Shape) -> tuple[Reshape, bool]:
+    """The op for a shape in which one size may be -1, and whether the strides allow it."""
+    known = -math.prod(wanted)
+    shape = tuple(x.size // known if n == -1 else n for n in wanted) if wanted.count(-1) == 1 and known else wanted
+    if min(shape, default=0) < 0 or math.prod(shape) != x.size:
+        raise ShapeError(f"reshape: cannot fit shape {x.shape} ({x.size} elements) into {wanted}")
+    return Reshape(shape), x.contiguous or reshaped(x, shape) is not None
+
+
+def reshape(x: Operand, shape: Shape, must_view: bool = False) -> Any:
+    """A view in another shape where the strides allow one, else a copy."""
+    op, is_view = _reshaping(x._layout, shape)
+    if must_view and not is_view:
+        raise ShapeError(f"view: the strides of shape {x.shape} do not allow {shape}; use reshape")
+    return apply(op, (x if is_view else Copy()(x),))
+
+
+@dataclass(frozen=True)
+class Permute(View):
+    """The axes in another order."""
+
+    axes: tuple[int, ...]
+
+    def view(self, backend: Backend, x: Array) -> Array:
         return x.transpose(self.axes)
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [Permute([self.axes.index(axis) for axis in range(len(self.axes))])(grad)]
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return [Permute(tuple(map(self.axes.index, range(len(self.axes)))))(grad)]
 
 
-def swap_axes(x: Any, first: int = -2, second: int = -1) -> Any:
-    """A view of a tensor or an array with two axes exchanged."""
-    first, second = axis_of("transpose", first, x.ndim), axis_of("transpose", second, x.ndim)
-    return Permute([{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])(x)
+@lru_cache(maxsize=256)
+def _swap(ndim: int, first: int, second: int) -> Permute:
+    first, second = axis_of("transpose", first, ndim), axis_of("transpose", second, ndim)
+    return Permute(tuple({first: second, second: first}.get(axis, axis) for axis in range(ndim)))
 
 
-class Expand(Op):
-    """A view that repeats axes of length one. A size of -1 keeps the axis as it is."""
-
-    is_view = True
-
-    def __init__(self, shape: Sequence[int]) -> None:
-        self.shape = tuple(shape)
-
-    def forward(self, x: Array) -> Array:
-        self.source = x.shape
-        own = (-1,) * (len(self.shape) - x.ndim) + x.shape
-        shape = tuple(old if new == -1 else new for old, new in zip(own, self.shape))
-        if len(own) != len(shape) or any(new < 0 or abs(old) not in (1, new) for old, new in zip(own, shape)):
-            raise ShapeError(f"expand: cannot expand shape {x.shape} to {self.shape}")
-        self.repeats = math.prod(shape) != x.size
-        return backend_of(x).xp.broadcast_to(x, shape) if self.repeats else x.reshape(shape)
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [unbroadcast(grad, self.source)]
+def swap_axes(x: Operand, first: int = -2, second: int = -1) -> Any:
+    """A view with two axes exchanged."""
+    return apply(_swap(len(x._layout.shape), first, second), (x,))
 
 
-class SumTo(Op):
-    """The sum over the axes along which `shape` broadcasts to the operand's, reshaped to `result`."""
+@dataclass(frozen=True)
+class Expand(View):
+    """The axes of length one repeated, and new ones in front, to give `shape`."""
 
-    def __init__(self, shape: Shape, result: Shape) -> None:
-        self.shape, self.result = shape, result
+    shape: Shape
 
-    @property
-    def _name(self) -> str:
-        return "sum"
+    def view(self, backend: Backend, x: Array) -> Array:
+        return x.reshape(self.shape) if math.prod(self.shape) == x.size > 0 else backend.broadcast(x, self.shape)
 
-    def forward(self, x: Array) -> Array:
-        self.source = x.shape
-        return sum_to(x, self.shape, self.result)
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return [Expand(self.source)(Reshape(self.shape)(grad))]
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return [unbroadcast(grad, inputs[0].shape)]
 
 
-def unbroadcast(grad: Any, shape: Shape) -> Any:
+@dataclass(frozen=True)
+class Sum(Op):
+    """The sum over the axes along which the shape `kept` broadcasts to the operand's, in the shape `result`."""
+
+    kept: Shape
+    result: Shape
+
+    def infer(self, x: Layout) -> Layout:
+        return x.like(self.result, x.dtype if x.dtype in FLOATS else int64)
+
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        (x,), size = inputs, outputs[0].size
+        summed = [own != target for own, target in zip(x.shape[::-1], self.kept[::-1] + (1,) * x.ndim) if own != 1]
+        along_rows = summed == sorted(summed, reverse=True)
+        if (
+            x.dtype not in FLOATS
+            or not x.size
+            or not (along_rows or (summed == sorted(summed) and size == x.shape[-1]))
+        ):
+            return super().prepare(backend, inputs, outputs)
+        # A kernel sums the trailing axes, or all but the last.
+        domain, total = ((size, x.size // size), (size, 1)) if along_rows else ((x.size // size, size), (size,))
+        term, rows = Expr("load", value=0), reshaped(x, domain)
+        program = Program([call("sum", term) if along_rows else term])
+        spec = Spec(program, domain, compute_dtype(x.dtype), (Output(total, x.dtype, wide=not along_rows),))
+        launch = kernel.prepare(spec, backend, [rows or x.like(domain)], [x.like(total)])
+        if rows is None:
+            return lambda arrays: launch((arrays[0].copy().reshape(domain), arrays[1]))
+        return lambda arrays: launch((arrays[0].reshape(domain), arrays[1]))
+
+    def run(self, backend: Backend, out: Array, x: Array) -> None:
+        with np.errstate(all="ignore"):
+            out[...] = sum_to(backend.xp, x, self.kept).reshape(self.result)
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        broadcasts = self.kept[len(self.kept) - len(self.result) :] == self.result
+        return [Expand(inputs[0].shape)(grad if broadcasts else reshape(grad, self.kept))]
+
+
+def unbroadcast(grad: Operand, shape: Shape) -> Operand:
     """The gradient of an operand of `shape` that was broadcast to the shape of `grad`."""
-    return grad if grad.shape == shape else SumTo(shape, shape)(grad)
+    return grad if grad._layout.shape == shape else apply(Sum(shape, shape), (grad,))
 
 
+def _pieces(x: Array, axis: int, sizes: Sequence[int]) -> tuple[Array, ...]:
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in bounds)
+
+
+@dataclass(frozen=True)
 class Cat(Op):
     """Operands of one dtype, joined along an axis."""
 
-    def __init__(self, dim: int) -> None:
-        self.dim = dim
+    axis: int
 
-    def forward(self, *arrays: Array) -> Array:
-        first, xp = arrays[0], common_backend("cat", *arrays).xp
-        axis = axis_of("cat", self.dim, first.ndim)
-        if any(x.ndim == 0 for x in arrays) or len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1:
-            shapes = ", ".join(str(x.shape) for x in arrays)
-            raise ShapeError(f"cat: shapes {shapes} must have dim {self.dim} and agree in all the others")
-        self.sizes = [x.shape[axis] for x in arrays]
-        out = xp.empty((*first.shape[:axis], sum(self.sizes), *first.shape[axis + 1 :]), first.dtype)
-        for piece, x in zip(Split(self.sizes, axis).forward(out), arrays):
-            COPY._update(1, piece, x)
-        return out
+    def infer(self, *inputs: Layout) -> Layout:
+        others = {(x.ndim, x.shape[: self.axis], x.shape[self.axis + 1 :]) for x in inputs}
+        ndim, before, after = others.pop()
+        if others or not ndim:
+            shapes = ", ".join(str(x.shape) for x in inputs)
+            raise ShapeError(f"cat: shapes {shapes} must have dim {self.axis} and agree in all the others")
+        return inputs[0].like((*before, sum(x.shape[self.axis] for x in inputs), *after))
 
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        return Split(self.sizes, self.dim)(grad)
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        @cache
+        def copy(x: Layout) -> Launch:
+            return copier(backend, x, Layout(x.shape, x.dtype, outputs[0].strides, backend))
+
+        copies, sizes = [*map(copy, inputs)], [x.shape[self.axis] for x in inputs]
+
+        def launch(arrays: tuple[Array, ...]) -> None:
+            for each, x, piece in zip(copies, arrays, _pieces(arrays[-1], self.axis, sizes)):
+                each((x, piece))
+
+        return launch
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return Split(self.axis, tuple(x.shape[self.axis] for x in inputs))(grad)
 
 
-class Split(Op):
-    """Views of consecutive pieces along an axis."""
+@dataclass(frozen=True)
+class Split(View):
+    """Consecutive pieces along an axis."""
 
-    is_view = True
+    axis: int
+    sizes: tuple[int, ...]
 
-    def __init__(self, sizes: Sequence[int], dim: int) -> None:
-        self.sizes, self.dim = sizes, dim
+    def view(self, backend: Backend, x: Array) -> tuple[Array, ...]:
+        return _pieces(x, self.axis, self.sizes)
 
-    def forward(self, x: Array) -> tuple[Array, ...]:
-        axis = axis_of("split", self.dim, x.ndim)
-        if x.ndim == 0 or sum(self.sizes) != x.shape[axis] or min(self.sizes, default=0) < 0:
-            raise ShapeError(f"split: sizes {list(self.sizes)} do not add up to dim {self.dim} of shape {x.shape}")
-        bounds = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
-        pieces = tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in bounds)
-        self.shapes, self.dtype, self.backend = [piece.shape for piece in pieces], x.dtype, backend_of(x)
-        return pieces
-
-    def backward(self, grad: Any, kept: dict[int, Any], needs: tuple[bool, ...]) -> Sequence[Any]:
-        zeros = self.backend.xp.zeros
-        return [Cat(self.dim)(*(zeros(s, self.dtype) if g is None else g for g, s in zip(grad, self.shapes)))]
+    def vjp(self, grad: Grads, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        (x,), axis = inputs, self.axis
+        pieces = [
+            Full(x.like((*x.shape[:axis], size, *x.shape[axis + 1 :])))(0.0) if each is None else each
+            for each, size in zip(grad, self.sizes)
+        ]
+        return [Cat(axis)(*pieces)]

@@ -1,26 +1,25 @@
 """Adam and AdamW."""
 
+from functools import cache
 from typing import Any
 
 from ..core.tensor import Tensor
-from ..ops.functor import Functor
-from ..ops.value import Value
+from ..formula.value import Value
+from ..ops.fused import Fused, fused
 from .optimizer import Optimizer, Params
 
 
-class _AdamRule(Functor):
-    _several = True
-
-    def __init__(self, penalises: bool) -> None:
-        self.penalises = penalises
-
-    def forward(self, p: Value, mean: Value, square: Value, grad: Value, *numbers: Value) -> tuple[Value, ...]:
+@cache
+def _rule(penalises: bool) -> Fused:
+    def adam(p: Value, mean: Value, square: Value, grad: Value, *numbers: Value) -> tuple[Value, ...]:
         # The numbers come ready from Python: 1 - beta in float32 would lose most of its digits.
         step_size, correction, fresh1, fresh2, eps, penalty, shrink = numbers
-        grad = grad + penalty * p if self.penalises else grad
+        grad = grad + penalty * p if penalises else grad
         mean = mean + fresh1 * (grad - mean)
         square = square * (1 - fresh2) + fresh2 * grad * grad
         return p * shrink - step_size * mean / (square.sqrt() * correction + eps), mean, square
+
+    return fused(adam)
 
 
 class Adam(Optimizer):
@@ -61,7 +60,7 @@ class Adam(Optimizer):
             penalty,
             shrink,
         )
-        self._run(_AdamRule(bool(penalty)), p, state, ["exp_avg", "exp_avg_sq"], *numbers)
+        self._run(_rule(bool(penalty)), p, state, ["exp_avg", "exp_avg_sq"], *numbers)
         state["step"] = step
 
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..backend.dtypes import compute_dtype
-from ..core.grad_mode import enable_grad
+from ..core.grad_mode import enable_grad, no_grad
 from ..core.tensor import Tensor
 from ..nn.module import clear_grad
-from ..ops.functor import Functor
+from ..ops.fused import Fused
+from ..ops.op import apply
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
 
@@ -61,30 +62,31 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
         loss = None if closure is None else enable_grad(closure)()
-        for group in self.param_groups:
-            for p in group["params"]:
-                if p.grad is not None:
-                    self._update(p, group, self.state[p])
+        with no_grad():
+            for group in self.param_groups:
+                for p in group["params"]:
+                    if p._grad is not None:
+                        self._update(p, group, self.state[p])
         return loss
 
     def _update(self, p: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define step")
 
     @staticmethod
-    def _run(rule: Functor, p: Tensor, state: dict[str, Any], names: Iterable[str], *numbers: float) -> None:
+    def _run(rule: Fused, p: Tensor, state: dict[str, Any], names: Iterable[str], *numbers: float) -> None:
         """One kernel that overwrites the parameter and the named state, which starts at zero."""
-        written = [p]
-        for name in names:
-            old = state.get(name)
-            # `to` follows a model that was moved since the last step.
-            dtype = compute_dtype(p.dtype)
-            state[name] = p.new_zeros(p.shape, dtype=dtype) if old is None else old.to(dtype=dtype, device=p.device)
-            written.append(state[name])
-        if not getattr(p._array.flags, "writeable", True):
+        written, like = [p], p._layout
+        if not like.writeable:
             raise ValueError(f"a parameter of shape {p.shape} is expanded or read-only; make it from a .clone()")
-        rule._update(len(written), *(x._array for x in written), p.grad._array, *map(float, numbers))
-        for x in written:
-            x._memory.version += 1
+        dtype = compute_dtype(like.dtype)
+        for name in names:
+            x = state.get(name)
+            if x is None:
+                x = state[name] = p.new_zeros(p.shape, dtype=dtype)
+            elif x._layout.dtype != dtype or x._layout.backend is not like.backend:  # the model has been moved
+                x = state[name] = x.to(dtype=dtype, device=p.device)
+            written.append(x)
+        apply(rule, (*written, p._grad, *map(float, numbers)), written)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and state, in PyTorch's layout: parameters are named by their number."""

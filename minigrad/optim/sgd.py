@@ -1,26 +1,25 @@
 """Stochastic gradient descent."""
 
+from functools import cache
 from typing import Any
 
 from ..core.tensor import Tensor
-from ..ops.functor import Functor
-from ..ops.value import Value
+from ..formula.value import Value
+from ..ops.fused import Fused, fused
 from .optimizer import Optimizer, Params
 
 
-class _SgdRule(Functor):
-    _several = True
-
-    def __init__(self, decays: bool, nesterov: bool) -> None:
-        self.decays, self.nesterov = decays, nesterov
-
-    def forward(self, p: Value, *rest: Value) -> tuple[Value, ...]:
+@cache
+def _rule(decays: bool, nesterov: bool) -> Fused:
+    def sgd(p: Value, *rest: Value) -> tuple[Value, ...]:
         *buffer, grad, lr, decay, momentum, fresh = rest
-        grad = grad + decay * p if self.decays else grad
+        grad = grad + decay * p if decays else grad
         if not buffer:
             return (p - lr * grad,)
         velocity = momentum * buffer[0] + fresh * grad
-        return p - lr * (grad + momentum * velocity if self.nesterov else velocity), velocity
+        return p - lr * (grad + momentum * velocity if nesterov else velocity), velocity
+
+    return fused(sgd)
 
 
 class SGD(Optimizer):
@@ -44,7 +43,7 @@ class SGD(Optimizer):
             raise ValueError("SGD: nesterov needs a momentum and no dampening")
 
     def _update(self, p: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
-        rule = _SgdRule(bool(group["weight_decay"]), bool(group["nesterov"]))
+        rule = _rule(bool(group["weight_decay"]), bool(group["nesterov"]))
         fresh = 1 - group["dampening"] if "momentum_buffer" in state else 1  # the first step is not dampened
         names = ["momentum_buffer"] if group["momentum"] else []
         self._run(rule, p, state, names, group["lr"], group["weight_decay"], group["momentum"], fresh)

@@ -7,17 +7,21 @@ captured parameters, hooks, `autograd.grad` and `create_graph` need no special c
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from .. import tape
-from ..autograd.watching import unobserved
+from ..backend.checks import InplaceError
+from ..backend.dtypes import float64
 from ..backend.random import get_rng_state, set_rng_state
+from ..core.functions import stack
 from ..core.grad_mode import enable_grad
 from ..core.tensor import Tensor
+from ..formula.symbol import Symbol
+from ..formula.value import where
+from ..ops.fused import fused
 from ..ops.matmul import autocast_state
-from ..ops.op import InplaceError, Op
-from ..tape import Memory, Node
+from ..ops.op import Observer, View, mode, observing
+from ..ops.operand import Differentiable, Memory, Node, Saved, wrap
 
 __all__ = ["checkpoint"]
 _T = TypeVar("_T")
@@ -35,71 +39,100 @@ def checkpoint(
     The second run has the same dropout masks and autocast mode. Both values of `use_reentrant` give the same
     gradients, so one mechanism serves both.
     """
-    if not tape.mode.recording:
+    if not mode.recording:
         return function(*args, **kwargs)
     replay = _Replay(function, args, kwargs, preserve_rng_state)
-    with tape.observing(replay):
+    with observing(replay):
         output = function(*args, **kwargs)
     replay.seal()
     return output
 
 
-class _Log(tape.Observer):
-    """Lists the nodes of the second run."""
-
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.entries: list[_Entry] = []
-
-    def applied(self, op: Op, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
-        if node is not None:
-            self.nodes.append(node)
-            self.entries.append(_Entry.of(node, args))
+@fused
+def _digest(x: Symbol) -> Symbol:
+    """For each row, a number that changes with the value and the place of any element."""
+    x = x.to(float64)
+    weight = x._call("uniform", (x.zeros(), 1.0, 2.0, 0.0)) + 1
+    return (where(x.isfinite(), x, where(x > 0, 3.0, where(x < 0, 5.0, 7.0))) * weight).sum(-1, keepdim=True)
 
 
 class _Entry(NamedTuple):
     """A recorded op: its name, its tensors' dtypes and shapes, its numbers, and which want a gradient."""
 
     name: str
-    args: list[Any]
+    args: list[str]
     needs: tuple[bool, ...]
 
     @classmethod
     def of(cls, node: Node, args: Sequence[Any]) -> _Entry:
-        known = [x for x in args if isinstance(x, Tensor | float)]
-        return cls(node.name(), [(x.dtype, x.shape) if isinstance(x, Tensor) else repr(x) for x in known], node.needs)
+        known = [x for x in args if isinstance(x, Tensor | int | float)]
+        return cls(
+            node.name(), [f"{x.dtype} {x.shape}" if isinstance(x, Tensor) else repr(x) for x in known], node.needs
+        )
 
     def __str__(self) -> str:
-        return f"{self.name}({', '.join(x if isinstance(x, str) else f'{x[0]} {x[1]}' for x in self.args)})"
+        return f"{self.name}({', '.join(self.args)})"
 
 
-class _Replay(tape.Observer):
+class _Log(Observer):
+    """What one run recorded: its ops, and a digest of each array that they kept."""
+
+    def __init__(self) -> None:
+        self.entries: list[_Entry] = []
+        self.digests: dict[int, list[Tensor]] = {}
+
+    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+        if node is None:
+            return
+        if isinstance(node.saved, list):  # else it keeps nothing, or an enclosing checkpoint came first
+            kept = [wrap(array, layout, memory, None) for _, array, layout, memory, _ in node.saved if memory]
+            if kept:
+                with observing(instead=True):
+                    self.digests[len(self.entries)] = [_digest(x).sum() for x in kept]
+                self.take(len(self.entries), node, node.saved)
+        self.entries.append(_Entry.of(node, args))
+
+    def take(self, index: int, node: Node, saved: list[Saved]) -> None:
+        """Called for each node that keeps arrays."""
+        raise NotImplementedError
+
+
+class _SecondRun(_Log):
+    def __init__(self) -> None:
+        super().__init__()
+        self.saved: dict[int, list[Saved]] = {}
+
+    def take(self, index: int, node: Node, saved: list[Saved]) -> None:
+        self.saved[index] = saved
+
+
+class _Replay(_Log):
     """Takes the arrays out of the nodes of the first run, and can make them again."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], rng: bool) -> None:
+        super().__init__()
         # Aliases, because an argument that is later edited in place would point back at these nodes.
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-        aliases = {id(x): Tensor._wrap(x._array, x._current_edge(), x._memory) for x in given}
+        aliases = {id(x): x._alias(x._current_edge()) for x in given}
         self.function, self.args = function, [aliases.get(id(x), x) for x in args]
         self.kwargs = {name: aliases.get(id(x), x) for name, x in kwargs.items()}
         self.rng_state, self.autocast = get_rng_state() if rng else None, autocast_state.dtypes
-        self.entries: list[_Entry] = []
         self.promises: dict[int, weakref.ref[_Promise]] = {}
         #: The versions of the memory that the function reads but does not write.
         self.read = {x._memory: x._memory.version for x in given}
         self.written: set[Memory] = set()
 
-    def applied(self, op: Op, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
         for x in args:
             if isinstance(x, Tensor) and x._memory not in self.written:
                 self.read.setdefault(x._memory, x._memory.version)
-        if not op.is_view:
+        if not isinstance(op, View):
             self.written.update(y._memory for y in results if isinstance(y, Tensor))
-        if node is not None:
-            if node.guards and not isinstance(node.kept, _Promise):  # an enclosing checkpoint comes first
-                promise = _Promise(self)
-                self.promises[len(self.entries)], node.kept = weakref.ref(promise), promise  # type: ignore[assignment]
-            self.entries.append(_Entry.of(node, args))
+        super().applied(op, args, results, node)
+
+    def take(self, index: int, node: Node, saved: list[Saved]) -> None:
+        node.saved = promise = _Promise(self, [(memory, version) for *_, memory, version in saved])
+        self.promises[index] = weakref.ref(promise)
 
     def seal(self) -> None:
         """End the first run."""
@@ -111,16 +144,17 @@ class _Replay(tape.Observer):
 
     def run(self) -> None:
         """Fulfil all the promises."""
-        if any(memory.version != version for memory, version in self.read.items() if memory not in self.written):
+        if any(memory.version != version for memory, version in self.read.items()):
             raise InplaceError(
                 "checkpoint: a tensor that the function reads was modified by an in-place operation, so the "
                 "activations cannot be computed again; edit a .clone(), or make the edit after backward"
             )
-        log, rng_state, autocast = _Log(), get_rng_state(), autocast_state.dtypes
+        log, rng_state, autocast = _SecondRun(), get_rng_state(), autocast_state.dtypes
+        others = [each for each in mode.observers if not isinstance(each, _Log)]
         try:
             set_rng_state(self.rng_state or rng_state)
             autocast_state.dtypes = self.autocast
-            with unobserved(), tape.observing(log), enable_grad():
+            with observing(*others, log, instead=True), enable_grad():
                 self.function(*self.args, **self.kwargs)
         finally:
             set_rng_state(rng_state)
@@ -131,29 +165,34 @@ class _Replay(tape.Observer):
                     f"checkpoint: the function first ran {first}, but now runs {second}. It must do the same "
                     "both times: was it frozen or switched to eval in between, or is preserve_rng_state off?"
                 )
+        self._check_values(log)
         for index, weak in self.promises.items():
             if (promise := weak()) is not None:
-                promise.kept = log.nodes[index].kept
+                promise.saved = log.saved[index]
+
+    def _check_values(self, log: _Log) -> None:
+        """The gradients are right exactly if the nodes get back what they gave away."""
+        pairs = [(index, *pair) for index, first in self.digests.items() for pair in zip(first, log.digests[index])]
+        with observing(instead=True):
+            differ = stack([(a != b).to(pairs[0][1].device) for _, a, b in pairs]).tolist()
+        if True in differ:
+            raise RuntimeError(
+                f"checkpoint: {self.entries[pairs[differ.index(True)][0]]} now has other values than at first. The "
+                "function must compute the same both times: does it read state that it updates, or that has changed?"
+            )
 
 
-class _Promise(Mapping[int, Any]):
-    """Stands in for `Node.kept`. The first one to be read runs the function again."""
+class _Promise:
+    """Stands in for `Node.saved`. The first one to be read runs the function again."""
 
-    def __init__(self, replay: _Replay) -> None:
-        self.replay = replay
-        self.kept: Mapping[int, Any] | None = None
+    def __init__(self, replay: _Replay, guards: list[tuple[Memory | None, int]]) -> None:
+        self.replay, self.guards = replay, guards
+        self.saved: list[Saved] | None = None
 
-    def _fulfilled(self) -> Mapping[int, Any]:
-        if self.kept is None:
+    def __iter__(self) -> Iterator[Saved]:
+        if self.saved is None:
             self.replay.run()
-        assert self.kept is not None
-        return self.kept
-
-    def __getitem__(self, position: int) -> Any:
-        return self._fulfilled()[position]
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._fulfilled())
-
-    def __len__(self) -> int:
-        return len(self._fulfilled())
+        assert self.saved is not None
+        for (position, array, layout, memory, version), (first, then) in zip(self.saved, self.guards):
+            # An edit of either run's array makes it unfit.
+            yield position, array, layout, *((memory, version) if first and first.version == then else (first, then))

@@ -23,45 +23,188 @@ def same(ours, theirs):
         np.testing.assert_allclose(ours.double().numpy(), theirs.double().numpy(), rtol=1e-5, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "code",
-    """
-    lib.tensor([1, 2.5]), lib.tensor([[1], [2]]), lib.tensor(True), lib.tensor([]), lib.tensor(np.ones(2))
-    lib.tensor([x[0, 0, 0], x[1, 1, 1]]), lib.as_tensor(np.arange(3)), lib.from_numpy(np.ones(2, "int32"))
-    lib.arange(5), lib.arange(1, 2, 0.25), lib.arange(9, 0, -2, dtype=lib.float32), lib.linspace(0, 1, 5)
-    lib.full((2,), 3), lib.full((), 3.0), lib.eye(2, 3), lib.zeros(2, 0), lib.ones((2, 3), dtype=lib.bool)
-    lib.zeros_like(n), lib.ones_like(x, dtype=lib.long), lib.full_like(x, 2), x.new_zeros(2), n.new_ones((1,))
-    n / 2, n * 1.5, n // 2, n % -3, -n, n**2, n**2.0, 2**n.abs(), n.abs(), n.relu(), n.exp(), n.clamp(0, 1)
-    x // 0.3, x % 0.3, x**0, x**1, x**-1, x.sign(), x.long(), x.bool(), (x > 0) * 2, (x > 0) + (x < 1)
-    lib.tensor([2**60]) + 1, lib.tensor([2**60 + 1]) == 2**60, lib.tensor([0.1]).half() == 0.1
-    (x > 0).sum(), n.sum(0), n.int().sum(), n.max(), n.amin(0), n.cumsum(0), (x > 0).cumsum(1), (n > 0).any(0)
-    x.argmax(), x.argmax(1, True), x.argmin(-1), x.max(1, keepdim=True), x.min(), lib.max(x, -x)
-    x.var(), x.var(False), x.std((0, 1), keepdim=True), x.var(1, unbiased=False), x.mean((0, -1)), x.norm(dim=1)
-    x.sort(1, descending=True), x.topk(2, 1, largest=False), n.sort(descending=True, stable=True), x.argsort()
-    x[0, 0, 0].sum(0), x[0, 0, 0].max(0), x[0, 0, 0].softmax(0), x[0, 0, 0].flatten(), x[0, 0, 0].cumsum(0)
-    x[:0].sum(0), x[:, :0].sum(), x[..., :0].sum(-1), x[:0].softmax(-1), x[..., :0] @ x[..., :0].mT
-    x[0, :, n], x[:, n, 1], x[n[:2], :, n[:2]], x[..., n[None]], x[None, 1, ..., None], x[[]], x[n[0]], x[True]
-    x[x > 0], x[x[..., 0] > 0], x[:, x[0, :, 0] > 0, 1], x[[[0], [1]], [0, 2]], x[: n[0]], x[np.array([1])]
-    x.gather(1, n.abs().view(1, 3, 1)), x.index_select(2, n.abs()), x.narrow(2, -3, 2), x.masked_fill(x[0] > 0, -9)
-    x.view(-1, 4), x.flatten(1), x[:1].squeeze(), x[:1].squeeze(1), x.unsqueeze(-1), x[0].t(), n.t(), x.transpose(0, -1)
-    x.chunk(2, 1), x.split([1, 3], -1), x.unbind(1), list(x), n.expand_as(x[..., 0]), n.repeat(2, 2)
-    lib.cat([n, x[0, 0]]), lib.cat([lib.tensor([]), x]), lib.stack([x, x], -1), x.tril(-1), (x > 0).triu(1)
-    lib.where(x > 0, 1, 0), lib.where(x > 0, 1.0, 0.0), lib.where(n > 0, n, 0.5), x.where(x > 0, n[0])
-    lib.einsum("ijk,ilk->ijl", x, x), lib.einsum("ii", x[0, :, :3]), lib.einsum("...k,k", x, x[0, 0]), n[None] @ n
-    lib.einsum("ijk->kj", x), lib.einsum("ij,jk,kl->il", x[0], x[0].T, x[1]), lib.einsum("ijk,ijk->j", x, x[:1])
-    x.clone().clamp_(0, 1), x.clone().add_(x[0], alpha=2), x.clone().div_(2)
-    n.clone().fill_(7), n.clone().copy_(x[0, 0, :3])
-    x.flip(0, 2), x.unflatten(2, (2, -1)), lib.bmm(x, x.mT), x.gt(0).logical_not(), x.le(0), n.type(lib.float64)
-    x.scatter(2, x.argsort(), x), x.scatter(1, n.abs()[:2].view(1, 2, 1), 5), lib.zeros(size=(2,)), lib.arange(end=3)
-    n.clone().__ipow__(2), n.clone().__imod__(2), (n > 0).__ior__(n < 0), (n + 2**60).masked_fill(n < 0, 0.0) % 7
-    x[:0].chunk(2), lib.tensor([-2 in n[None], 5 in n[None]])
-    lib.isclose(x, x + 1e-7), x.isfinite(), x.logsumexp(1), x.log_softmax(1), lib.outer(n, n), x.type_as(n)
-    """.strip().splitlines(),
-    ids=str.strip,
-)
-def test_the_surface_matches_pytorch(code, torch, target, rng):
-    x, n = rng.standard_normal((2, 3, 4), np.float32), np.array([1, -2, 1])
-    same(*(eval(code.strip(), {"lib": lib, "np": np, "x": lib.tensor(x), "n": lib.tensor(n)}) for lib in (mg, torch)))
+def same_as_pytorch(compute):
+    """A test that `compute(lib, x, n)` gives the same tensors in both libraries, for floats x and integers n."""
+
+    def test(torch, target, rng):
+        x, n = rng.standard_normal((2, 3, 4), np.float32), np.array([1, -2, 1])
+        same(*(compute(lib, lib.tensor(x), lib.tensor(n)) for lib in (mg, torch)))
+
+    return test
+
+
+@same_as_pytorch
+def test_tensor_from_python(lib, x, n):
+    return lib.tensor([1, 2.5]), lib.tensor([[1], [2]]), lib.tensor(True), lib.tensor([]), lib.tensor(np.ones(2))
+
+
+@same_as_pytorch
+def test_tensor_from_tensors_and_arrays(lib, x, n):
+    return lib.tensor([x[0, 0, 0], x[1, 1, 1]]), lib.as_tensor(np.arange(3)), lib.from_numpy(np.ones(2, "int32"))
+
+
+@same_as_pytorch
+def test_ranges(lib, x, n):
+    return lib.arange(5), lib.arange(1, 2, 0.25), lib.arange(9, 0, -2, dtype=lib.float32), lib.linspace(0, 1, 5)
+
+
+@same_as_pytorch
+def test_filled_tensors(lib, x, n):
+    return lib.full((2,), 3), lib.full((), 3.0), lib.eye(2, 3), lib.zeros(2, 0), lib.ones((2, 3), dtype=lib.bool)
+
+
+@same_as_pytorch
+def test_tensors_like_others(lib, x, n):
+    return lib.zeros_like(n), lib.ones_like(x, dtype=lib.long), lib.full_like(x, 2), x.new_zeros(2), n.new_ones((1,))
+
+
+@same_as_pytorch
+def test_integer_arithmetic(lib, x, n):
+    return n / 2, n * 1.5, n // 2, n % -3, -n, n**2, n**2.0, 2 ** n.abs(), n.abs(), n.relu(), n.exp(), n.clamp(0, 1)
+
+
+@same_as_pytorch
+def test_rounding_powers_and_bools(lib, x, n):
+    return x // 0.3, x % 0.3, x**0, x**1, x**-1, x.sign(), x.long(), x.bool(), (x > 0) * 2, (x > 0) + (x < 1)
+
+
+@same_as_pytorch
+def test_large_integers_and_halves(lib, x, n):
+    return lib.tensor([2**60]) + 1, lib.tensor([2**60 + 1]) == 2**60, lib.tensor([0.1]).half() == 0.1
+
+
+@same_as_pytorch
+def test_integer_reductions(lib, x, n):
+    return (x > 0).sum(), n.sum(0), n.int().sum(), n.max(), n.amin(0), n.cumsum(0), (x > 0).cumsum(1), (n > 0).any(0)
+
+
+@same_as_pytorch
+def test_positions_of_extremes(lib, x, n):
+    return x.argmax(), x.argmax(1, True), x.argmin(-1), x.max(1, keepdim=True), x.min(), lib.max(x, -x)
+
+
+@same_as_pytorch
+def test_moments(lib, x, n):
+    return x.var(), x.var(False), x.std((0, 1), keepdim=True), x.var(1, unbiased=False), x.mean((0, -1)), x.norm(dim=1)
+
+
+@same_as_pytorch
+def test_sorting(lib, x, n):
+    return x.sort(1, descending=True), x.topk(2, 1, largest=False), n.sort(descending=True, stable=True), x.argsort()
+
+
+@same_as_pytorch
+def test_zero_dimensional_reductions(lib, x, n):
+    return x[0, 0, 0].sum(0), x[0, 0, 0].max(0), x[0, 0, 0].softmax(0), x[0, 0, 0].flatten(), x[0, 0, 0].cumsum(0)
+
+
+@same_as_pytorch
+def test_empty_reductions(lib, x, n):
+    return x[:0].sum(0), x[:, :0].sum(), x[..., :0].sum(-1), x[:0].softmax(-1), x[..., :0] @ x[..., :0].mT
+
+
+@same_as_pytorch
+def test_integer_indices(lib, x, n):
+    return x[0, :, n], x[:, n, 1], x[n[:2], :, n[:2]], x[..., n[None]], x[None, 1, ..., None], x[[]], x[n[0]], x[True]
+
+
+@same_as_pytorch
+def test_masks_and_nested_indices(lib, x, n):
+    return x[x > 0], x[x[..., 0] > 0], x[:, x[0, :, 0] > 0, 1], x[[[0], [1]], [0, 2]], x[: n[0]], x[np.array([1])]
+
+
+@same_as_pytorch
+def test_gathering(lib, x, n):
+    return (
+        x.gather(1, n.abs().view(1, 3, 1)),
+        x.index_select(2, n.abs()),
+        x.narrow(2, -3, 2),
+        x.masked_fill(x[0] > 0, -9),
+    )
+
+
+@same_as_pytorch
+def test_reshaping(lib, x, n):
+    return (
+        x.view(-1, 4),
+        x.flatten(1),
+        x[:1].squeeze(),
+        x[:1].squeeze(1),
+        x.unsqueeze(-1),
+        x[0].t(),
+        n.t(),
+        x.transpose(0, -1),
+    )
+
+
+@same_as_pytorch
+def test_splitting_and_repeating(lib, x, n):
+    return x.chunk(2, 1), x.split([1, 3], -1), x.unbind(1), list(x), n.expand_as(x[..., 0]), n.repeat(2, 2)
+
+
+@same_as_pytorch
+def test_joining_and_triangles(lib, x, n):
+    return lib.cat([n, x[0, 0]]), lib.cat([lib.tensor([]), x]), lib.stack([x, x], -1), x.tril(-1), (x > 0).triu(1)
+
+
+@same_as_pytorch
+def test_selection(lib, x, n):
+    return lib.where(x > 0, 1, 0), lib.where(x > 0, 1.0, 0.0), lib.where(n > 0, n, 0.5), x.where(x > 0, n[0])
+
+
+@same_as_pytorch
+def test_einsum(lib, x, n):
+    return (
+        lib.einsum("ijk,ilk->ijl", x, x),
+        lib.einsum("ii", x[0, :, :3]),
+        lib.einsum("...k,k", x, x[0, 0]),
+        n[None] @ n,
+    )
+
+
+@same_as_pytorch
+def test_einsum_of_several_operands(lib, x, n):
+    return lib.einsum("ijk->kj", x), lib.einsum("ij,jk,kl->il", x[0], x[0].T, x[1]), lib.einsum("ijk,ijk->j", x, x[:1])
+
+
+@same_as_pytorch
+def test_float_edits(lib, x, n):
+    return x.clone().clamp_(0, 1), x.clone().add_(x[0], alpha=2), x.clone().div_(2)
+
+
+@same_as_pytorch
+def test_integer_edits(lib, x, n):
+    return n.clone().fill_(7), n.clone().copy_(x[0, 0, :3])
+
+
+@same_as_pytorch
+def test_flips_and_comparisons(lib, x, n):
+    return x.flip(0, 2), x.unflatten(2, (2, -1)), lib.bmm(x, x.mT), x.gt(0).logical_not(), x.le(0), n.type(lib.float64)
+
+
+@same_as_pytorch
+def test_scattering(lib, x, n):
+    return (
+        x.scatter(2, x.argsort(), x),
+        x.scatter(1, n.abs()[:2].view(1, 2, 1), 5),
+        lib.zeros(size=(2,)),
+        lib.arange(end=3),
+    )
+
+
+@same_as_pytorch
+def test_augmented_operators(lib, x, n):
+    return n.clone().__ipow__(2), n.clone().__imod__(2), (n > 0).__ior__(n < 0), (n + 2**60).masked_fill(n < 0, 0.0) % 7
+
+
+@same_as_pytorch
+def test_empty_chunks_and_membership(lib, x, n):
+    return x[:0].chunk(2), lib.tensor([-2 in n[None], 5 in n[None]])
+
+
+@same_as_pytorch
+def test_closeness_and_logarithmic_sums(lib, x, n):
+    return lib.isclose(x, x + 1e-7), x.isfinite(), x.logsumexp(1), x.log_softmax(1), lib.outer(n, n), x.type_as(n)
 
 
 def test_promotion_matches_pytorch(torch):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad import tape
 from minigrad.backend.devices import backend_for
 from minigrad.nn import functional as F
+from minigrad.ops.op import Observer, observing
 from tests.op_table import TABLE, attention, results
 
 from .workloads import FLOATS, OPS, Softsign, assert_matches_cpu, gated_and_its_peak, layer_norm
@@ -31,7 +31,7 @@ def test_values_match_the_reference(row, gpu):
         np.testing.assert_allclose(got.numpy(force=True), want, rtol=1e-12, atol=1e-12)
 
 
-class OtherGpuInBetween(tape.Observer):
+class OtherGpuInBetween(Observer):
     def applied(self, *_):
         backend_for("cuda:0")
 
@@ -43,7 +43,7 @@ def test_ops_run_on_their_operands_gpu_whichever_is_current(name, gpu):
     if mg.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     gpu.prepare(OPS, mg.float32)
-    with tape.observing(OtherGpuInBetween()):
+    with observing(OtherGpuInBetween()):
         assert_matches_cpu(OPS[name], mg.float32, "cuda:1")
 
 

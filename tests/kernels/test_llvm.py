@@ -1,6 +1,7 @@
 """The LLVM target against the NumPy one, over lengths, layouts, vector widths and processors."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ import minigrad as mg
 from minigrad.backend import jit
 from minigrad.kernels.kernel import cpu_target
 from minigrad.nn import functional as F
-from minigrad.ops.arithmetic import MUL
 
 
 def block(x, weight, rows):
@@ -59,52 +59,94 @@ def test_halves_round_to_nearest_even(dtype):
         np.testing.assert_array_equal(mg.tensor(between).to(dtype).float(), between.astype(dtype).astype(np.float32))
 
 
+@pytest.mark.skipif("sse" not in jit.cpu_features(), reason="only x86 flushes denormals")
 def test_denormals_are_flushed_only_inside_kernels_with_an_exponential():
-    F.gelu(mg.randn(100_000) * 28)
     tiny = np.full(100_000, 1e-38, np.float32)
-    assert (tiny / 100).min() > 0
-    np.testing.assert_array_equal(mg.tensor(tiny) / 100, tiny / 100)
+    expected = tiny / 100
+    assert expected.min() > 0
+    with cpu_target("llvm"):
+        assert mg.fuse(lambda x: x * x.exp() / 100)(mg.tensor(tiny)).max() == 0
+        # Every thread that took part has its own setting back.
+        np.testing.assert_array_equal((mg.tensor(tiny) / 100).numpy().view(np.int32), expected.view(np.int32))
+    assert (tiny / 100).view(np.int32).min() > 0
 
 
-@pytest.mark.parametrize(
-    ("triple", "features", "register"),
-    [
-        ("x86_64-unknown-linux-gnu", {"sse", "avx", "avx2", "fma", "f16c", "avx512f"}, "zmm"),
-        ("x86_64-unknown-linux-gnu", {"sse", "avx", "avx2", "fma", "f16c"}, "ymm"),
-        ("aarch64-unknown-linux-gnu", {"neon"}, ".4s"),
-    ],
-)
-def test_other_processors_get_their_own_vectors(triple, features, register, monkeypatch):
-    """The code for each instruction set compiles to its registers, and at its width gives the same numbers here."""
-    host = jit.cpu_features()
+AVX2 = frozenset({"sse", "avx", "avx2", "fma", "f16c"})
+PROCESSORS = {
+    "AVX-512": ("x86_64-unknown-linux-gnu", AVX2 | {"avx512f"}, "zmm", 32),
+    "AVX2": ("x86_64-unknown-linux-gnu", AVX2, "ymm", 16),
+    "NEON": ("aarch64-unknown-linux-gnu", frozenset({"neon"}), ".4s", 8),
+}
+
+
+def block_inputs():
+    return [mg.randn(shape, requires_grad=True) for shape in ((3, 71), (71,), (3, 1))]
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_other_processors_get_their_own_vectors(name, monkeypatch):
+    triple, features, register, lanes = PROCESSORS[name]
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     try:
         machine = llvm.Target.from_triple(triple).create_target_machine(features=",".join(f"+{f}" for f in features))
     except RuntimeError:
-        machine = None  # this build of LLVM lacks the architecture
-    inputs = [mg.randn(shape, requires_grad=True) for shape in ((3, 70 + len(features)), (70 + len(features),), (3, 1))]
+        pytest.skip(f"this build of LLVM cannot compile for {triple}")
+    inputs = block_inputs()
     monkeypatch.setattr(jit, "cpu_features", lambda: features)
     with cpu_target("llvm"):
         code = mg.autograd.explain(block, *inputs, backward=True).code
-    assert machine is None or register in machine.emit_assembly(llvm.parse_assembly(code))
-    monkeypatch.setattr(jit, "cpu_features", lambda: features - ({"sse"} - host))
+    assert f"<{lanes} x float>" in code
+    module = llvm.parse_assembly(code)
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    assert register in machine.emit_assembly(module)
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_every_vector_width_gives_the_same_numbers_here(name, monkeypatch):
+    features, inputs = PROCESSORS[name][1] - ({"sse"} - jit.cpu_features()), block_inputs()
+    monkeypatch.setattr(jit, "cpu_features", lambda: features)
     assert_targets_agree(mg.fuse(block), *inputs)
 
 
-def test_the_shortcut_follows_layouts_and_number_types_and_leaks_nothing():
+OURS = {("minigrad", "kernels"), ("minigrad", "backend")}
+
+
+def python_files_run_by(function):
+    files = set()
+    sys.setprofile(lambda frame, event, _: files.add(Path(frame.f_code.co_filename)) if event == "call" else None)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return files
+
+
+def test_a_small_kernel_is_launched_without_python():
+    def launching(size):
+        x = mg.ones(size)
+        x * x
+        return {path.name for path in python_files_run_by(lambda: x * x) if path.parts[-3:-1] in OURS}
+
+    with cpu_target("llvm"):
+        assert launching(16) == set()
+        assert "threads.py" in launching(100_000)
+
+
+def test_launches_follow_layouts_and_number_types_and_leak_nothing():
     array, number = np.arange(32.0).reshape(4, 8), 2.5
     views = [array[:, :4], array[:, ::2], array[:, 4:].T, array[::-1, 4:]]
-    before = sys.getrefcount(views[0]), sys.getrefcount(number)
+    tensors = [mg.from_numpy(view) for view in views]
     with cpu_target("llvm"):
-        for view in views * 2:
+        for x, view in [*zip(tensors, views)] * 2:
             for other in (number, number, 3, 3, True):
-                np.testing.assert_array_equal(MUL(view, other), view * other)
+                np.testing.assert_array_equal(x * other, view * other)
+        held = tensors[0].numpy()
+        before = sys.getrefcount(held), sys.getrefcount(number), sys.getrefcount(None)
         for _ in range(5000):
-            result = MUL(views[0], number)
+            result = (tensors[0] * number).numpy()
+        after = sys.getrefcount(held), sys.getrefcount(number), sys.getrefcount(None)
         assert sys.getrefcount(result) == 2
+        assert after[:2] == before[:2] and abs(after[2] - before[2]) < 1000
         with pytest.raises(OverflowError):
-            MUL(views[-1], 10**400)
-    del view, other
-    after = sys.getrefcount(views[0]), sys.getrefcount(number)
-    assert after == before
+            tensors[-1] * 10**400

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib
 import pkgutil
 
@@ -6,11 +7,12 @@ import pytest
 
 import minigrad as mg
 from minigrad import ops
+from minigrad.formula.primitives import PRIMITIVES
+from minigrad.formula.symbol import Symbol
 from minigrad.kernels.kernel import cpu_target
-from minigrad.ops import functor, tracing
-from minigrad.ops.fused import Fused
-from minigrad.ops.op import Applicable, Op
-from minigrad.ops.symbol import Symbol
+from minigrad.kernels.program import in_order
+from minigrad.ops.fused import Fused, fused
+from minigrad.ops.op import Observer, Op, observing
 from tests.op_table import TABLE, results
 
 every_row = pytest.mark.parametrize("row", TABLE, ids=lambda row: row.name)
@@ -57,34 +59,47 @@ def subclasses(cls):
     return {each for child in cls.__subclasses__() for each in (child, *subclasses(child))}
 
 
-def test_every_op_has_a_row(monkeypatch):
-    for module in pkgutil.iter_modules(ops.__path__):
-        importlib.import_module(f"minigrad.ops.{module.name}")
-    every = {cls for cls in subclasses(Applicable) if cls.__module__.startswith("minigrad.ops.")}
-    used = set()
+class Log(Observer):
+    def __init__(self):
+        self.ops, self.primitives = [], set()
 
-    def spy(owner, method, position):
-        original = getattr(owner, method)
+    def applied(self, op, args, *_):
+        self.ops.append(op)
+        if isinstance(op, Fused):
+            inputs = [
+                Symbol(x.shape, x.dtype) if mg.is_tensor(x) else Symbol((), mg.tensor(x).dtype, True) for x in args
+            ]
+            nodes = in_order(results(op.function(*inputs)), Symbol.parts) if op.fixed is None else ()
+            self.primitives.update(x.primitive.name for x in nodes if x.primitive)
 
-        def spying(*args, **kwargs):
-            used.update(type(args[position]).__mro__)
-            return original(*args, **kwargs)
 
-        monkeypatch.setattr(owner, method, spying)
-
-    for owner, method, position in [
-        (Op, "_bind", 0),
-        (Fused, "forward", 0),
-        (ops.Functor, "_bind", 0),
-        (Symbol, "__init__", 1),
-    ]:
-        spy(owner, method, position)
-    for module, cache in [(functor, "_bindings"), (tracing, "_formulas"), (tracing, "_ops")]:
-        monkeypatch.setattr(module, cache, {})
-    with cpu_target("numpy"):
+@pytest.fixture(scope="module")
+def used():
+    with cpu_target("numpy"), observing(log := Log()):
         for row in TABLE:
             outputs = [x for x in results(row.function(*row.tensors())) if x.requires_grad]
             if outputs:
                 sum(x.sum() for x in outputs).backward()
-    # A move needs a second device; the CUDA tests make it.
-    assert {cls.__name__ for cls in every - used} == {"Move"}
+    return log
+
+
+def test_every_op_has_a_row(used):
+    modules = [importlib.import_module(f"minigrad.ops.{module.name}") for module in pkgutil.iter_modules(ops.__path__)]
+    classes = {cls for cls in subclasses(Op) if cls.__module__.startswith("minigrad.ops.")}
+    formulas = {op for module in modules for op in vars(module).values() if isinstance(op, Fused)}
+    # A move needs a second device, so the CUDA tests make it. A write-back is only ever differentiated.
+    missing = classes - {cls for op in used.ops for cls in type(op).__mro__}
+    assert {cls.__name__ for cls in missing} == {"Move", "_WriteBack"}
+    assert {op.name for op in formulas - set(used.ops)} == set()
+    assert set(PRIMITIVES) - used.primitives == {"same"}  # which only derivation makes
+    functors = {getattr(ops, name) for name in ops.__all__} - {ops.Functor}
+    assert functors - {getattr(op, "origin", None) for op in used.ops} == set()
+
+
+def test_ops_are_immutable_values(used):
+    for op in used.ops:
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(op, dataclasses.fields(op)[0].name, None)
+        fields = [getattr(op, field.name) for field in dataclasses.fields(op)]
+        twin = fused(fields[1], fields[0], *fields[2:]) if isinstance(op, Fused) else type(op)(*fields)
+        assert twin == op and hash(twin) == hash(op)

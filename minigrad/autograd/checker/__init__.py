@@ -9,8 +9,8 @@ import numpy as np
 
 from ...core.tensor import Tensor
 from ...ops.functor import Functor
+from ...ops.op import observing
 from ..walks import Tensors, as_tuple
-from ..watching import unobserved
 from .probe import Settings
 from .report import Failure, GradcheckError, KinkWarning
 from .subject import Subject
@@ -69,7 +69,7 @@ def _check(
     if not isinstance(inputs, Tensor | tuple | list):
         raise TypeError(f"{tool}: inputs must be a tensor or a tuple of arguments, not {type(inputs).__name__}")
     outcomes = {}
-    with unobserved(), np.errstate(all="ignore"):
+    with observing(instead=True), np.errstate(all="ignore"):
         for name, variant in _variants(func):
             subject = Subject.of(variant, as_tuple(inputs))
             if not subject.variables:

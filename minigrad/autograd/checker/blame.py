@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..._files import is_ours
 from ...core.tensor import Tensor
 from ...kernels.program import in_order
 from ...ops.functor import Functor
-from ...ops.op import OUT
-from ...tape import Node
+from ...ops.operand import OUT, Node
 from ..function import Call
-from ..watching import Site, definition, is_ours
+from ..watching import Site, definition
 from .probe import Probe
 from .subject import Subject
 from .trace import Step
@@ -26,14 +25,14 @@ class Suspect(NamedTuple):
 
     @property
     def origin(self) -> Any:
-        """The class or function that defines the op."""
+        """The class or code that defines the op."""
         op = self.step.op
         return op.function if isinstance(op, Call) else getattr(op, "origin", None) or type(op)
 
     @property
     def built_in(self) -> bool:
         """Whether the op is the library's."""
-        return is_ours(self.origin.__module__ or "")
+        return isinstance(self.origin, type) and is_ours(self.origin.__module__)
 
     def alone(self) -> Subject:
         """The op as a function of the arguments that wanted a gradient."""
@@ -42,22 +41,21 @@ class Suspect(NamedTuple):
             x.detach().requires_grad_(need) if isinstance(x, Tensor) else x
             for x, need in zip(self.step.args, self.node.needs)
         ]
-        # An op may note things on itself, so each use needs its own.
-        func: Callable[..., Any] = op.function.apply if isinstance(op, Call) else lambda *xs: copy.copy(op)(*xs)
+        func: Callable[..., Any] = op.function.apply if isinstance(op, Call) else op
         return Subject.of(func, args)
 
     def method(self, variable: str) -> tuple[str, Site | None]:
         """The name and place of the code that gives the gradient of one of `alone`'s variables."""
         origin, names = self.origin, ["backward"]
         if isinstance(origin, type) and issubclass(origin, Functor):
-            kept = self.node.kept or {}
+            kept = self.node.kept
             names = ["dx" if variable.split()[1] == "0" else "dy"]
             names += ["use_x_and_out"] * (OUT in kept and 0 in kept) + ["use_out"] * (OUT in kept)
             names += ["use_x", "use_out", "use_x_and_out", "forward"]
         for name in names:
-            if getattr(origin, name, None) is not getattr(Functor, name, None):
+            if getattr(origin, name, None) not in (None, getattr(Functor, name, None)):
                 return f"{origin.__name__}.{name}", definition(getattr(origin, name))
-        return self.step.op._name, definition(origin)
+        return self.step.op.name, definition(origin)
 
 
 def suspects(probe: Probe) -> list[Suspect]:

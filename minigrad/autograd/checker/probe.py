@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ... import tape
 from ...core.tensor import Tensor
+from ...ops.op import observing
 from .subject import Subject, host
 from .trace import Trace, size_of
 
@@ -59,7 +59,7 @@ class Probe:
 
     def __init__(self, subject: Subject, settings: Settings) -> None:
         self.subject, self.settings, self.trace = subject, settings, Trace()
-        with tape.observing(self.trace):
+        with observing(self.trace):
             self.outputs = subject.run()
         self.centre = _flat(self.outputs)
         self.finite = np.isfinite(self.centre)
@@ -83,7 +83,7 @@ class Probe:
     def weigh(self, upstream: np.ndarray) -> None:
         """Choose the upstream gradient. Infinite outputs, as under a mask, get none."""
         self.upstream, self.trace.exposure = np.where(self.finite, upstream, 0), []
-        with tape.observing(self.trace):
+        with observing(self.trace):
             self.analytic = self.backward(self.upstream)
         # Outputs that are all zero tell no scale.
         self.exposure = math.hypot(*self.trace.exposure, size_of(self.upstream * self.centre) or size_of(self.upstream))

@@ -11,20 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from ..._files import is_ours
+from ...backend.checks import DTypeError
 from ...backend.dtypes import float64
 from ...backend.random import Generator, default_generator
-from ...core.differentiable import gradients
 from ...core.grad_mode import enable_grad
 from ...core.tensor import Tensor
-from ...ops.op import DTypeError
-from ...tape import Edge, Node
+from ...ops.operand import Edge, Node
+from ...tape import gradients
 from ..walks import grad
-from ..watching import is_ours
 
 
-def host(x: Any) -> np.ndarray:
-    """A tensor or a device's array as float64 in host memory."""
-    return np.asarray((x if isinstance(x, Tensor) else Tensor._wrap(x)).numpy(force=True), float64)
+def host(x: Tensor) -> np.ndarray:
+    """A tensor as float64 in host memory."""
+    return np.asarray(x.numpy(force=True), float64)
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -50,7 +50,7 @@ class Subject:
         self._tensors = [x for x in found if isinstance(x, Tensor)]
         # New leaves, so that neither the user's hooks nor the graphs behind these tensors are reached.
         tracked = [*variables.values(), *(x for x in self._tensors if x._edge)]
-        self._edges: dict[int, Edge] = {id(x): (Node(None, (), ()), 0) for x in tracked}
+        self._edges: dict[int, Edge] = {id(x): (Node.of(None), 0) for x in tracked}
         self._generators = [x for x in found if isinstance(x, Generator)]
         self._modules = [x for x in found if _is_module(x)]
         self._copies: dict[int, Tensor] = {}
@@ -104,7 +104,7 @@ class Subject:
                 error.add_note("gradcheck runs in float64: make new tensors with dtype=x.dtype, or pass them as inputs")
                 raise
             # An output may be one of the user's tensors, which is about to get its contents back.
-            return [Tensor._wrap(y._array, y._current_edge(), y._memory) for _, y in outputs]
+            return [y._alias(y._current_edge()) for _, y in outputs]
 
     def pull_back(self, outputs: list[Tensor], upstream: list[np.ndarray], recorded: bool) -> dict[str, np.ndarray]:
         """What backward gives each variable: zeros if it gives nothing."""
@@ -123,17 +123,17 @@ class Subject:
         copies = dict(self._copies)
         for name, value in moved.items():
             copies[id(self.variables[name])] = Tensor._wrap(value).to(self.variables[name].device)
-        contents = [(x._array, x._memory, x._edge, x._origin, x._grad) for x in self._tensors]
+        contents = [(x._array, x._layout, x._memory, x._edge, x._origin, x._grad) for x in self._tensors]
         states = [generator.get_state() for generator in self._generators]
         attributes = [dict(vars(module)) for module in self._modules]
         try:
             for x in self._tensors:
-                x._array, x._memory = copies[id(x)]._array, copies[id(x)]._memory
+                x._share(copies[id(x)])
                 x._edge, x._origin, x._grad = self._edges.get(id(x)), None, None
             yield
         finally:
             for x, content in zip(self._tensors, contents):
-                x._array, x._memory, x._edge, x._origin, x._grad = content
+                x._array, x._layout, x._memory, x._edge, x._origin, x._grad = content
             for generator, state in zip(self._generators, states):
                 generator.set_state(state)
             for module, before in zip(self._modules, attributes):

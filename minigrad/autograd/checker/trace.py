@@ -7,8 +7,8 @@ import numpy as np
 
 from ...backend.dtypes import finfo, float64
 from ...core.tensor import Tensor
-from ...ops.op import Op
-from ...tape import Memory, Node, Observer
+from ...ops.op import Observer, mode
+from ...ops.operand import Differentiable, Memory, Node
 from ..function import Function
 from ..watching import Site, call_site, frames
 from .subject import host
@@ -24,7 +24,7 @@ def size_of(array: np.ndarray) -> float:
 class Step(NamedTuple):
     """One recorded op."""
 
-    op: Op
+    op: Any
     args: list[Any]
     results: list[Any]
     site: Site
@@ -45,7 +45,7 @@ class Trace(Observer):
         self.first_nan: Step | None = None
         self._tracked: set[Memory] = set()
 
-    def applied(self, op: Op, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
         inputs, outputs = (
             [x for x in values if isinstance(x, Tensor) and x.is_floating_point()] for values in (args, results)
         )
@@ -53,9 +53,15 @@ class Trace(Observer):
             self.precision = max([self.precision, *(finfo(y.dtype).eps for y in outputs)])
         self._tracked.update(x._memory for x in inputs + outputs if x._edge)
         cut = [x for x in inputs if x._memory in self._tracked and not (node and x._edge)]
-        if cut and outputs and not any(frame.f_code is Function.apply.__code__ for frame in frames()):
+        in_backward = node is None and mode.differentiating is not None
+        if (
+            cut
+            and outputs
+            and not in_backward
+            and not any(frame.f_code is Function.apply.__code__ for frame in frames())
+        ):
             self.cuts.append(
-                (f"{op._name} {'runs under no_grad' if cut[0]._edge else 'uses a detached tensor'}", call_site())
+                (f"{op.name} {'runs under no_grad' if cut[0]._edge else 'uses a detached tensor'}", call_site())
             )
         if node is not None:
             self.steps[node] = Step(op, _detached(args), _detached(results), call_site())

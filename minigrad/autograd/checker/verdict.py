@@ -70,7 +70,7 @@ def _unmeasurable(probe: Probe) -> str | None:
         text = f"The function itself gives NaN, in {np.isnan(probe.centre).sum()} of {probe.centre.size} outputs."
         for step in probe.trace.steps.values():
             if any(isinstance(y, Tensor) and np.isnan(host(y)).any() for y in step.results):
-                return f"{text}\n{labelled('First NaN', f'in the result of {step.op._name}, {step.site.quoted()}')}"
+                return f"{text}\n{labelled('First NaN', f'in the result of {step.op.name}, {step.site.quoted()}')}"
         return text
     again = probe.change("", None)
     if not np.isfinite(again).all() or size_of(again) > 100 * probe.trace.precision * size_of(probe.centre):
@@ -105,9 +105,9 @@ def _explained(probe: Probe, findings: list[Finding], forward: Subject | None) -
         if culprit := next((finding for finding in own if finding.failed), None):
             return Outcome(False, [*tables, _accusation(suspect, culprit, cause or likely_cause(alone, culprit))])
         if report.kinks(own):
-            kinked = [labelled("Kink in", f"{suspect.step.op._name}, {suspect.step.site.quoted()}"), *report.kinks(own)]
+            kinked = [labelled("Kink in", f"{suspect.step.op.name}, {suspect.step.site.quoted()}"), *report.kinks(own)]
     if nan:
-        lines = [labelled("First NaN", f"in the backward of {nan.op._name}, {nan.site.quoted()}")]
+        lines = [labelled("First NaN", f"in the backward of {nan.op.name}, {nan.site.quoted()}")]
         return Outcome(False, [*tables, "\n".join([*lines, labelled("Likely cause", NOT_FINITE.format("NaN"))])])
     # Two kinks can cancel, as in relu(x) - relu(-x) at 0. Then the gradient is right a little way off.
     if kinked and not any(finding.failed for finding in survey(Probe(probe.subject.nudged(), probe.settings))):

@@ -1,83 +1,79 @@
 """The activations as functions. `inplace=True` works wherever the output determines the gradient."""
 
 import math
-from typing import TypeVar
 
 from ... import ops
+from ...backend.checks import ShapeError
 from ...backend.dtypes import DType
-from ...core.tensor import Tensor
-from ...ops.op import ShapeError
-from ...ops.value import Value
-
-V = TypeVar("V", bound=Value)
+from ...core.tensor import Tensor, check_tensors
 
 
-def relu(input: V, inplace: bool = False) -> V:
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """max(x, 0)."""
     return ops.ReluFunctor()(input, inplace=inplace)
 
 
-def relu6(input: V, inplace: bool = False) -> V:
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """x clamped to [0, 6]."""
     return ops.Relu6Functor()(input, inplace=inplace)
 
 
-def sigmoid(input: V, inplace: bool = False) -> V:
+def sigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """1 / (1 + exp(-x))."""
     return ops.SigmoidFunctor()(input, inplace=inplace)
 
 
-def tanh(input: V, inplace: bool = False) -> V:
+def tanh(input: Tensor, inplace: bool = False) -> Tensor:
     """The hyperbolic tangent."""
     return ops.TanhFunctor()(input, inplace=inplace)
 
 
-def gelu(input: V, approximate: str = "none", inplace: bool = False) -> V:
+def gelu(input: Tensor, approximate: str = "none", inplace: bool = False) -> Tensor:
     """x · Φ(x), exactly or with `approximate="tanh"`."""
     return ops.GeluFunctor(approximate)(input, inplace=inplace)
 
 
-def silu(input: V, inplace: bool = False) -> V:
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """x · sigmoid(x), also called swish."""
     return ops.SiluFunctor()(input, inplace=inplace)
 
 
-def mish(input: V, inplace: bool = False) -> V:
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """x · tanh(softplus(x))."""
     return ops.MishFunctor()(input, inplace=inplace)
 
 
-def elu(input: V, alpha: float = 1.0, inplace: bool = False) -> V:
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above zero, else alpha · (exp x - 1)."""
     return ops.EluFunctor(alpha)(input, inplace=inplace)
 
 
-def leaky_relu(input: V, negative_slope: float = 0.01, inplace: bool = False) -> V:
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x above zero, else negative_slope · x."""
     return ops.LeakyReluFunctor(negative_slope)(input, inplace=inplace)
 
 
-def hardswish(input: V, inplace: bool = False) -> V:
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """x · relu6(x + 3) / 6."""
     return ops.HardswishFunctor()(input, inplace=inplace)
 
 
-def softplus(input: V, beta: float = 1.0, threshold: float = math.inf, inplace: bool = False) -> V:
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = math.inf, inplace: bool = False) -> Tensor:
     """ln(1 + exp(beta · x)) / beta. It cannot overflow, so it needs no `threshold`, but honours one."""
     return ops.SoftplusFunctor(beta, threshold)(input, inplace=inplace)
 
 
-def logsigmoid(input: V, inplace: bool = False) -> V:
+def logsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """ln sigmoid(x)."""
     return ops.LogSigmoidFunctor()(input, inplace=inplace)
 
 
-def threshold(input: V, threshold: float, value: float, inplace: bool = False) -> V:
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x above `threshold`, else `value`."""
     return ops.ThresholdFunctor(threshold, value)(input, inplace=inplace)
 
 
-def hardshrink(input: V, lambd: float = 0.5, inplace: bool = False) -> V:
+def hardshrink(input: Tensor, lambd: float = 0.5, inplace: bool = False) -> Tensor:
     """x where |x| is above `lambd`, else 0."""
     return ops.HardshrinkFunctor(lambd)(input, inplace=inplace)
 
@@ -100,11 +96,13 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return ops.GluFunctor()(*input.split([input.size(dim) // 2] * 2, dim))
 
 
-def softmax(input: V, dim: int, dtype: DType | None = None) -> V:
+def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """exp x over its sum along `dim`."""
+    check_tensors("softmax", input=input)
     return input.softmax(dim, dtype)
 
 
-def log_softmax(input: V, dim: int, dtype: DType | None = None) -> V:
+def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
+    check_tensors("log_softmax", input=input)
     return input.log_softmax(dim, dtype)

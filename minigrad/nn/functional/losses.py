@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from ...backend.checks import DTypeError, ShapeError
 from ...backend.devices import common_backend
 from ...backend.dtypes import FLOATS, INTEGERS, compute_dtype
-from ...core.tensor import Tensor
-from ...ops import LogSigmoidFunctor, rows
-from ...ops.arithmetic import where
-from ...ops.elementary import BinaryCrossEntropy
+from ...core.tensor import Tensor, check_tensors
+from ...formula.value import where
+from ...ops import LogSigmoidFunctor, layers
+from ...ops.indexing import CheckRange
 from ...ops.matmul import autocast_state
-from ...ops.op import DTypeError, ShapeError
 
 _MOST_EXACT_CLASSES = 1 << 24  # labels are compared in the kernel's float type
 
@@ -23,6 +23,7 @@ def _reduce(op: str, losses: Tensor, reduction: str, count: Tensor | None = None
 
 
 def _check_pair(op: str, input: Tensor, target: Tensor) -> None:
+    check_tensors(op, input=input, target=target)
     # Broadcasting (n, 1) against (n,) would train on all n² pairs without a sign of it.
     if input.shape != target.shape:
         raise ShapeError(f"{op}: input has shape {input.shape} but target has {target.shape}")
@@ -70,7 +71,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """The cross-entropy of probabilities. As in PyTorch, a logarithm of zero counts as -100."""
     _check_pair("binary_cross_entropy", input, target)
-    losses = BinaryCrossEntropy()(input, target)
+    losses = layers.binary_cross_entropy(input, target)
     return _reduce("binary_cross_entropy", losses if weight is None else losses * weight, reduction)
 
 
@@ -107,8 +108,8 @@ def _label_weights(op: str, scores: Tensor, target: Tensor, weight: Tensor | Non
             f"{op}: scores for {scores.shape[-1]} classes (dim 1) need labels of shape {scores.shape[:-1]}, "
             f"got {target.shape}"
         )
-    backend = common_backend(op, scores._array, target._array)
-    backend.check_range(op, target._array, 0, scores.shape[-1], ignore_index)
+    common_backend(op, (scores._layout, target._layout))
+    CheckRange(op, scores.shape[-1], ignore_index)(target)
     counted = target != ignore_index
     return counted if weight is None else where(counted, weight[where(counted, target, 0)], 0)
 
@@ -117,6 +118,7 @@ def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     """Minus the log-probability of each label. The classes are along dim 1."""
+    check_tensors("nll_loss", input=input, target=target)
     scores = _classes_last("nll_loss", input, weight)
     counts = _label_weights("nll_loss", scores, target, weight, ignore_index)
     counted = target != ignore_index
@@ -136,6 +138,7 @@ def cross_entropy(
 ) -> Tensor:
     """The cross-entropy of softmax(input), with the classes along dim 1, against labels or probabilities."""
     op = "cross_entropy"
+    check_tensors(op, input=input, target=target)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"{op}: label_smoothing must be between 0 and 1, not {label_smoothing}")
     scores, count = _classes_last(op, input, weight), None
@@ -149,7 +152,7 @@ def cross_entropy(
     else:
         counts = _label_weights(op, scores, target, weight, ignore_index)
         exact = scores if scores.shape[-1] <= _MOST_EXACT_CLASSES else scores.double()
-        losses = rows.CrossEntropy()(exact, target.unsqueeze(-1), ignore_index).squeeze(-1)
+        losses = layers.cross_entropy(exact, target.unsqueeze(-1), ignore_index).squeeze(-1)
         losses, count = losses if weight is None else losses * counts, counts.sum()
     if label_smoothing:
         uniform = against(1 / scores.shape[-1])

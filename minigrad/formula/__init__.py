@@ -1,0 +1,1 @@
+"""Formulas: their primitives, symbols, derivatives and kernel programs. This room knows no op and no tensor."""

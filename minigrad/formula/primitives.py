@@ -1,0 +1,199 @@
+"""The table of primitives, each with its derivative.
+
+A gradient has one form, the pullback: from the upstream gradient `g`, the result and the arguments to a gradient or
+None for each argument. A functor's `use_x`, `use_out`, `dx` and `dy` become one too, and so a primitive of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+from ..backend.arrays import Shape
+from ..backend.checks import DTypeError, broadcast
+from ..backend.dtypes import FLOATS, DType, bool_, float32, int64, promote
+from .value import Other, V, Value, where
+
+Pullback = Callable[..., Sequence[Any]]
+
+
+class Ranked(Protocol):
+    """A dtype, and how much say it has in that of a result."""
+
+    dtype: DType
+    say: int
+
+
+def promoted(*args: Ranked) -> DType:
+    """The dtype in which operands meet."""
+    return promote(*[(x.dtype, x.say) for x in args])
+
+
+def _real(*args: Ranked) -> DType:
+    return dtype if (dtype := promoted(*args)) in FLOATS else float32
+
+
+def _counted(*args: Ranked) -> DType:
+    return dtype if (dtype := promoted(*args)) in FLOATS else int64
+
+
+def _not_bool(*args: Ranked) -> DType:
+    return int64 if (dtype := promoted(*args)) == bool_ else dtype
+
+
+def _truth(*args: Ranked) -> DType:
+    return bool_
+
+
+def _first(*args: Ranked) -> DType:
+    return args[0].dtype
+
+
+def _bits(*args: Ranked) -> DType:
+    if (dtype := promoted(*args)) in FLOATS:
+        raise DTypeError(f"expected bool or integer operands, got {dtype}")
+    return dtype
+
+
+def _chosen(condition: Ranked, *branches: Ranked) -> DType:
+    if condition.dtype != bool_:
+        raise DTypeError(f"the condition must be bool, not {condition.dtype}")
+    return promoted(*branches)
+
+
+def _one_per_row(name: str, shape: Shape) -> Shape:
+    return shape and (*shape[:-1], 1)
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """An instruction of the kernel language, or with a `body` a formula that has a gradient of its own."""
+
+    name: str
+    #: None cuts the gradient off, as for a result that is no float.
+    pullback: Pullback | None
+    dtype: Callable[..., DType] = promoted
+    shape: Callable[..., Shape] = broadcast
+    body: Callable[..., Any] | None = None
+    #: How many arguments the pullback covers, if not all. The gradients of the others are derived from the body.
+    covers: int | None = None
+
+
+def step(x: V, corner: Other, below: Other, above: Other) -> V:
+    """`below` up to and at the corner, `above` beyond it, and NaN for NaN."""
+    return where(x > corner, above, where(x <= corner, below, x._real()._constant(math.nan)))
+
+
+def normal_density(x: V) -> V:
+    """Φ'(x). It is spelled as in Φ's own expansion, so that a kernel with both computes one exponential."""
+    return (x * x * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
+
+
+def _erf_slope(x: V) -> V:
+    return 2 / math.sqrt(math.pi) * (-x * x).exp()
+
+
+def _pow_pullback(g: Value, out: Value, x: Value, y: Value) -> Sequence[Value]:
+    return g * where(y == 0, 0, y * x ** where(y == 0, 1, y - 1)), g * where((x == 0) & (y >= 0), 0, out * x.log())
+
+
+def _max_pullback(g: Value, out: Value, x: Value) -> Sequence[Value]:
+    chosen = (x == out) | x.isnan()
+    return [where(chosen, g / where(chosen, 1.0, 0.0).sum(-1, keepdim=True), 0)]
+
+
+def _shared(g: Value, x_loses: Value, y_loses: Value, tie: Value) -> Sequence[Value]:
+    return [where(tie, g * 0.5, where(loses, 0, g)) for loses in (x_loses, y_loses)]
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    if not (x + y).is_floating_point():
+        return x._call("whole_remainder", (x, y))
+    rest = x._call("fmod", (x, y))
+    return where((rest != 0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+
+
+def _floor_divide(x: Value, y: Value) -> Value:
+    if not (x + y).is_floating_point():
+        return x._call("whole_floor_divide", (x, y))
+    return where(y == 0, x / y, x._call("rint", ((x - x % y) / y,)))
+
+
+def _flat(g: Value, out: Value, *args: Value) -> Sequence[float]:
+    return [0.0] * len(args)
+
+
+def _passed(g: Value, out: Value, *args: Value) -> Sequence[Value]:
+    return [g] * len(args)
+
+
+_TABLE = [
+    Primitive("add", _passed),
+    Primitive("sub", lambda g, out, x, y: [g, -g]),
+    Primitive("mul", lambda g, out, x, y: [g * y, g * x]),
+    Primitive("div", lambda g, out, x, y: [g / y, g * (-(x / y) / y)], _real),
+    Primitive("neg", lambda g, out, x: [-g]),
+    Primitive("abs", lambda g, out, x: [where(x < 0, -g, step(x, 0, 0, g))]),
+    Primitive("pow", _pow_pullback),
+    Primitive("sqrt", lambda g, out, x: [g * (0.5 / out)], _real),
+    Primitive("exp", lambda g, out, x: [g * out], _real),
+    Primitive("expm1", lambda g, out, x: [g * x.exp()], _real),
+    Primitive("log", lambda g, out, x: [g / x], _real),
+    Primitive("log1p", lambda g, out, x: [g / (1 + x)], _real),
+    Primitive("tanh", lambda g, out, x: [g * ((1 - out) * (1 + out))], _real),
+    Primitive("sin", lambda g, out, x: [g * x.cos()], _real),
+    Primitive("cos", lambda g, out, x: [g * -x.sin()], _real),
+    Primitive("erf", lambda g, out, x: [g * _erf_slope(x)], _real),
+    Primitive("erfc", lambda g, out, x: [g * -_erf_slope(x)], _real),
+    Primitive("ndtr", lambda g, out, x: [g * normal_density(x)], _real),
+    Primitive("where", lambda g, out, mask, x, y: [None, where(mask, g, 0), where(mask, 0, g)], _chosen),
+    *(Primitive(name, _flat) for name in ("floor", "rint", "fmod", "product_error")),
+    *(Primitive(name, None, _truth) for name in ("lt", "le", "eq", "ne")),
+    *(Primitive(name, None, _bits) for name in ("and", "or", "xor", "not")),
+    *(Primitive(name, None, _not_bool) for name in ("whole_floor_divide", "whole_remainder")),
+    # Along the last axis, which is kept. A gradient is summed or spread along it as its argument needs.
+    Primitive("sum", _passed, _counted, _one_per_row),
+    Primitive("max", _max_pullback, promoted, _one_per_row),
+    # The first argument as it is: as a new value, as a constant, in the shape of the second too, and as 0-d.
+    Primitive("same", _passed),
+    Primitive("detach", None),
+    Primitive("spread", lambda g, out, x, shape: [g, 0.0], _first),
+    Primitive("scalar", _passed, _first, lambda name, shape: ()),
+    # Zeros read only their argument's shape. The next three take such zeros, and tell where an element is.
+    Primitive("zeros", None),
+    Primitive("column", None, lambda zeros: float32),
+    Primitive("columns", None, lambda zeros: float32, lambda name, shape: ()),
+    Primitive("uniform", None, lambda zeros, *keys: float32),
+    # Formulas whose derived gradient would be slow or wrong at the edges.
+    Primitive("pow2", lambda g, out, x: [g * (2 * x)], body=lambda x: x * x),
+    Primitive("pow3", lambda g, out, x: [g * (3 * x**2)], body=lambda x: x * x * x),
+    Primitive("pow4", lambda g, out, x: [g * (4 * x**3)], body=lambda x: x * x * x * x),
+    Primitive("rsqrt", lambda g, out, x: [g * (-0.5 * out / x)], body=lambda x: 1 / x.sqrt()),
+    Primitive("remainder", lambda g, out, x, y: [g, g * -(x // y)], body=_remainder),
+    Primitive("floor_divide", _flat, body=_floor_divide),
+    Primitive(
+        "maximum",
+        lambda g, out, x, y: _shared(g, x < y, y < x, x == y),
+        body=lambda x, y: where((x < y) | y.isnan(), y, x),
+    ),
+    Primitive(
+        "minimum",
+        lambda g, out, x, y: _shared(g, x > y, y > x, x == y),
+        body=lambda x, y: where((x > y) | y.isnan(), y, x),
+    ),
+    # The two halves of `clamp`. NaN on either side gives NaN, and at a tie x gets the whole gradient.
+    Primitive("at_least", None, body=lambda x, low: where((x < low) | low.isnan(), low, x), covers=0),
+    Primitive("at_most", None, body=lambda x, high: where((x > high) | high.isnan(), high, x), covers=0),
+]
+PRIMITIVES = {primitive.name: primitive for primitive in _TABLE}
+#: Those whose value depends on which axis is the last.
+ALONG_ROWS = frozenset(PRIMITIVES[name] for name in ("sum", "max", "column", "columns", "scalar"))
+
+
+@cache
+def cast(dtype: DType) -> Primitive:
+    """The conversion to `dtype`, which rounds or truncates as storing would."""
+    return Primitive("cast", _passed, lambda x: dtype)

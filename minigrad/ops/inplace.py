@@ -1,0 +1,85 @@
+"""In-place edits, and how the tape stays true through them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ..backend.arrays import Layout
+from ..backend.checks import InplaceError
+from ..backend.dtypes import FLOATS, bool_
+from ..formula.value import where
+from .op import Inputs, Op, apply, as_operands, layout_of_arg, mode
+from .operand import Edge, Kept, Needs, Node, Operand
+from .shape import Copy, Full, Reshape, reshape
+
+_T = TypeVar("_T", bound=Operand)
+
+
+def edit(x: _T, op: Op, *others: Any) -> _T:
+    """Apply an op to `x` and `others`, and store the result in `x`."""
+    args = [x, *as_operands(op.name, others)]
+    inputs = tuple(map(layout_of_arg, args))
+    if not any(each.traced for each in inputs):
+        recording = mode.recording and x.dtype in FLOATS and x._layout.writeable
+        needs = tuple(recording and isinstance(arg, Operand) and arg.requires_grad for arg in args)
+        if any(needs):
+            check_editable(op.name, x)
+        kept = op.keeps(needs, inputs) if any(needs) else ()
+        for position, arg in enumerate(args):
+            # What is about to be overwritten must not be read later, by the kernel or by backward.
+            if isinstance(arg, Operand) and (position in kept if arg is x else overlap(x, arg)):
+                args[position] = Copy()(arg)
+    edge = apply(op, args, (x,))._edge
+    if edge is not None:
+        rewrite_history(x, edge)
+    return x
+
+
+def overlap(x: Operand, y: Operand) -> bool:
+    """Whether two tensors may have elements in common."""
+    return x._backend is y._backend and bool(x._backend.xp.may_share_memory(x._array, y._array))
+
+
+def check_editable(name: str, x: Operand) -> None:
+    """Refuse an edit whose gradient the tape could not follow."""
+    while not (x.requires_grad and x.is_leaf):
+        if x._origin is None:
+            return
+        if x._origin.steps is None:
+            raise InplaceError(
+                f"in-place {name} on a view from split, chunk, unbind or a no_grad block "
+                "cannot be differentiated; edit a .clone(), or a view taken by indexing"
+            )
+        x = x._origin.base
+    raise InplaceError(
+        f"in-place {name} on a leaf that requires grad, or a view of one; do it under no_grad, or edit a .clone()"
+    )
+
+
+def rewrite_history(x: Operand, edge: Edge) -> None:
+    """Give the tensor that owns this memory a history that includes the edit. Views follow when they are used."""
+    while x._origin is not None:
+        for view, source, before in reversed(x._origin.retrace()):
+            edge = Node.of(_WriteBack(view), [source], [before, edge]), 0  # type: ignore[arg-type]
+        x = x._origin.base
+    x._move_to(edge)
+    x._memory.history += 1
+
+
+@dataclass(frozen=True)
+class _WriteBack(Op):
+    """The node of (base, view) -> base with the view's part replaced. The memory was edited already."""
+
+    view: Op
+
+    @property
+    def name(self) -> str:
+        return "write_back"
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Operand | None]:
+        inside = reshape(grad, self.view.shape) if isinstance(self.view, Reshape) else self.view(grad)
+        if not needs[0]:
+            return [None, inside]
+        everywhere: Layout = inside._layout.like(dtype=bool_)
+        (replaced,) = self.view.vjp(Full(everywhere)(True), {}, (True,), inputs)
+        return [where(replaced.bool(), 0, grad), inside]

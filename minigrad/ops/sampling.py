@@ -1,0 +1,76 @@
+"""Random tensors. They are drawn on the host, so that one seed gives the same numbers on every device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..backend.arrays import Backend, Layout, Shape, dense
+from ..backend.dtypes import DType
+from ..backend.host import HOST
+from ..backend.random import Generator, default_generator, sampler
+from .op import Op
+
+
+@dataclass(frozen=True)
+class Draw(Op):
+    """What `fill(sampler, out, *parameters)` draws. The first argument is the sampler's seed."""
+
+    fill: Callable[..., None]
+    layout: Layout
+
+    @property
+    def name(self) -> str:
+        return self.fill.__name__
+
+    def infer(self, *inputs: Layout) -> Layout:
+        return self.layout
+
+    def run(self, backend: Backend, out: np.ndarray, seed: int, *parameters: Any) -> None:
+        self.fill(sampler(seed), out, *parameters)
+
+
+def draw(fill: Callable[..., None], shape: Shape, dtype: DType, generator: Generator | None, *parameters: Any) -> Any:
+    """A tensor on the CPU, from the next draw of `generator` or of the default one."""
+    return Draw(fill, dense(shape, dtype, HOST))((generator or default_generator)._next_word(), *parameters)
+
+
+def normal(source: "np.random.Generator", out: np.ndarray, mean: float, std: float) -> None:
+    """The normal distribution."""
+    source.standard_normal(dtype=out.dtype, out=out)
+    out *= std
+    out += mean
+
+
+def uniform(source: "np.random.Generator", out: np.ndarray, low: float, high: float, least: float, most: float) -> None:
+    """The uniform distribution from `low` to `high`. No rounding takes a number outside `least` to `most`."""
+    source.random(dtype=out.dtype, out=out)
+    out *= high - low
+    out += low
+    np.clip(out, least, most, out=out)
+
+
+def stored_range(low: float, high: float, dtype: DType) -> tuple[float, float]:
+    """The least and the greatest number of a dtype from `low` up to but without `high`; any, if there is none."""
+    with np.errstate(over="ignore"):
+        least, most, down, up = np.array([low, high, -np.inf, np.inf]).astype(dtype)
+        least = float(least if float(least) >= low else np.nextafter(least, up))
+        most = float(most if float(most) < high else np.nextafter(most, down))
+    return (least, most) if least <= most else (-np.inf, np.inf)
+
+
+def integers(source: "np.random.Generator", out: np.ndarray, low: int, high: int) -> None:
+    """Integers from `low` up to but without `high`."""
+    out[...] = source.integers(low, high, out.shape)
+
+
+def permutation(source: "np.random.Generator", out: np.ndarray) -> None:
+    """The positions in a random order."""
+    out[...] = source.permutation(len(out))
+
+
+def choices(source: "np.random.Generator", out: np.ndarray, weights: np.ndarray, replacement: bool) -> None:
+    """For each row, positions in proportion to its weights."""
+    for drawn, row in zip(np.atleast_2d(out), np.atleast_2d(weights)):
+        drawn[...] = source.choice(len(row), len(drawn), replacement, row / row.sum())
