@@ -1,4 +1,4 @@
-"""Measurements of minigrad alone: compile times, memory over a long run, and tanh GELU's two expansions."""
+"""minigrad alone: compile times, memory over a long run, tanh GELU's two expansions, a functor's cost."""
 
 import math
 import statistics
@@ -46,7 +46,26 @@ def gelu_expansions():
     print(f"tanh GELU as x·sigmoid(2y) takes {statistics.median(rounds):.2f} of the textbook expansion's time")
 
 
+class Softsign(mg.ops.Functor):
+    def __init__(self, width):
+        self.width = width
+
+    def forward(self, x):
+        return x / (self.width + mg.abs(x))
+
+    def use_out(self, out):
+        return (1 - out.abs()) ** 2 / self.width
+
+
+def functor_cost():
+    x, own = mg.randn(16, requires_grad=True), Softsign(2.0)
+    for name, built_in in {"F.gelu(x)": F.gelu, "x.tanh()": mg.Tensor.tanh}.items():
+        rounds = [seconds(lambda: own(x), 0.05) / seconds(lambda f=built_in: f(x), 0.05) for _ in range(15)]
+        print(f"On 16 elements a user's functor takes {statistics.median(rounds):.2f} of the time of {name}")
+
+
 if __name__ == "__main__":
     compile_times()
     memory_over_time()
     gelu_expansions()
+    functor_cost()

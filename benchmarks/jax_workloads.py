@@ -1,4 +1,4 @@
-"""The same work under `jax.jit`, which cannot run model code written for PyTorch. MiniLM is left out."""
+"""The same work under `jax.jit`, which cannot run model code written for PyTorch."""
 
 import functools
 

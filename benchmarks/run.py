@@ -18,6 +18,8 @@ from workloads import ACTIVATIONS, WORKLOADS
 from minigrad import get_num_threads
 
 ON_THE_NUMPY_TARGET = ("gelu", "mlp_128", "mlp_768")
+# torch.compile cannot differentiate twice, and these have no translation for JAX.
+NOT_ON = {"minilm": ["jax.jit"], "encoder32": ["jax.jit"], "second_order": ["torch.compile", "jax.jit"]}
 
 
 def launch(engine, name, args, log, cache):
@@ -121,7 +123,7 @@ def main():
     measured = {}
     with tempfile.TemporaryDirectory() as cache:
         for name in args.names or names:
-            skipped = {"cold": extras, "minilm": ["jax.jit"]}.get(name, [])
+            skipped = extras if name == "cold" else NOT_ON.get(name, [])
             skipped = skipped + ([] if name in ON_THE_NUMPY_TARGET else ["numpy target"])
             results, floor = measure(name, ["torch", "minigrad", *(e for e in extras if e not in skipped)], args, cache)
             measured[name] = ratios(results, "minigrad")

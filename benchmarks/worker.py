@@ -1,6 +1,7 @@
 """One engine on one workload, in a process of its own. It answers each line of input with a line of JSON."""
 
 import ctypes
+import functools
 import gc
 import importlib
 import json
@@ -44,6 +45,8 @@ def peak_added(step):
         return None
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
+    if "minigrad" in sys.modules:
+        sys.modules["minigrad"].empty_cache()
     Path("/proc/self/clear_refs").write_text("5")  # restarts this process's high-water mark
     before = memory("VmRSS")
     for _ in range(3):
@@ -55,21 +58,22 @@ def floor(name, step, scale):
     """The time of the step's matrix products alone, or of one copy forward and one backward."""
     import minigrad as mg
     from minigrad.backend import blas
+    from minigrad.kernels import kernel
 
     if name not in TRAINING:
         x = mg.tensor(normal(0, 1024 * scale, 3072))
         return None if name == "chain" else seconds(lambda: x.clone().clone())
-    original, spent = blas.matmul, []
+    original, spent = blas.prepare, []
 
-    def timed(*args):
+    def timed(launch, arrays):
         start = time.perf_counter()
-        original(*args)
+        launch(arrays)
         spent.append(time.perf_counter() - start)
 
-    blas.matmul = timed
+    blas.prepare = lambda *args: (launch := original(*args)) and functools.partial(timed, launch)
+    kernel.prepared.clear()
     for _ in range(3):
         step()
-    blas.matmul = original
     return sum(spent) / 3
 
 

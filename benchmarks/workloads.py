@@ -159,8 +159,7 @@ def second_order(setup):
         u_x, u_t = slopes[:, :1], slopes[:, 1:]
         return (u_t + u * u_x - 0.01 * gradient(u_x)[:, :1]).square().mean()
 
-    # torch.compile cannot differentiate twice.
-    return training(setup._replace(compile=lambda function: function), model, loss)
+    return training(setup, model, loss)
 
 
 def minilm(setup):

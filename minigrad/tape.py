@@ -13,7 +13,6 @@ from .backend.arrays import Layout
 from .backend.checks import DTypeError, ShapeError
 from .backend.devices import common_backend
 from .ops.fused import PRIMITIVE_OPS
-from .ops.inplace import edit
 from .ops.op import apply, described, mode
 from .ops.operand import Edge, Kept, Needs, Node, Operand, wrap
 from .ops.shape import Copy, Full
@@ -29,38 +28,49 @@ def _walk(roots: Sequence[Edge], seeds: Sequence[Operand], targets: set[Edge] | 
     found: dict[Edge, Operand] = {}
     # A node is younger than all it depends on, so by taking the youngest first its gradient is complete.
     ages: list[int] = []
-    pending: dict[int, tuple[Node, list[Any]]] = {}
+    pending: dict[int, list[Any]] = {}  # for each age, the gradient of each result so far, and then the node
     edges: Sequence[Edge | None] = roots
-    results, observers, recording = seeds, mode.observers, mode.recording
+    results: Sequence[Any] = seeds
+    observers, recording = mode.observers, mode.recording
     while True:
-        for edge, grad in zip(edges, results):
+        position = 0  # `zip` would cost a tenth of a small op's time
+        for edge in edges:
+            grad = results[position]
+            position += 1  # noqa: SIM113
             if edge is not None and grad is not None:
                 node, result = edge
-                if node.age in pending:
-                    grads = pending[node.age][1]
+                age = node.age
+                if age in pending:
+                    grads = pending[age]
                     grads[result] = grad if grads[result] is None else apply(_ADD, (grads[result], grad))
                 else:
-                    grads = [None] * (node.results or 1)
+                    grads = pending[age] = [None] * node.results + [node] if node.results else [None, node]
                     grads[result] = grad
-                    pending[node.age] = node, grads
-                    heappush(ages, node.age)
+                    heappush(ages, age)
         if not ages:
             return found
-        node, grads = pending.pop(heappop(ages))
+        grads = pending.pop(heappop(ages))
+        node = grads.pop()
         if observers:
             mode.differentiating = node
-        for result, hook in node.hooks and tuple(node.hooks):  # a hook may remove itself
-            if grads[result] is not None:
-                grads[result] = hook(grads[result])
+        if node.hooks:
+            for result, hook in tuple(node.hooks):  # a hook may remove itself
+                if grads[result] is not None:
+                    grads[result] = hook(grads[result])
         if node.owners if targets is None else node in wanted:
-            found |= {(node, index): grad for index, grad in enumerate(grads) if grad is not None}
-        edges, results, grad = node.edges, (), None  # type: ignore[assignment]
+            for result, grad in enumerate(grads):
+                if grad is not None:
+                    found[node, result] = grad
+        edges = results = ()
         needs = node.needs if useful is None else useful.get(node)
         if needs and node.op is not None:
-            grad = tuple(grads) if node.results else grads[0]  # type: ignore[assignment]
-            results = node.op.vjp(grad, _unpack(node, recording, retain), needs, node.inputs)
-            for observer in observers:
-                observer.differentiated(node, grads, results)
+            grad = tuple(grads) if node.results else grads[0]
+            kept = {} if node.saved == () else _unpack(node, recording, retain)
+            edges, results = node.edges, node.op.vjp(grad, kept, needs, node.inputs)
+            del kept
+            if observers:
+                for observer in observers:
+                    observer.differentiated(node, grads, results)
 
 
 def _unpack(node: Node, recording: bool, retain: bool) -> Kept:
@@ -99,9 +109,9 @@ def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, Needs] |
         if node.op is None and (node, 0) not in targets:
             all_wanted = False
         for edge in node.edges:
-            if edge is not None and edge[0] not in seen:
-                seen.add(edge[0])
-                nodes.append(edge[0])
+            if edge is not None and (parent := edge[0]) not in seen:
+                seen.add(parent)
+                nodes.append(parent)
     if all_wanted:
         return None
     useful: dict[Node, Needs] = {}
@@ -160,7 +170,7 @@ def accumulate(
                 elif create_graph or owner._grad.requires_grad:
                     owner._grad = owner._grad + grad
                 else:
-                    edit(owner._grad, _ADD, grad)
+                    apply(_ADD, (owner._grad, grad), (owner._grad,))
     finally:
         mode.recording = before
 
@@ -172,7 +182,7 @@ def _seed(output: Operand, grad: Operand | None) -> Operand:
                 f"backward: an output of shape {output.shape} is no scalar; "
                 "reduce it, as by .sum() or .mean(), or pass a gradient of that shape"
             )
-        return Full(output._layout.like())(1.0)
+        return Full(output._layout)(1.0)  # strides mean nothing to one element
     return accepted("backward", grad.to(output.dtype) if isinstance(grad, Operand) else grad, output._layout)
 
 

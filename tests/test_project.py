@@ -1,7 +1,9 @@
 """The layering, the exports and the manual."""
 
 import ast
+import graphlib
 import importlib
+import importlib.util
 import os
 import re
 import subprocess
@@ -12,8 +14,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 ROOMS = [
-    "_files", "backend", "kernels", "ops", "tape", "core", "cuda", "autograd", "nn", "optim", "utils",
-    "serialization", "distributed", "models",
+    "_files", "backend", "kernels", "formula", "ops", "tape", "core", "cuda", "autograd", "nn", "optim",
+    "utils", "serialization", "distributed", "models",
 ]  # fmt: skip
 PUBLIC = [
     "minigrad",
@@ -24,21 +26,42 @@ PUBLIC = [
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def imported_rooms(path):
-    package = path.relative_to(ROOT).parts[:-1]
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_name(path): path for path in (ROOT / "minigrad").rglob("*.py")}
+
+
+def imports(path):
+    """The modules of ours that a file imports, wherever in it the statement stands."""
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
-            base = package[: len(package) - node.level + 1] if node.level else ()
-            names = [(*base, *filter(None, (node.module or "").split(".")), alias.name) for alias in node.names]
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [full if (full := f"{base}.{alias.name}") in MODULES else base for alias in node.names]
         else:
-            names = [alias.name.split(".") for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name[1] for name in names if name[0] == "minigrad")
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name for name in names if name in MODULES)
 
 
-def test_a_module_imports_only_from_rooms_above_it():
-    for path in set((ROOT / "minigrad").rglob("*.py")) - {ROOT / "minigrad" / "__init__.py"}:
-        room = path.relative_to(ROOT / "minigrad").parts[0].removesuffix(".py")
-        assert set(imported_rooms(path)) <= set(ROOMS[: ROOMS.index(room) + 1]), path
+def test_a_module_imports_only_from_rooms_before_its_own():
+    for name in MODULES.keys() - {"minigrad"}:
+        rooms = {other.split(".")[1] for other in imports(MODULES[name])}
+        assert rooms <= set(ROOMS[: ROOMS.index(name.split(".")[1]) + 1]), name
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {name: set(imports(path)) for name, path in MODULES.items()}
+    assert "minigrad.ops.op" in graph["minigrad.tape"]
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)  # it raises on a circle
+
+
+def test_no_import_is_hidden_from_those_tests():
+    hiding = [
+        name for name, path in MODULES.items() if re.search(r'import_module\(f?"(\.|minigrad)', path.read_text("utf-8"))
+    ]
+    assert hiding == ["minigrad"]  # for two packages, which it names under TYPE_CHECKING too
 
 
 def test_importing_loads_no_optional_package():

@@ -186,8 +186,8 @@ class Call(Op):
         if mode.recording and getattr(self.function.backward, "_once", False):
             edges = [*self.edges, *(each._current_edge() for each in grad if each is not None)]
             refusal = Node.of(_Refusal(self.name), (), edges), 0
-            return [None if each is None else each._alias(refusal) for each in grads]
-        return grads
+            grads = [None if each is None else each._alias(refusal) for each in grads]
+        return grads + [None] * len(self.slots)
 
     def _upstream(self, grad: Tensor | None, layout: Layout | None) -> Tensor | None:
         """A gradient that the user may edit: one array may be the gradient of several tensors."""

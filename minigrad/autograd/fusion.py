@@ -18,7 +18,8 @@ from ..ops.functor import Functor
 from ..ops.fused import Fused, backward_of
 from ..ops.op import Inputs, as_operands, layout_of_arg
 
-_P, _Q = ParamSpec("_P"), ParamSpec("_Q")
+_P = ParamSpec("_P")
+_Q = ParamSpec("_Q")
 _R = TypeVar("_R")
 
 
@@ -112,16 +113,14 @@ def explain(formula: Callable[..., Any], *args: Any, backward: bool = False, **k
         formula, tensors = _Call.of(formula._function if isinstance(formula, fuse) else formula, args, kwargs)
         args = tuple(tensors)
     operands = as_operands("explain", args)
-    op, extra, _ = formula._bind(operands, inplace=False)
+    op, extra, _ = formula._bind(operands, False, [(type(x), layout_of_arg(x)) for x in operands])
     inputs = tuple(map(layout_of_arg, (*operands, *extra)))
     if backward:
         needs, results = tuple(x.backend is not None and x.dtype in FLOATS for x in inputs), _results(op, inputs)
-        gradient, reads, upstream, _ = backward_of(
-            op, inputs, needs, *(y if y.dtype in FLOATS else None for y in results)
-        )
-        if gradient is None:
+        plan = backward_of(op, inputs, needs, *(y if y.dtype in FLOATS else None for y in results))
+        if plan.op is None:
             return KernelText("the upstream gradient is passed on as it is", "")
-        op, inputs = gradient, (*((*inputs, results[0])[i] for i in reads), *(results[i] for i in upstream))
+        op, inputs = plan.op, (*((*inputs, results[0])[i] for i in plan.reads), *(results[i] for i in plan.upstream))
     results = _results(op, inputs)
     spec = op.spec(inputs, [y.dtype for y in results])
     code = kernel.source(spec, common_backend(op.name, inputs), inputs, results)

@@ -43,10 +43,6 @@ class Backend(ABC):
         with np.errstate(all="ignore"):
             out[...] = value
 
-    def broadcast(self, array: Array, shape: Shape) -> Array:
-        """A view that repeats axes of length one, and is not to be written."""
-        return self.xp.broadcast_to(array, shape)
-
     @abstractmethod
     def from_host(self, array: np.ndarray) -> Array:
         """`array` on this device, not copied if it is there already."""
@@ -89,7 +85,7 @@ class Layout:
     def ndim(self) -> int:
         return len(self.shape)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

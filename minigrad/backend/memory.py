@@ -24,6 +24,7 @@ from .locks import fork_safe
 #: In bytes: the smallest array that comes from here, and the most memory that waits to be used again.
 SMALLEST, MOST_IDLE = 1 << 16, 1 << 29
 _SEGMENT = 1 << 28  # only addresses, until they are written
+_HUGE = 1 << 22  # from here on NumPy too asks for huge pages
 
 
 class _Range(NamedTuple):
@@ -53,9 +54,7 @@ def _map(size: int) -> _Range:
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size:,} bytes") from None
     base = ctypes.addressof(ctypes.c_char.from_buffer(segment))
-    whole = _Range(base, base + size, segment, base)
-    whole.advise("MADV_HUGEPAGE")
-    return whole
+    return _Range(base, base + size, segment, base)
 
 
 class _Pool:
@@ -72,7 +71,10 @@ class _Pool:
             fits = [(each.size, index) for index, each in enumerate(self.idle) if each.size >= size]
             if fits:
                 index = min(fits)[1]
-                taken, rest = self.idle.pop(index).cut(size)
+                best = self.idle.pop(index)
+                # A hole is filled from its end, and the top from its start, so that what is left of that can grow.
+                is_top = self.untouched is not None and best.stop == self.untouched.start
+                taken, rest = best.cut(size) if is_top else best.cut(best.size - size)[::-1]
                 self.idle[index:index] = [rest] if rest.size else []
                 return taken
             free, self.untouched = self.untouched, None
@@ -82,6 +84,8 @@ class _Pool:
                 self._release(free)
                 free = _map(max(size, _SEGMENT))
             taken, self.untouched = free.cut(size)
+            if size >= _HUGE:
+                taken.advise("MADV_HUGEPAGE")
             return taken
 
     def give_back(self, used: _Range) -> None:

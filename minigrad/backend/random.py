@@ -1,7 +1,7 @@
 """Random state: a seed and a count of draws, the same on every device."""
 
 import operator
-import secrets
+import os
 import threading
 from typing import Self
 
@@ -27,7 +27,7 @@ class Generator:
     _changes = 0
 
     def __init__(self) -> None:
-        self.manual_seed(secrets.randbits(63))
+        self.manual_seed(int.from_bytes(os.urandom(8)) >> 1)
 
     def manual_seed(self, seed: int) -> Self:
         """Restart from `seed`."""

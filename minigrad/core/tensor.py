@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple, Never, Self, overload
 
 import numpy as np
@@ -27,7 +29,7 @@ from ..ops.op import apply, described
 from ..ops.operand import Operand
 from ..ops.piecewise import HardshrinkFunctor, RoundFunctor
 from ..ops.reductions import Argsort, Cumsum, Position, along, reduce
-from ..ops.shape import Copy, Expand, Full, Move, Permute, Split, reshape, swap_axes
+from ..ops.shape import Copy, Expand, Full, Move, Permute, Split, reshape, summing, swap_axes
 
 #: Sizes or axes, given one by one or as one sequence.
 Sizes = int | Sequence[int]
@@ -46,7 +48,7 @@ def sizes(shape: Sequence[Any], keyword: Sequence[int] | None = None) -> Shape:
     """A shape given as `f(2, 3)`, as `f((2, 3))` or by keyword."""
     if keyword is not None and shape:
         raise TypeError(f"the size is given twice, as {shape} and {keyword}")
-    given = shape if keyword is None else [keyword]
+    given: Sequence[Any] = shape if keyword is None else [keyword]
     return tuple(map(operator.index, given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given))
 
 
@@ -197,6 +199,9 @@ class Tensor(Operand):
         return apply(PRIMITIVE_OPS[primitive], args)
 
     def _reduce(self, name: str, dim: Dims, keepdim: bool) -> Self:
+        dim = tuple(dim) if isinstance(dim, list) else dim
+        if name == "sum" and not self._layout.traced:
+            return apply(summing(name, self._layout.shape, dim, keepdim), (self,))
         return reduce(name, self, dim, keepdim)
 
     def matmul(self, other: Tensor) -> Self:
@@ -267,9 +272,11 @@ class Tensor(Operand):
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **kwargs: Any) -> Any:
+        self._refuse_in_formula("DLPack")
         return self._array.__dlpack__(**kwargs)
 
     def __dlpack_device__(self) -> Any:
+        self._refuse_in_formula("DLPack")
         return self._array.__dlpack_device__()
 
     def __bool__(self) -> bool:
@@ -728,6 +735,9 @@ class Tensor(Operand):
 
 
 Operand._result_class = Tensor
+# The first release pickled a method such as `Tensor.tanh` by the base class that had it.
+for _module, _name in {"ops.value": "Value", "core.tracked": "Tracked"}.items():
+    vars(sys.modules.setdefault(f"minigrad.{_module}", ModuleType(f"minigrad.{_module}")))[_name] = Tensor
 
 
 def filled(size: Sizes, value: Other | None, dtype: DType, device: Device) -> Any:

@@ -73,11 +73,11 @@ def gradients(
             if part is not None and id(arg) in wanted:
                 add(arg, _fit(constant(part), x, arg))
         if body is not None and covers is not None and any(id(arg) in wanted for arg in x.args[covers:]):
-            aliases = [arg.alias() for arg in x.args]
+            aliases = [arg.alias() if arg.number is None else arg for arg in x.args]
             derived = gradients([body(*aliases)], [totals[id(x)]], aliases[covers:], aliases)
-            for arg, grad in zip(x.args[covers:], derived):
-                if grad is not None and id(arg) in wanted:
-                    add(arg, grad)
+            for arg, part in zip(x.args[covers:], derived):
+                if part is not None and id(arg) in wanted:
+                    add(arg, part)
     return [totals.get(id(x)) for x in inputs]
 
 
@@ -104,7 +104,7 @@ class Gradient(NamedTuple):
 def gradient(
     function: SymbolFunction, kinds: tuple[Kind, ...], needs: tuple[bool, ...], given: tuple[bool, ...], saves: bool
 ) -> Gradient:
-    """The gradients that `needs` marks from those that `given` marks. It may read the result if the caller `saves` it."""
+    """The gradients that `needs` marks from those that `given` marks. It may read a result that is saved."""
     inputs, outputs = evaluate(function, kinds)
     upstream = [Symbol(y.shape, y.dtype) for y in outputs]
     wanted = [position for position, need in enumerate(needs) if need]

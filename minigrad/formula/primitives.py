@@ -109,6 +109,11 @@ def _shared(g: Value, x_loses: Value, y_loses: Value, tie: Value) -> Sequence[Va
     return [where(tie, g * 0.5, where(loses, 0, g)) for loses in (x_loses, y_loses)]
 
 
+def _or_nan(beyond: Value, bound: Any) -> Value:
+    is_literal = bound.number is not None and not math.isnan(bound.number)
+    return beyond if is_literal else beyond | bound.isnan()
+
+
 def _remainder(x: Value, y: Value) -> Value:
     if not (x + y).is_floating_point():
         return x._call("whole_remainder", (x, y))
@@ -185,8 +190,8 @@ _TABLE = [
         body=lambda x, y: where((x > y) | y.isnan(), y, x),
     ),
     # The two halves of `clamp`. NaN on either side gives NaN, and at a tie x gets the whole gradient.
-    Primitive("at_least", None, body=lambda x, low: where((x < low) | low.isnan(), low, x), covers=0),
-    Primitive("at_most", None, body=lambda x, high: where((x > high) | high.isnan(), high, x), covers=0),
+    Primitive("at_least", None, body=lambda x, low: where(_or_nan(x < low, low), low, x), covers=0),
+    Primitive("at_most", None, body=lambda x, high: where(_or_nan(x > high, high), high, x), covers=0),
 ]
 PRIMITIVES = {primitive.name: primitive for primitive in _TABLE}
 #: Those whose value depends on which axis is the last.

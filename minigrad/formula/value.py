@@ -14,7 +14,7 @@ from ..backend.checks import Dims, DTypeError, axes_of, axis_of
 from ..backend.dtypes import DType
 
 #: What may stand beside a value in an operation.
-Other: TypeAlias = "Value | float | np.generic | np.ndarray"
+Other: TypeAlias = "Value | float | np.ndarray"
 V = TypeVar("V", bound="Value")
 
 
@@ -178,16 +178,16 @@ class Value:
             return float(self.dtype.type(other))
         return other
 
-    def __lt__(self, other: Other) -> Self:
+    def __lt__(self, other: Other) -> Self:  # type: ignore[misc]
         return self._call("lt", (self, self._comparable(other)))
 
-    def __le__(self, other: Other) -> Self:
+    def __le__(self, other: Other) -> Self:  # type: ignore[misc]
         return self._call("le", (self, self._comparable(other)))
 
-    def __gt__(self, other: Other) -> Self:
+    def __gt__(self, other: Other) -> Self:  # type: ignore[misc]
         return self._call("lt", (self._comparable(other), self))
 
-    def __ge__(self, other: Other) -> Self:
+    def __ge__(self, other: Other) -> Self:  # type: ignore[misc]
         return self._call("le", (self._comparable(other), self))
 
     def __eq__(self, other: Other | None) -> Self:  # type: ignore[override]

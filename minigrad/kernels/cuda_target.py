@@ -15,6 +15,7 @@ from ..backend.dtypes import FLOATS
 from .composites import expand
 from .cuda_codegen import MOST_THREADS, NATIVE, Variant, generate, number_positions
 from .loops import CONTIGUOUS, PARTIAL, UNIFORM, Loops
+from .numpy_target import sum_to
 from .program import Expr, Program, call
 from .spec import Output, Spec
 
@@ -133,8 +134,16 @@ def prepare(spec: Spec, backend: CudaBackend, args: Sequence[Layout], outs: Sequ
     run = _runner(loops, backend)
 
     def launch(operands: tuple[Array, ...]) -> None:
-        buffers = run(operands, lambda plan: loops.buffers(backend, operands, plan.grid[1] * plan.block[1]))
-        loops.finish(backend, buffers, operands)
+        def with_buffers(plan: _Plan) -> list[Array]:
+            buffers = list(operands)
+            for place, output in loops.summed.items():
+                make = backend.xp.zeros if spec.is_column_sum(output) else backend.xp.empty
+                buffers[place] = make(loops.buffer_shape(place, plan.grid[1] * plan.block[1]), spec.dtype)
+            return buffers
+
+        buffers = run(operands, with_buffers)
+        for place, output in loops.summed.items():
+            operands[place][...] = sum_to(backend.xp, buffers[place], output.shape).reshape(operands[place].shape)
 
     return launch
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..backend import jit, threads
 from ..backend.arrays import Array, Backend, Launch, Layout
-from ..backend.dtypes import FLOATS, float16
+from ..backend.dtypes import FLOATS, float16, float64
 from . import numpy_target
 from .composites import expand
 from .llvm_codegen import SCRATCH_COLUMNS, Variant, generate
@@ -67,10 +67,18 @@ def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence
     if row_blocks == 1 and all(spec.is_column_sum(x) and x.dtype == spec.dtype for x in loops.summed.values()):
         return run  # the only row of partial sums is the output
 
+    makers = {place: backend.allocator(loops.buffer_shape(place, row_blocks), spec.dtype) for place in loops.summed}
+    axes = {
+        place: numpy_target.summed_axes(loops.buffer_shape(place, row_blocks), y.shape)
+        for place, y in loops.summed.items()
+    }
+
     def launch(operands: tuple[Array, ...]) -> None:
-        buffers = loops.buffers(backend, operands, row_blocks)
+        buffers = tuple([makers[place]() if place in makers else x for place, x in enumerate(operands)])
         run(buffers)
-        loops.finish(backend, buffers, operands)
+        with np.errstate(all="ignore"):
+            for place, over in axes.items():
+                operands[place][...] = buffers[place].sum(over, float64).reshape(operands[place].shape)
 
     return launch if loops.summed else run
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..backend.arrays import Array, Backend, Layout, Shape, dense_strides
+from ..backend.arrays import Layout, Shape, dense_strides
 from ..backend.dtypes import DType
-from .numpy_target import sum_into
 from .program import REDUCTIONS
 from .spec import Spec
 
@@ -103,17 +102,7 @@ class Loops:
         positions = [*spec.program.arrays, *range(len(args), len(args) + len(spec.outputs))]
         self.accesses = tuple(map(Access, positions, dtypes, walks))
 
-    def buffers(self, backend: Backend, operands: Sequence[Array], blocks: int) -> tuple[Array, ...]:
-        """The tuple for the kernel: that of the launch, with a buffer in the place of each summed output."""
-        buffers = list(operands)
-        for place, output in self.summed.items():
-            if self.spec.is_column_sum(output):
-                buffers[place] = backend.xp.zeros((blocks, self.columns), self.spec.dtype)
-            else:
-                buffers[place] = backend.allocator(self.spec.natural_shape(output), self.spec.dtype)()
-        return tuple(buffers)
-
-    def finish(self, backend: Backend, buffers: Sequence[Array], operands: Sequence[Array]) -> None:
-        """Sum the buffers into their outputs."""
-        for place, output in self.summed.items():
-            sum_into(backend.xp, operands[place], buffers[place], output.shape)
+    def buffer_shape(self, place: int, blocks: int) -> Shape:
+        """What the kernel writes in the place of a summed output."""
+        output = self.summed[place]
+        return (blocks, self.columns) if self.spec.is_column_sum(output) else self.spec.natural_shape(output)

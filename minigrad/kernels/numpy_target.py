@@ -34,18 +34,17 @@ _RENAMED = {
 }
 
 
+def summed_axes(source: Shape, shape: Shape) -> Shape:
+    """The axes along which `shape` was broadcast to `source`."""
+    padded = (1,) * (len(source) - len(shape)) + shape[max(len(shape) - len(source), 0) :]
+    return tuple(axis for axis, size in enumerate(source) if padded[axis] != size)
+
+
 def sum_to(xp: Any, array: Array, shape: Shape) -> Array:
     """Sum away the axes along which `shape` was broadcast. Floats are accumulated in float64."""
-    padded = (1,) * (array.ndim - len(shape)) + shape[max(len(shape) - array.ndim, 0) :]
-    axes = tuple(axis for axis in range(array.ndim) if padded[axis] != array.shape[axis])
-    total = xp.sum(array, axis=axes, dtype=float64 if array.dtype in FLOATS else None, keepdims=True)
+    wide = float64 if array.dtype in FLOATS else None
+    total = xp.sum(array, axis=summed_axes(array.shape, shape), dtype=wide, keepdims=True)
     return xp.asarray(total).reshape(shape)  # NumPy sums a 0-d array to a scalar
-
-
-def sum_into(xp: Any, out: Array, array: Array, shape: Shape) -> None:
-    """Store `sum_to` in an array with as many elements as `shape`."""
-    with np.errstate(all="ignore"):
-        out[...] = sum_to(xp, array, shape).reshape(out.shape)
 
 
 def _operations(xp: Any, shape: Shape, dtype: DType) -> dict[str, Callable[..., Array]]:

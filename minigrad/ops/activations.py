@@ -24,7 +24,8 @@ class ReluFunctor(Functor, name="relu"):
     def use_x(self, x: Value) -> Value:
         return step(x, 0, 0, 1)
 
-    use_out = use_x  # the output lies on the same piece as the input
+    def use_out(self, out: Value) -> Value:
+        return self.use_x(out)  # the output lies on the same piece as the input
 
 
 class SigmoidFunctor(Functor, name="sigmoid"):

@@ -126,7 +126,7 @@ class Attention(Op):
     def _tiles(self, backend: Backend, rows: Shape, width: int, mask: Any) -> Iterator[_Tile]:
         """Consecutive runs of the rows of scores, so that dropout's positions do not depend on the tiling."""
         if mask is not True:
-            mask = backend.broadcast(mask, (*rows, width))
+            mask = backend.xp.broadcast_to(mask, (*rows, width))
         axis, size = len(rows) - 1, max(width, 1)
         while axis > 0 and 0 < size * rows[axis] <= backend.tile_size:
             axis, size = axis - 1, size * rows[axis]
@@ -167,7 +167,7 @@ class AttentionBackward(Attention):
         return launch
 
 
-def _in_place(op: Fused, backend: Backend, count: int) -> Callable[..., None]:
+def _in_place(op: Fused, backend: Backend, count: int) -> Callable[..., object]:
     """Runs a formula on a tile's arrays, with the results stored in the first `count` of them."""
 
     @cache

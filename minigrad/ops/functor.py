@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, ClassVar
 
@@ -15,7 +14,7 @@ from ..formula.value import V
 from .inplace import edit
 from .op import apply, as_operands, layout_of_arg, mode
 from .operand import Operand
-from .reads import Unfixed, describe, has_numbers
+from .reads import Unfixed, describe, has_numbers, watch_of
 from .shape import reshape
 from .tracing import Binding, Trace
 
@@ -23,7 +22,7 @@ _FORMS = {"x": "use_x", "out": "use_out", "x_and_out": "use_x_and_out"}
 _PARTIALS = ("dx", "dy")
 _MOST_BINDINGS = 4096
 #: The traces that can be used again; None where every call must be traced.
-_bindings: dict[Hashable, Binding | None] = {}
+_bindings: dict[object, Binding | None] = {}
 
 
 class Functor:
@@ -82,12 +81,14 @@ class Functor:
                 raise InplaceError(f"{self._name} cannot run with inplace=True: {reason}")
             if not isinstance(x, Operand):
                 raise TypeError(f"{self._name}: inplace=True needs a tensor, not {type(x).__name__}")
+        signature: list[object] = [inplace, mode.recording]
         for arg in args:
-            if not isinstance(arg, Operand) and type(arg) not in OF_NUMBER:
-                result = self(*as_operands(self._name, args), inplace=inplace)
-                is_plain = isinstance(result, Operand) and not any(isinstance(each, Operand) for each in args)
-                return result._array if is_plain else result  # type: ignore[attr-defined]
-        op, extra, dropped = self._bind(args, inplace)
+            signature.append(type(arg))
+            if isinstance(arg, Operand):
+                signature.append(arg._layout)
+            elif type(arg) not in OF_NUMBER:
+                return self._on_arrays(args, inplace)
+        op, extra, dropped = self._bind(args, inplace, signature)
         if inplace:
             return edit(x, op, *extra)  # type: ignore[type-var]
         results = apply(op, (*args, *extra) if extra else args)
@@ -96,6 +97,13 @@ class Functor:
         if not isinstance(results, tuple):
             return reshape(results, results.shape[:-1])
         return tuple(reshape(y, y.shape[:-1]) if i in dropped else y for i, y in enumerate(results))  # type: ignore[return-value]
+
+    def _on_arrays(self, args: Sequence[Any], inplace: bool) -> Any:
+        """Arrays count as tensors beside tensors, and alone they give an array."""
+        result = self(*as_operands(self._name, args), inplace=inplace)
+        return (
+            result._array if isinstance(result, Operand) and not any(isinstance(x, Operand) for x in args) else result
+        )
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
@@ -149,10 +157,10 @@ class Functor:
 
     # Tracing
 
-    def _bind(self, args: Sequence[Any], inplace: bool) -> Binding:
+    def _bind(self, args: Sequence[Any], inplace: bool, signature: Sequence[object]) -> Binding:
         """The op for these arguments. The formula is traced again only if something that it can read has changed."""
         try:
-            key = (self._description(), inplace, mode.recording, *map(_signature, args))
+            key = (self._description(), *signature)
         except (Unfixed, RecursionError):
             return self._trace(Trace(self._name, args), args, inplace)
         binding: Any = _bindings.get(key, key)
@@ -164,20 +172,20 @@ class Functor:
             return binding._replace(extra=tuple(vars(self)[x] if type(x) is str else x for x in binding.extra))
         return binding
 
-    def _description(self) -> Hashable:
-        key = [describe(type(self))]
+    def _description(self) -> object:
+        key: list[object] = [watch_of(type(self))]
         for name, value in vars(self).items():
-            key += name, _signature(value) if isinstance(value, Operand) else describe(value)
+            key += name, (type(value), value._layout) if isinstance(value, Operand) else describe(value)
         return tuple(key)
 
-    def _trace_for_good(self, key: tuple[Hashable, ...], args: Sequence[Any], inplace: bool) -> Binding | None:
+    def _trace_for_good(self, key: tuple[object, ...], args: Sequence[Any], inplace: bool) -> Binding | None:
         """Trace a copy whose own tensors are stand-ins too. None if that fails, as for `self.weight[0]`."""
         if len(_bindings) >= _MOST_BINDINGS:
             _bindings.clear()
         trace, random_state = Trace(self._name, args, literal=not has_numbers(key[0])), get_rng_state()
         own = {name: trace.input(x, name) for name, x in vars(self).items() if isinstance(x, Operand)}
-        functor = copy.copy(self) if own else self
-        vars(functor).update(own)
+        functor = object.__new__(type(self)) if own else self
+        vars(functor).update(vars(self) | own)
         before = dict(vars(functor))
         try:
             binding = functor._trace(trace, args, inplace)
@@ -206,10 +214,6 @@ class Functor:
                 out = trace.stand_in(Symbol(returned.shape, returned.dtype))
                 written = trace.symbol(out), [trace.symbol(slope) for slope in self._slopes(xs, out, form)]
         return trace.bind(returned, written, form in ("out", "x_and_out"), self._origin)
-
-
-def _signature(arg: Any) -> Hashable:
-    return (type(arg), arg._layout) if isinstance(arg, Operand) else type(arg)
 
 
 class _Slope(Functor):

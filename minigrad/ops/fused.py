@@ -82,14 +82,15 @@ class Fused(Op):
 
     def vjp(self, grad: Any, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
         if type(grad) is tuple:
-            op, reads, upstream, route = backward_of(
-                self, inputs, needs, *[g if g is None else g._layout for g in grad]
-            )
-            values = (*map(kept.__getitem__, reads), *map(grad.__getitem__, upstream))
+            plan = backward_of(self, inputs, needs, *[each if each is None else each._layout for each in grad])
+            values = [kept[position] for position in plan.reads] + [grad[index] for index in plan.upstream]
         else:
-            op, reads, upstream, route = backward_of(self, inputs, needs, grad._layout)
-            values = (*map(kept.__getitem__, reads), grad) if reads else (grad,)
-        return route((*values, None) if op is None else (*values, *apply(op, values), None))
+            plan, values = backward_of(self, inputs, needs, grad._layout), []
+            for position in plan.reads:
+                values.append(kept[position])
+            values.append(grad)
+        results = () if plan.op is None else apply(plan.op, values)
+        return results if plan.route is None else plan.route([*values, *results, None])
 
     def _gradient(self, inputs: Inputs, needs: Needs, given: tuple[bool, ...]) -> Gradient:
         saves = _outline(self, inputs).outputs[0].dtype in self.saves
@@ -148,14 +149,16 @@ def _kept(derived: Gradient, count: int) -> list[int]:
     return [OUT if place == count else place for place in derived.reads if place <= count]
 
 
-class Backward(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Backward:
     """`op` takes the kept values at `reads`, then the gradients of the results `upstream`."""
 
     op: Fused | None
     reads: list[int]
     upstream: list[int]
-    #: Picks each argument's gradient from those values, the op's results and a last None.
-    route: Callable[[Sequence[Any]], Sequence[Any]]
+    #: Picks each argument's gradient from those values, the op's results and a last None. None if that is all the
+    #: op's results as they come.
+    route: Callable[[Sequence[Any]], Sequence[Any]] | None
 
 
 @lru_cache(maxsize=4096)
@@ -183,4 +186,5 @@ def backward_of(op: Fused, inputs: Inputs, needs: Needs, *grads: Layout | None) 
     fixed = Outline(outline.domain, tuple(outputs), True, op.spec(inputs, [y.dtype for y in outline.outputs]).dtype)
     backward = fused(replace(derived.formula, outputs=tuple(lines)), f"{op.name} backward", fixed=fixed)
     route = itemgetter(*routes) if len(routes) > 1 else itemgetter(slice(routes[0], routes[0] + 1 or None))
-    return Backward(backward if lines else None, reads, upstream, route)
+    direct = routes == [len(derived.reads) + index for index in range(len(inputs))]
+    return Backward(backward if lines else None, reads, upstream, None if direct else route)

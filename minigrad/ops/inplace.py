@@ -70,16 +70,16 @@ def rewrite_history(x: Operand, edge: Edge) -> None:
 class _WriteBack(Op):
     """The node of (base, view) -> base with the view's part replaced. The memory was edited already."""
 
-    view: Op
+    taken: Op
 
     @property
     def name(self) -> str:
         return "write_back"
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Operand | None]:
-        inside = reshape(grad, self.view.shape) if isinstance(self.view, Reshape) else self.view(grad)
+        inside = reshape(grad, self.taken.shape) if isinstance(self.taken, Reshape) else self.taken(grad)
         if not needs[0]:
             return [None, inside]
         everywhere: Layout = inside._layout.like(dtype=bool_)
-        (replaced,) = self.view.vjp(Full(everywhere)(True), {}, (True,), inputs)
+        (replaced,) = self.taken.vjp(Full(everywhere)(True), {}, (True,), inputs)
         return [where(replaced.bool(), 0, grad), inside]

@@ -2,16 +2,15 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ..backend.arrays import Array, Backend, Launch, Layout, Shape, reshaped
 from ..backend.checks import DTypeError, ShapeError, broadcast
+from ..backend.devices import backend_of
 from ..backend.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float64
 from ..backend.naming import device
 from ..formula.symbol import untraceable
@@ -89,24 +88,22 @@ class Matmul(Op):
         (a, b, *bias), (out,) = inputs, outputs
         takes_rows, batch = self._takes_rows(b), out.shape[:-2]
 
-        def matrices(x: Array, transposed: bool, broadcast_to: Callable[[Array, Shape], Array]) -> Array:
+        def matrices(x: Array, transposed: bool) -> Array:
             if takes_rows:
                 x = x.reshape(_rows(x.shape))
             elif x.shape[:-2] != batch:
-                x = broadcast_to(x, batch + x.shape[-2:])
+                x = backend_of(x).xp.broadcast_to(x, batch + x.shape[-2:])
             return x.swapaxes(-1, -2) if transposed else x
+
+        def general(arrays: tuple[Array, ...]) -> None:
+            backend.select()
+            a, b, out = map(matrices, arrays, flags)
+            backend.matmul(a, b, out, bool(bias))
 
         flags, direct = (self.transpose_a, self.transpose_b, False), None
         if not takes_rows or reshaped(a, _rows(a.shape)):
-            seen = (
-                x.viewed(partial(matrices, transposed=flag, broadcast_to=np.broadcast_to))
-                for x, flag in zip((a, b, out), flags)
-            )
-            direct = backend.prepare_matmul(*seen, bool(bias))
-
-        def general(arrays: tuple[Array, ...]) -> None:
-            backend.matmul(*(matrices(x, flag, backend.broadcast) for x, flag in zip(arrays, flags)), bool(bias))
-
+            left, right, result = (x.viewed(partial(matrices, transposed=flag)) for x, flag in zip((a, b, out), flags))
+            direct = backend.prepare_matmul(left, right, result, bool(bias))
         product = direct or general
         if not bias:
             return product
@@ -122,19 +119,22 @@ class Matmul(Op):
         return [1 - position for position in (0, 1) if needs[position]]
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
-        ta, tb, grads = self.transpose_a, self.transpose_b, [None] * len(needs)
-        if needs[0]:
-            da = apply(_PRODUCTS[tb, True], (kept[1], grad)) if ta else apply(_PRODUCTS[False, not tb], (grad, kept[1]))
-            grads[0] = unbroadcast(da, inputs[0].shape)
-        if needs[1]:
-            a, rows = kept[0], grad
-            if len(inputs[0].shape) != 2 and self._takes_rows(inputs[1]):
-                a, rows = reshape(a, _rows(inputs[0].shape)), reshape(grad, _rows(grad.shape))
-            db = apply(_PRODUCTS[True, ta], (rows, a)) if tb else apply(_PRODUCTS[not ta, False], (a, rows))
-            grads[1] = unbroadcast(db, inputs[1].shape)
-        if needs[2:] == (True,):
-            grads[2] = unbroadcast(grad, inputs[2].shape)
-        return grads
+        # The second operand's gradient comes first, so that the first's can take the memory of what that one read.
+        db = self._second_gradient(grad, kept.pop(0), inputs) if needs[1] else None
+        da = self._first_gradient(grad, kept[1], inputs) if needs[0] else None
+        return [da, db, unbroadcast(grad, inputs[2].shape) if needs[2:] == (True,) else None][: len(needs)]
+
+    def _first_gradient(self, grad: Operand, b: Operand, inputs: Inputs) -> Operand:
+        ta, tb = self.transpose_a, self.transpose_b
+        da = apply(_PRODUCTS[tb, True], (b, grad)) if ta else apply(_PRODUCTS[False, not tb], (grad, b))
+        return unbroadcast(da, inputs[0].shape)
+
+    def _second_gradient(self, grad: Operand, a: Operand, inputs: Inputs) -> Operand:
+        ta, tb = self.transpose_a, self.transpose_b
+        if len(inputs[0].shape) != 2 and self._takes_rows(inputs[1]):
+            a, grad = reshape(a, _rows(a.shape)), reshape(grad, _rows(grad.shape))
+        db = apply(_PRODUCTS[True, ta], (grad, a)) if tb else apply(_PRODUCTS[not ta, False], (a, grad))
+        return unbroadcast(db, inputs[1].shape)
 
 
 _PRODUCTS = {(ta, tb): Matmul(ta, tb) for ta in (False, True) for tb in (False, True)}

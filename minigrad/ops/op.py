@@ -16,10 +16,11 @@ from ..backend.devices import common_backend
 from ..backend.dtypes import FLOATS, bool_
 from ..formula.symbol import untraceable
 from ..kernels.kernel import prepared
-from .operand import Differentiable, Edge, Kept, Memory, Needs, Node, Operand, Origin, Saved, wrap
+from .operand import Differentiable, Edge, Kept, Memory, Needs, Node, Operand, Origin, Saved, new_node, wrap
 
 Inputs = tuple[Layout, ...]
 _MOST_PLANS = 8192
+_new = object.__new__
 
 
 class Op:
@@ -27,6 +28,9 @@ class Op:
 
     It takes tensors and numbers. Pass a number that changes from step to step as an argument, not as a setting.
     """
+
+    #: Whether the results share the memory of the one argument. Such an op defines `view` in the place of `run`.
+    is_view = False
 
     @property
     def name(self) -> str:
@@ -52,6 +56,10 @@ class Op:
 
         return launch
 
+    def view(self, backend: Backend, x: Array) -> Any:
+        """The array over the memory of `x`, or a tuple of them."""
+        raise NotImplementedError
+
     def depends(self, result: int, inputs: Inputs) -> Collection[int]:
         """The positions of the arguments that a floating-point result passes its gradient to."""
         return range(len(inputs))
@@ -72,11 +80,9 @@ class Op:
 
 
 class View(Op):
-    """An op whose results share the memory of its one argument. It defines `view`, and needs no `infer` or `run`."""
+    """An op that needs no `infer`, since its results tell their layouts."""
 
-    def view(self, backend: Backend, x: Array) -> Any:
-        """The array, or a tuple of them."""
-        raise NotImplementedError
+    is_view = True
 
 
 class Observer:
@@ -125,13 +131,12 @@ class Plan:
 
     inputs: Inputs
     needs: Needs
-    outputs: Inputs
+    #: For each result: its number, its layout, how to allocate it (None takes it from `out`), whether it gets an edge.
+    results: Sequence[tuple[int, Layout, Callable[[], Array] | None, bool]]
     several: bool
-    allocators: Sequence[Callable[[], Array]]
     launch: Launch
-    #: For each result, whether it gets an edge; empty if none does.
-    tracked: Sequence[bool]
-    keeps: Sequence[int]
+    #: What the node keeps; None if no result gets an edge, so that there is no node.
+    keeps: Sequence[int] | None
 
 
 def apply(op: Op, args: Sequence[Any], out: Sequence[Operand] = ()) -> Any:
@@ -139,9 +144,10 @@ def apply(op: Op, args: Sequence[Any], out: Sequence[Operand] = ()) -> Any:
 
     On small tensors this function is most of the cost, and every line of it shows.
     """
-    if isinstance(op, View):
+    if op.is_view:
         return _apply_view(op, args[0])
-    recording, key = mode.recording, [op]
+    recording = mode.recording
+    key: list[object] = [op]
     arrays: list[Array] = []
     edges: list[Edge | None] = []
     for arg in args:
@@ -155,7 +161,7 @@ def apply(op: Op, args: Sequence[Any], out: Sequence[Operand] = ()) -> Any:
                     key.append(True)
         elif type(arg) in NUMBER_LAYOUTS:
             arrays.append(arg)
-            key.append(NUMBER_LAYOUTS[type(arg)])
+            key.append(type(arg))
         else:
             return apply(op, as_operands(op.name, args), out)
         edges.append(edge)
@@ -163,32 +169,40 @@ def apply(op: Op, args: Sequence[Any], out: Sequence[Operand] = ()) -> Any:
         key.append(tuple([x._layout for x in out]))
     plan = prepared.get(tuple(key))
     if plan is None:
-        if any(isinstance(arg, Operand) and arg._layout.traced for arg in args):
+        inputs = tuple(map(layout_of_arg, args))
+        if True in [x.traced for x in inputs]:
             return mode.tracer(op, args, out)
-        plan = _plan(op, tuple(map(layout_of_arg, args)), tuple([edge is not None for edge in edges]), out)
+        plan = _plan(op, inputs, tuple([edge is not None for edge in edges]), out)
         if len(prepared) >= _MOST_PLANS:
             prepared.clear()
         prepared[tuple(key)] = plan
 
-    node = Node(op, plan.inputs, plan.needs, edges) if plan.tracked else None
+    node = None if plan.keeps is None else new_node(op, plan.inputs, plan.needs, edges)
     results = []
-    for index, layout in enumerate(plan.outputs):
-        if out:
-            array, memory = out[index]._array, out[index]._memory
-            memory.version += 1
+    for index, layout, allocate, tracked in plan.results:
+        y = _new(Operand._result_class)  # `wrap`, written out
+        if allocate is None:
+            y._array, y._memory = out[index]._array, out[index]._memory
+            y._memory.version += 1
         else:
-            array, memory = plan.allocators[index](), Memory()
-        arrays.append(array)
-        results.append(wrap(array, layout, memory, (node, index) if node and plan.tracked[index] else None))
-    plan.launch(tuple(arrays))
+            y._array = allocate()
+            y._memory = Memory()
+        y._layout = layout
+        y._edge = (node, index) if tracked else None
+        y._grad = y._origin = None
+        arrays.append(y._array)
+        results.append(y)
+    launch = plan.launch
+    launch(tuple(arrays))
     if node is not None:
         if plan.several:
             node.results = len(results)
         if plan.keeps:
             node.saved = save(plan.keeps, args, results)
-    for observer in mode.observers:
-        observer.applied(op, args, results, node)
-    return tuple(results) if plan.several else results[0]
+    if mode.observers:
+        for observer in mode.observers:
+            observer.applied(op, args, results, node)
+    return tuple(results) if plan.several else y
 
 
 def save(positions: Sequence[int], args: Sequence[Any], results: Sequence[Any]) -> list[Saved]:
@@ -203,13 +217,13 @@ def save(positions: Sequence[int], args: Sequence[Any], results: Sequence[Any]) 
     return saved
 
 
-def _apply_view(op: View, x: Operand) -> Any:
+def _apply_view(op: Op, x: Operand) -> Any:
     source, memory, origin = x._layout, x._memory, x._origin
     if source.traced:
         return mode.tracer(op, (x,), ())
     recording, backend = mode.recording, x._backend
     edge = None if not recording else x._edge if origin is None else x._current_edge()
-    node = edge and Node(op, (source,), (True,), (edge,))
+    node = None if edge is None else new_node(op, (source,), (True,), (edge,))
     viewed = op.view(backend, x._array)
     several = type(viewed) is tuple
     # A view knows its base and the steps from there, but not the views in between. A leaf is a base of its own.
@@ -219,7 +233,7 @@ def _apply_view(op: View, x: Operand) -> Any:
     for index, array in enumerate(viewed if several else (viewed,)):
         writeable = source.writeable and array.size <= x._array.size  # more elements must share addresses
         layout = make_layout(array.shape, source.dtype, array.strides, backend, writeable)
-        results.append(wrap(array, layout, memory, node and (node, index)))
+        results.append(wrap(array, layout, memory, None if node is None else (node, index)))
         results[-1]._origin = origin
     if node and several:
         node.results = len(results)
@@ -239,16 +253,9 @@ def _plan(op: Op, inputs: Inputs, needs: Needs, out: Sequence[Operand]) -> Plan:
         any(needs) and y.dtype in FLOATS and any(needs[position] for position in op.depends(index, inputs))
         for index, y in enumerate(outputs)
     ]
-    return Plan(
-        inputs,
-        needs,
-        outputs,
-        isinstance(inferred, tuple),
-        [] if out else [y.allocator() for y in outputs],
-        op.prepare(backend, inputs, outputs),
-        tracked if any(tracked) else (),
-        op.keeps(needs, inputs) if any(tracked) else (),
-    )
+    results = [(index, y, None if out else y.allocator(), tracked[index]) for index, y in enumerate(outputs)]
+    launch, keeps = op.prepare(backend, inputs, outputs), op.keeps(needs, inputs) if any(tracked) else None
+    return Plan(inputs, needs, results, isinstance(inferred, tuple), launch, keeps)
 
 
 def check_fit(name: str, result: Layout, destination: Layout) -> None:

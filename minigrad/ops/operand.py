@@ -52,24 +52,24 @@ class Node:
 
     __slots__ = ("__weakref__", "age", "edges", "hooks", "inputs", "needs", "op", "owners", "results", "saved")
 
-    def __init__(
-        self, op: Differentiable | None, inputs: tuple[Layout, ...], needs: Needs, edges: Sequence[Edge | None]
-    ) -> None:
-        self.op, self.inputs, self.needs = op, inputs, needs
-        self.edges, self.age = edges, next(_ages)
-        #: The number of results if the op gave a tuple, else 0.
-        self.results = 0
-        #: None once a backward pass has freed it.
-        self.saved: Iterable[Saved] | None = ()
-        #: (result, function) pairs that may replace a gradient as it arrives.
-        self.hooks: Sequence[tuple[int, Callable[[Operand], Operand]]] = ()
-        #: (result, weak reference) pairs of the tensors whose `.grad` is to be filled.
-        self.owners: Sequence[tuple[int, Callable[[], Operand | None]]] = ()
+    op: Differentiable | None
+    inputs: tuple[Layout, ...]
+    needs: Needs
+    edges: Sequence[Edge | None]
+    age: int
+    #: The number of results if the op gave a tuple, else 0.
+    results: int
+    #: None once a backward pass has freed it.
+    saved: Iterable[Saved] | None
+    #: (result, function) pairs that may replace a gradient as it arrives.
+    hooks: Sequence[tuple[int, Callable[[Operand], Operand]]]
+    #: (result, weak reference) pairs of the tensors whose `.grad` is to be filled.
+    owners: Sequence[tuple[int, Callable[[], Operand | None]]]
 
-    @classmethod
-    def of(cls, op: Differentiable | None, inputs: Sequence[Layout] = (), edges: Sequence[Edge | None] = ()) -> Node:
+    @staticmethod
+    def of(op: Differentiable | None, inputs: Sequence[Layout] = (), edges: Sequence[Edge | None] = ()) -> Node:
         """A node that needs a gradient for each edge."""
-        return cls(op, tuple(inputs), tuple([edge is not None for edge in edges]), edges)
+        return new_node(op, tuple(inputs), tuple([edge is not None for edge in edges]), edges)
 
     def name(self) -> str:
         """The name of the op."""
@@ -86,6 +86,15 @@ class Node:
     def kept(self) -> dict[int, Array]:
         """The arrays and numbers that it keeps, by position."""
         return {position: array for position, array, *_ in self.saved or ()}
+
+
+def new_node(op: Differentiable | None, inputs: tuple[Layout, ...], needs: Needs, edges: Sequence[Edge | None]) -> Node:
+    """A node that keeps nothing yet. Python calls a function much sooner than an `__init__`."""
+    node = Node()
+    node.op, node.inputs, node.needs = op, inputs, needs
+    node.edges, node.age, node.results = edges, next(_ages), 0
+    node.saved = node.hooks = node.owners = ()
+    return node
 
 
 class Origin(NamedTuple):

@@ -9,7 +9,7 @@ import builtins
 import dis
 import types
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
@@ -126,50 +126,54 @@ class _Watch:
             yield value
 
 
-_watches: weakref.WeakKeyDictionary[Any, _Watch | None] = weakref.WeakKeyDictionary()
+_watches: dict[object, _Watch] = {}
+_unfixed: weakref.WeakSet[Any] = weakref.WeakSet()  # weak, since such a function may hold tensors
 
 
-def _watch(root: Any) -> _Watch:
+def watch_of(root: object) -> _Watch:
     """The watch of a function or a class. It is a new object whenever one of its names has been bound anew."""
-    watch: Any = _watches.get(root, _MISSING)
-    if watch is None:
-        raise Unfixed
-    if watch is not _MISSING:
+    watch = _watches.get(root)
+    if watch is not None:
         for read, value in watch.bindings:
             if read() is not value:
+                _watches.pop(root, None)
                 break
         else:
             return watch
-    if len(_watches) >= 1024:  # a class is held by its own watch
+    if root in _unfixed:
+        raise Unfixed
+    if len(_watches) >= 1024:
         _watches.clear()
-    _watches[root] = None
-    watch = _watches[root] = _Watch(root)
-    return watch
+    try:
+        return _watches.setdefault(root, _Watch(root))
+    except Unfixed:
+        _unfixed.add(root)
+        raise
 
 
-def describe(value: Any) -> Hashable:
+def describe(value: Any) -> object:
     """A key that is equal for as long as `value`, and all that its code can read, means the same."""
     kind = type(value)
     if value is None or kind is str or kind is bool:
         return value
     if isinstance(value, _NUMBERS):
-        return _NUMBERS, kind, repr(value)  # which tells -0.0 from 0.0
+        return _NUMBERS, kind, value or repr(value)  # which tells -0.0 from 0.0
     if kind is tuple or kind is list or kind is dict:
         if len(value) > _MOST_ITEMS:
             raise Unfixed
         return kind, *map(describe, value.items() if kind is dict else value)
     if kind is types.FunctionType or isinstance(value, type):
-        return _watch(value)
+        return watch_of(value)
     if kind is types.MethodType:
         return describe(value.__self__), describe(value.__func__)
     if isinstance(value, np.dtype):
         return np.dtype, value.name
     if kind.__basicsize__ != _Plain.__basicsize__ or not hasattr(value, "__dict__"):
         raise Unfixed
-    return _watch(kind), describe(vars(value))
+    return watch_of(kind), describe(vars(value))
 
 
-def has_numbers(description: Hashable) -> bool:
+def has_numbers(description: object) -> bool:
     """Whether a description has a number in it, which may be another one next time."""
     if isinstance(description, tuple):
         return description is _NUMBERS or any(map(has_numbers, description))

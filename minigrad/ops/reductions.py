@@ -2,18 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Array, Backend, Layout, Shape
+from ..backend.arrays import Array, Backend, Layout
 from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
 from ..backend.dtypes import FLOATS, compute_dtype, float64, int64
 from .fused import Fused, fused
-from .op import Inputs, Op, apply
+from .op import Inputs, Op
 from .operand import Kept, Needs, Operand
-from .shape import Grads, Permute, Sum, reshape, swap_axes
+from .shape import Grads, Permute, reshape, summing, swap_axes
 
 _ALONG_ROWS = {
     "sum": fused(lambda x: x.sum(-1, keepdim=True), "sum"),
@@ -22,21 +21,11 @@ _ALONG_ROWS = {
 }
 
 
-@lru_cache(maxsize=1024)
-def _summing(name: str, shape: Shape, dim: Dims, keepdim: bool) -> tuple[Sum, tuple[int, ...]]:
-    axes = axes_of(name, dim, len(shape))
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    return Sum(kept, kept if keepdim else tuple(size for axis, size in enumerate(shape) if axis not in axes)), axes
-
-
 def reduce(name: str, x: Operand, dim: Dims, keepdim: bool) -> Any:
-    """The "sum", "mean" or "amax" of a tensor over `dim`."""
-    layout = x._layout
-    total, axes = _summing(name, layout.shape, tuple(dim) if isinstance(dim, list) else dim, keepdim)
+    """The "mean" or "amax" of a tensor over `dim`, and inside a formula also the "sum"."""
+    layout, total, axes = x._layout, summing(name, x.shape, dim, keepdim), axes_of(name, dim, x.ndim)
     if name == "mean" and layout.dtype not in FLOATS:
         raise DTypeError(f"mean: expected a floating-point tensor, got {x.dtype}; call .float() first")
-    if name == "sum" and not layout.traced:
-        return apply(total, (x,))
     count = math.prod(x.shape[axis] for axis in axes)
     if name == "amax" and count == 0:
         raise ShapeError(f"{name}: cannot reduce an empty axis of shape {x.shape}")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, reshaped
-from ..backend.checks import ShapeError, axis_of
+from ..backend.checks import Dims, ShapeError, axes_of, axis_of
 from ..backend.dtypes import FLOATS, DType, compute_dtype, float32, float64, int64
 from ..kernels import kernel
 from ..kernels.numpy_target import sum_to
@@ -144,7 +144,7 @@ class Expand(View):
     shape: Shape
 
     def view(self, backend: Backend, x: Array) -> Array:
-        return x.reshape(self.shape) if math.prod(self.shape) == x.size > 0 else backend.broadcast(x, self.shape)
+        return x.reshape(self.shape) if math.prod(self.shape) == x.size > 0 else backend.xp.broadcast_to(x, self.shape)
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [unbroadcast(grad, inputs[0].shape)]
@@ -187,6 +187,14 @@ class Sum(Op):
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         broadcasts = self.kept[len(self.kept) - len(self.result) :] == self.result
         return [Expand(inputs[0].shape)(grad if broadcasts else reshape(grad, self.kept))]
+
+
+@lru_cache(maxsize=1024)
+def summing(name: str, shape: Shape, dim: Dims, keepdim: bool) -> Sum:
+    """The sum over `dim`, which must not be a list."""
+    axes = axes_of(name, dim, len(shape))
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return Sum(kept, kept if keepdim else tuple(size for axis, size in enumerate(shape) if axis not in axes))
 
 
 def unbroadcast(grad: Operand, shape: Shape) -> Operand:

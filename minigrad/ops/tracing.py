@@ -8,17 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import lru_cache
 from types import CodeType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, cast
 
-from ..backend.arrays import Layout, Shape, dense
+from ..backend.arrays import Backend, Layout, Shape, dense
 from ..backend.checks import broadcast
-from ..backend.dtypes import FLOATS, NUMBER
+from ..backend.dtypes import FLOATS, NUMBER, DType
 from ..backend.random import Generator
 from ..formula.derive import chain, gradients
 from ..formula.formula import Formula
-from ..formula.primitives import ALONG_ROWS, Primitive
+from ..formula.primitives import ALONG_ROWS, Primitive, Pullback
 from ..formula.symbol import Symbol, call, constant, untraceable
 from ..kernels.program import in_order
 from .fused import Fused, fused
@@ -30,8 +31,12 @@ _REMEDIES = {"argmax": "use amax(-1, keepdim=True) along a row", "argmin": "use 
 _SMALL = 255
 
 
-@dataclass(frozen=True)
-class _Held:
+@lru_cache(maxsize=1024)
+def _traced_layout(shape: Shape, dtype: DType, backend: Backend | None) -> Layout:
+    return replace(dense(shape, dtype, backend), traced=True)
+
+
+class _Held(NamedTuple):
     """What a stand-in has for an array. Its symbol is the value that the memory had at `version`."""
 
     trace: Trace
@@ -40,10 +45,7 @@ class _Held:
     editable: bool
 
     def detached(self) -> _Held:
-        return replace(self, symbol=self.symbol.detach())
-
-    def __getattr__(self, name: str) -> NoReturn:
-        untraceable("access to a tensor's memory")
+        return self._replace(symbol=self.symbol.detach())
 
 
 class Binding(NamedTuple):
@@ -87,10 +89,8 @@ class Trace(Observer):
 
     def stand_in(self, symbol: Symbol, shape: Shape | None = None, view_of: Operand | None = None) -> Any:
         """A tensor for a symbol. Its shape may lack the symbol's last axis."""
-        plain = dense(symbol.shape if shape is None else shape, symbol.dtype, self.backend)
-        layout = Layout(
-            plain.shape, plain.dtype, plain.strides, None if symbol.say == NUMBER else self.backend, traced=True
-        )
+        shape, backend = symbol.shape if shape is None else shape, None if symbol.say == NUMBER else self.backend
+        layout = _traced_layout(shape, symbol.dtype, backend)
         memory = Memory() if view_of is None else view_of._memory
         editable = view_of is None or (self._owns(view_of) and view_of._array.editable)
         return wrap(_Held(self, symbol, memory.version, editable), layout, memory, None)
@@ -100,15 +100,16 @@ class Trace(Observer):
         layout = layout_of_arg(arg)
         symbol = Symbol(layout.shape, layout.dtype, layout.backend is None)
         x = self.stand_in(symbol)
-        x._array = replace(x._array, editable=False)
+        x._array = _Held(self, symbol, 0, editable=False)
         if name is None:
             self.inputs.append(symbol)
         else:
             self.names[id(symbol)] = name
         if isinstance(arg, Operand):
             self.read[id(symbol)] = arg, arg._memory.version, symbol
-            with suppress(TypeError):  # a subclass with slots of its own
-                x.__class__ = type(arg)
+            if type(arg) is not type(x):
+                with suppress(TypeError):  # a subclass with slots of its own
+                    x.__class__ = type(arg)
             vars(x).update(vars(arg) if self.literal is None else {})
         return x
 
@@ -231,7 +232,7 @@ class Trace(Observer):
                 )
             grad = Symbol(out.shape, out.dtype)
             pullback = Formula.between([grad, out, *inputs], tuple(chain(grad, slope) for slope in slopes))
-            primitive = Primitive(self.name, pullback, body=formula, covers=len(slopes))
+            primitive = Primitive(self.name, cast(Pullback, pullback), body=formula, covers=len(slopes))
             formula = Formula.between(inputs, call(primitive, inputs))
         op = fused(formula, self.name, FLOATS if saves else frozenset(), origin)
         dropped = tuple(index for index, y in enumerate(results) if self._is_dropped(y))

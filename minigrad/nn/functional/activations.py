@@ -1,11 +1,14 @@
 """The activations as functions. `inplace=True` works wherever the output determines the gradient."""
 
+import functools
 import math
 
 from ... import ops
 from ...backend.checks import ShapeError
 from ...backend.dtypes import DType
 from ...core.tensor import Tensor, check_tensors
+
+_gelu = functools.cache(ops.GeluFunctor)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -30,7 +33,7 @@ def tanh(input: Tensor, inplace: bool = False) -> Tensor:
 
 def gelu(input: Tensor, approximate: str = "none", inplace: bool = False) -> Tensor:
     """x · Φ(x), exactly or with `approximate="tanh"`."""
-    return ops.GeluFunctor(approximate)(input, inplace=inplace)
+    return _gelu(approximate)(input, inplace=inplace)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
