@@ -9,18 +9,6 @@ from .fusion import explain, fuse
 from .walks import backward, grad
 
 __all__ = [
-    "Function",
-    "GradcheckError",
-    "KinkWarning",
-    "backward",
-    "detect_anomaly",
-    "explain",
-    "functional",
-    "fuse",
-    "grad",
-    "gradcheck",
-    "gradgradcheck",
-    "once_differentiable",
-    "set_detect_anomaly",
-    "to_dot",
-]
+    "Function", "GradcheckError", "KinkWarning", "backward", "detect_anomaly", "explain", "functional", "fuse", "grad",
+    "gradcheck", "gradgradcheck", "once_differentiable", "set_detect_anomaly", "to_dot",
+]  # fmt: skip

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast
 
 from ..backend.arrays import Layout, Shape
@@ -157,8 +156,7 @@ def _result(op: Call, x: Tensor, edge: Edge | None, others: Sequence[Any]) -> Te
     return x._alias(edge)
 
 
-@dataclass(frozen=True, eq=False)
-class Call(Op):
+class Call(Op, eq=False):
     """One call of a `Function` on the tape. The ops of its `forward` have been applied by then, unrecorded."""
 
     function: type[Function]
@@ -227,7 +225,6 @@ class Call(Op):
         return error
 
 
-@dataclass(frozen=True)
 class _Refusal(Op):
     """Stands between a `once_differentiable` backward's results and all that they depend on."""
 

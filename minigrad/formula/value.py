@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -16,6 +16,24 @@ from ..backend.dtypes import DType
 #: What may stand beside a value in an operation.
 Other: TypeAlias = "Value | float | np.ndarray"
 V = TypeVar("V", bound="Value")
+
+
+def _unary(primitive: str, description: str, dtype: DType | None = None) -> Callable[[V], V]:
+    """The method for a primitive of one argument, or for the conversion to `dtype`."""
+
+    def method(self: V) -> V:
+        return self._call(primitive, (self,)) if dtype is None else self.to(dtype)
+
+    method.__name__, method.__qualname__, method.__doc__ = primitive, f"Value.{primitive}", description
+    return method
+
+
+def _operator(primitive: str) -> Callable[[V, Other], V]:
+    return lambda self, other: self._call(primitive, (self, other))
+
+
+def _reflected(primitive: str) -> Callable[[V, Other], V]:
+    return lambda self, other: self._call(primitive, (other, self))
 
 
 class Value:
@@ -77,43 +95,19 @@ class Value:
 
     # Arithmetic
 
-    def __add__(self, other: Other) -> Self:
-        return self._call("add", (self, other))
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
+    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("xor")
+    __invert__ = _unary("not", "~self.")
 
-    def __radd__(self, other: Other) -> Self:
-        return self._call("add", (other, self))
-
-    def __sub__(self, other: Other) -> Self:
-        return self._call("sub", (self, other))
-
-    def __rsub__(self, other: Other) -> Self:
-        return self._call("sub", (other, self))
-
-    def __mul__(self, other: Other) -> Self:
-        return self._call("mul", (self, other))
-
-    def __rmul__(self, other: Other) -> Self:
-        return self._call("mul", (other, self))
-
-    def __truediv__(self, other: Other) -> Self:
-        return self._call("div", (self, other))
-
-    def __rtruediv__(self, other: Other) -> Self:
-        return self._call("div", (other, self))
-
-    def __floordiv__(self, other: Other) -> Self:
-        return self._call("floor_divide", (self, other))
-
-    def __rfloordiv__(self, other: Other) -> Self:
-        return self._call("floor_divide", (other, self))
-
-    def __mod__(self, other: Other) -> Self:
-        return self._call("remainder", (self, other))
-
-    def __rmod__(self, other: Other) -> Self:
-        return self._call("remainder", (other, self))
-
-    def __pow__(self, exponent: Other) -> Self:
+    def pow(self, exponent: Other) -> Self:
+        """self to a power."""
         if isinstance(exponent, int | float) and (self.is_floating_point() or isinstance(exponent, int)):
             # The usual powers are many times quicker without the general function.
             if exponent in (2, 3, 4) and self.dtype != dtypes.bool_:
@@ -124,19 +118,18 @@ class Value:
                 return self.sqrt() if exponent > 0 else self.rsqrt()
         return self._call("pow", (self, exponent))
 
-    def __rpow__(self, base: Other) -> Self:
-        return self._call("pow", (base, self))
+    __pow__, __rpow__ = pow, _reflected("pow")
 
-    def __neg__(self) -> Self:
+    def neg(self) -> Self:
+        """-self."""
         if self.dtype == dtypes.bool_:
             raise DTypeError("neg: a bool tensor has no negative; use ~ to invert it, or convert it first")
         return self._call("neg", (self,))
 
+    __neg__ = neg
+
     def __pos__(self) -> Self:
         return self
-
-    def __abs__(self) -> Self:
-        return self.abs()
 
     def add(self, other: Other, *, alpha: float = 1) -> Self:
         """self + alpha · other."""
@@ -154,14 +147,6 @@ class Value:
         """self / other."""
         return self / other
 
-    def pow(self, exponent: Other) -> Self:
-        """self to a power."""
-        return self**exponent
-
-    def neg(self) -> Self:
-        """-self."""
-        return -self
-
     def square(self) -> Self:
         """self²."""
         return self**2
@@ -178,71 +163,32 @@ class Value:
             return float(self.dtype.type(other))
         return other
 
-    def __lt__(self, other: Other) -> Self:  # type: ignore[misc]
-        return self._call("lt", (self, self._comparable(other)))
-
-    def __le__(self, other: Other) -> Self:  # type: ignore[misc]
-        return self._call("le", (self, self._comparable(other)))
-
-    def __gt__(self, other: Other) -> Self:  # type: ignore[misc]
-        return self._call("lt", (self._comparable(other), self))
-
-    def __ge__(self, other: Other) -> Self:  # type: ignore[misc]
-        return self._call("le", (self._comparable(other), self))
-
-    def __eq__(self, other: Other | None) -> Self:  # type: ignore[override]
-        return (
-            NotImplemented
-            if other is None or isinstance(other, str)
-            else self._call("eq", (self, self._comparable(other)))
-        )
-
-    def __ne__(self, other: Other | None) -> Self:  # type: ignore[override]
-        return (
-            NotImplemented
-            if other is None or isinstance(other, str)
-            else self._call("ne", (self, self._comparable(other)))
-        )
-
-    __hash__ = object.__hash__
-
-    def __and__(self, other: Other) -> Self:
-        return self._call("and", (self, other))
-
-    def __or__(self, other: Other) -> Self:
-        return self._call("or", (self, other))
-
-    def __xor__(self, other: Other) -> Self:
-        return self._call("xor", (self, other))
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-
-    def __invert__(self) -> Self:
-        return self._call("not", (self,))
-
-    def eq(self, other: Other) -> Self:
-        """self == other."""
-        return self == other
-
-    def ne(self, other: Other) -> Self:
-        """self != other."""
-        return self != other
-
     def lt(self, other: Other) -> Self:
         """self < other."""
-        return self < other
+        return self._call("lt", (self, self._comparable(other)))
 
     def le(self, other: Other) -> Self:
         """self <= other."""
-        return self <= other
+        return self._call("le", (self, self._comparable(other)))
 
     def gt(self, other: Other) -> Self:
         """self > other."""
-        return self > other
+        return self._call("lt", (self._comparable(other), self))
 
     def ge(self, other: Other) -> Self:
         """self >= other."""
-        return self >= other
+        return self._call("le", (self._comparable(other), self))
+
+    def eq(self, other: Other | None) -> Self:
+        """self == other."""
+        return NotImplemented if isinstance(other, str | None) else self._call("eq", (self, self._comparable(other)))
+
+    def ne(self, other: Other | None) -> Self:
+        """self != other."""
+        return NotImplemented if isinstance(other, str | None) else self._call("ne", (self, self._comparable(other)))
+
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = lt, le, gt, ge, eq, ne  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
     def logical_not(self) -> Self:
         """Where the value is zero."""
@@ -293,57 +239,19 @@ class Value:
 
     # Functions of one element
 
-    def abs(self) -> Self:
-        """|x|."""
-        return self._call("abs", (self,))
-
-    def exp(self) -> Self:
-        """eˣ."""
-        return self._call("exp", (self,))
-
-    def sqrt(self) -> Self:
-        """√x."""
-        return self._call("sqrt", (self,))
-
-    def tanh(self) -> Self:
-        """The hyperbolic tangent."""
-        return self._call("tanh", (self,))
-
-    def expm1(self) -> Self:
-        """eˣ - 1, exact near zero."""
-        return self._call("expm1", (self,))
-
-    def log(self) -> Self:
-        """The natural logarithm."""
-        return self._call("log", (self,))
-
-    def log1p(self) -> Self:
-        """ln(1 + x), exact near zero."""
-        return self._call("log1p", (self,))
-
-    def rsqrt(self) -> Self:
-        """1 / √x."""
-        return self._call("rsqrt", (self,))
-
-    def sin(self) -> Self:
-        """The sine."""
-        return self._call("sin", (self,))
-
-    def cos(self) -> Self:
-        """The cosine."""
-        return self._call("cos", (self,))
-
-    def erf(self) -> Self:
-        """The error function."""
-        return self._call("erf", (self,))
-
-    def erfc(self) -> Self:
-        """1 - erf x, exact in the tail."""
-        return self._call("erfc", (self,))
-
-    def floor(self) -> Self:
-        """The largest whole number that is not above x."""
-        return self._call("floor", (self,))
+    abs = __abs__ = _unary("abs", "|x|.")
+    exp = _unary("exp", "eˣ.")
+    sqrt = _unary("sqrt", "√x.")
+    tanh = _unary("tanh", "The hyperbolic tangent.")
+    expm1 = _unary("expm1", "eˣ - 1, exact near zero.")
+    log = _unary("log", "The natural logarithm.")
+    log1p = _unary("log1p", "ln(1 + x), exact near zero.")
+    rsqrt = _unary("rsqrt", "1 / √x.")
+    sin = _unary("sin", "The sine.")
+    cos = _unary("cos", "The cosine.")
+    erf = _unary("erf", "The error function.")
+    erfc = _unary("erfc", "1 - erf x, exact in the tail.")
+    floor = _unary("floor", "The largest whole number that is not above x.")
 
     def ceil(self) -> Self:
         """The smallest whole number that is not below x."""
@@ -423,33 +331,13 @@ class Value:
         """self in the dtype of `other`."""
         return self.to(other.dtype)
 
-    def half(self) -> Self:
-        """self as float16."""
-        return self.to(dtypes.float16)
-
-    def bfloat16(self) -> Self:
-        """self as bfloat16."""
-        return self.to(dtypes.bfloat16)
-
-    def float(self) -> Self:
-        """self as float32."""
-        return self.to(dtypes.float32)
-
-    def double(self) -> Self:
-        """self as float64."""
-        return self.to(dtypes.float64)
-
-    def int(self) -> Self:
-        """self as int32."""
-        return self.to(dtypes.int32)
-
-    def long(self) -> Self:
-        """self as int64."""
-        return self.to(dtypes.int64)
-
-    def bool(self) -> Self:
-        """self as bool."""
-        return self.to(dtypes.bool_)
+    half = _unary("half", "self as float16.", dtypes.float16)
+    bfloat16 = _unary("bfloat16", "self as bfloat16.", dtypes.bfloat16)
+    float = _unary("float", "self as float32.", dtypes.float32)
+    double = _unary("double", "self as float64.", dtypes.float64)
+    int = _unary("int", "self as int32.", dtypes.int32)
+    long = _unary("long", "self as int64.", dtypes.int64)
+    bool = _unary("bool", "self as bool.", dtypes.bool_)
 
 
 @overload

@@ -67,11 +67,9 @@ def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence
     if row_blocks == 1 and all(spec.is_column_sum(x) and x.dtype == spec.dtype for x in loops.summed.values()):
         return run  # the only row of partial sums is the output
 
-    makers = {place: backend.allocator(loops.buffer_shape(place, row_blocks), spec.dtype) for place in loops.summed}
-    axes = {
-        place: numpy_target.summed_axes(loops.buffer_shape(place, row_blocks), y.shape)
-        for place, y in loops.summed.items()
-    }
+    shapes = {place: loops.buffer_shape(place, row_blocks) for place in loops.summed}
+    makers = {place: backend.allocator(shape, spec.dtype) for place, shape in shapes.items()}
+    axes = {place: numpy_target.summed_axes(shapes[place], y.shape) for place, y in loops.summed.items()}
 
     def launch(operands: tuple[Array, ...]) -> None:
         buffers = tuple([makers[place]() if place in makers else x for place, x in enumerate(operands)])

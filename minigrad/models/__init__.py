@@ -5,11 +5,6 @@ from .config import BertConfig
 from .tokenizer import load_tokenizer, save_tokenizer
 
 __all__ = [
-    "BertConfig",
-    "BertForMaskedLM",
-    "BertForSequenceClassification",
-    "BertModel",
-    "ModelOutput",
-    "load_tokenizer",
+    "BertConfig", "BertForMaskedLM", "BertForSequenceClassification", "BertModel", "ModelOutput", "load_tokenizer",
     "save_tokenizer",
-]
+]  # fmt: skip

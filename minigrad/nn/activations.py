@@ -16,130 +16,96 @@ class _Activation(Stateless):
         super().__init__(**settings, inplace=inplace)
 
 
-class ReLU(_Activation):
+class ReLU(_Activation, function=F.relu):
     """max(x, 0)."""
 
-    _function = staticmethod(F.relu)
 
-
-class ReLU6(_Activation):
+class ReLU6(_Activation, function=F.relu6):
     """x clamped to [0, 6]."""
 
-    _function = staticmethod(F.relu6)
 
-
-class Sigmoid(_Activation):
+class Sigmoid(_Activation, function=F.sigmoid):
     """1 / (1 + exp(-x))."""
 
-    _function = staticmethod(F.sigmoid)
 
-
-class Tanh(_Activation):
+class Tanh(_Activation, function=F.tanh):
     """The hyperbolic tangent."""
 
-    _function = staticmethod(F.tanh)
 
-
-class GELU(_Activation):
+class GELU(_Activation, function=F.gelu):
     """x · Φ(x), exactly or with `approximate="tanh"`."""
-
-    _function = staticmethod(F.gelu)
 
     def __init__(self, approximate: str = "none", inplace: bool = False) -> None:
         super().__init__(inplace, approximate=approximate)
 
 
-class SiLU(_Activation):
+class SiLU(_Activation, function=F.silu):
     """x · sigmoid(x), also called swish."""
 
-    _function = staticmethod(F.silu)
 
-
-class Mish(_Activation):
+class Mish(_Activation, function=F.mish):
     """x · tanh(softplus(x))."""
 
-    _function = staticmethod(F.mish)
 
-
-class ELU(_Activation):
+class ELU(_Activation, function=F.elu):
     """x above zero, else alpha · (exp x - 1)."""
-
-    _function = staticmethod(F.elu)
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace, alpha=alpha)
 
 
-class LeakyReLU(_Activation):
+class LeakyReLU(_Activation, function=F.leaky_relu):
     """x above zero, else negative_slope · x."""
-
-    _function = staticmethod(F.leaky_relu)
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__(inplace, negative_slope=negative_slope)
 
 
-class Hardswish(_Activation):
+class Hardswish(_Activation, function=F.hardswish):
     """x · relu6(x + 3) / 6."""
 
-    _function = staticmethod(F.hardswish)
 
-
-class Softplus(_Activation):
+class Softplus(_Activation, function=F.softplus):
     """ln(1 + exp(beta · x)) / beta. It cannot overflow, so it needs no `threshold`, but honours one."""
-
-    _function = staticmethod(F.softplus)
 
     def __init__(self, beta: float = 1.0, threshold: float = math.inf, inplace: bool = False) -> None:
         super().__init__(inplace, beta=beta, threshold=threshold)
 
 
-class LogSigmoid(_Activation):
+class LogSigmoid(_Activation, function=F.logsigmoid):
     """ln sigmoid(x)."""
 
-    _function = staticmethod(F.logsigmoid)
 
-
-class Threshold(_Activation):
+class Threshold(_Activation, function=F.threshold):
     """x above `threshold`, else `value`."""
-
-    _function = staticmethod(F.threshold)
 
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
         super().__init__(inplace, threshold=threshold, value=value)
 
 
-class Hardshrink(_Activation):
+class Hardshrink(_Activation, function=F.hardshrink):
     """x where |x| is above `lambd`, else 0."""
-
-    _function = staticmethod(F.hardshrink)
 
     def __init__(self, lambd: float = 0.5, inplace: bool = False) -> None:
         super().__init__(inplace, lambd=lambd)
 
 
-class GLU(Stateless):
+class GLU(Stateless, function=F.glu):
     """The first half along `dim` times the sigmoid of the second."""
-
-    _function = staticmethod(F.glu)
 
     def __init__(self, dim: int = -1) -> None:
         super().__init__(dim=dim)
 
 
-class Softmax(Stateless):
+class Softmax(Stateless, function=F.softmax):
     """exp x over its sum along `dim`."""
-
-    _function = staticmethod(F.softmax)
 
     def __init__(self, dim: int) -> None:
         super().__init__(dim=dim)
 
 
-class LogSoftmax(Softmax):
+class LogSoftmax(Softmax, function=F.log_softmax):
     """The logarithm of `Softmax`."""
-
-    _function = staticmethod(F.log_softmax)
 
 
 class PReLU(Module):

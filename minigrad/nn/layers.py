@@ -23,10 +23,8 @@ class Identity(Module):
         return input
 
 
-class Flatten(Stateless):
+class Flatten(Stateless, function=Tensor.flatten):
     """Merges the axes from `start_dim` to `end_dim`."""
-
-    _function = Tensor.flatten
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         super().__init__(start_dim=start_dim, end_dim=end_dim)

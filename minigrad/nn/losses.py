@@ -5,64 +5,50 @@ from . import functional as F
 from .stateless import Stateless
 
 
-class MSELoss(Stateless):
+class MSELoss(Stateless, function=F.mse_loss):
     """`functional.mse_loss` as a module."""
 
-    _function = staticmethod(F.mse_loss)
-
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction)
 
 
-class L1Loss(Stateless):
+class L1Loss(Stateless, function=F.l1_loss):
     """`functional.l1_loss` as a module."""
 
-    _function = staticmethod(F.l1_loss)
-
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction)
 
 
-class SmoothL1Loss(Stateless):
+class SmoothL1Loss(Stateless, function=F.smooth_l1_loss):
     """`functional.smooth_l1_loss` as a module."""
-
-    _function = staticmethod(F.smooth_l1_loss)
 
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         super().__init__(reduction=reduction, beta=beta)
 
 
-class HuberLoss(Stateless):
+class HuberLoss(Stateless, function=F.huber_loss):
     """`functional.huber_loss` as a module."""
-
-    _function = staticmethod(F.huber_loss)
 
     def __init__(self, *, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction, delta=delta)
 
 
-class KLDivLoss(Stateless):
+class KLDivLoss(Stateless, function=F.kl_div):
     """`functional.kl_div` as a module."""
-
-    _function = staticmethod(F.kl_div)
 
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
         super().__init__(reduction=reduction, log_target=log_target)
 
 
-class BCELoss(Stateless):
+class BCELoss(Stateless, function=F.binary_cross_entropy):
     """`functional.binary_cross_entropy` as a module."""
-
-    _function = staticmethod(F.binary_cross_entropy)
 
     def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
         super().__init__(weight=weight, reduction=reduction)
 
 
-class BCEWithLogitsLoss(Stateless):
+class BCEWithLogitsLoss(Stateless, function=F.binary_cross_entropy_with_logits):
     """`functional.binary_cross_entropy_with_logits` as a module."""
-
-    _function = staticmethod(F.binary_cross_entropy_with_logits)
 
     def __init__(
         self, weight: Tensor | None = None, *, reduction: str = "mean", pos_weight: Tensor | None = None
@@ -70,19 +56,15 @@ class BCEWithLogitsLoss(Stateless):
         super().__init__(weight=weight, reduction=reduction, pos_weight=pos_weight)
 
 
-class NLLLoss(Stateless):
+class NLLLoss(Stateless, function=F.nll_loss):
     """`functional.nll_loss` as a module."""
-
-    _function = staticmethod(F.nll_loss)
 
     def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean", ignore_index: int = -100) -> None:
         super().__init__(weight=weight, reduction=reduction, ignore_index=ignore_index)
 
 
-class CrossEntropyLoss(Stateless):
+class CrossEntropyLoss(Stateless, function=F.cross_entropy):
     """`functional.cross_entropy` as a module."""
-
-    _function = staticmethod(F.cross_entropy)
 
     def __init__(
         self,

@@ -8,9 +8,13 @@ from .module import Module
 
 
 class Stateless(Module):
-    """Calls `_function` with the settings as keywords. Each is an attribute, and may be changed."""
+    """Calls its `function` with the settings as keywords. Each is an attribute, and may be changed."""
 
     _function: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls, function: Callable[..., Tensor] | None = None) -> None:
+        if function is not None:
+            cls._function = function
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()

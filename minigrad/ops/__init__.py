@@ -1,61 +1,19 @@
 """Functors: formulas that compile to one kernel forward and one backward."""
 
 from .activations import (
-    EluFunctor,
-    ExpFunctor,
-    GeluFunctor,
-    GluFunctor,
-    LogSigmoidFunctor,
-    MishFunctor,
-    ReluFunctor,
-    SigmoidFunctor,
-    SiluFunctor,
-    SoftplusFunctor,
-    SqrtFunctor,
-    SwishFunctor,
-    TanhFunctor,
-)
+    EluFunctor, ExpFunctor, GeluFunctor, GluFunctor, LogSigmoidFunctor, MishFunctor, ReluFunctor, SigmoidFunctor,
+    SiluFunctor, SoftplusFunctor, SqrtFunctor, SwishFunctor, TanhFunctor,
+)  # fmt: skip
 from .arithmetic import AddFunctor, DivFunctor, MulFunctor, PowFunctor, SubFunctor
 from .functor import Functor
 from .piecewise import (
-    AbsFunctor,
-    HardshrinkFunctor,
-    HardswishFunctor,
-    LeakyReluFunctor,
-    PreluFunctor,
-    Relu6Functor,
-    RoundFunctor,
-    ScaleFunctor,
-    ThresholdFunctor,
-)
+    AbsFunctor, HardshrinkFunctor, HardswishFunctor, LeakyReluFunctor, PreluFunctor, Relu6Functor, RoundFunctor,
+    ScaleFunctor, ThresholdFunctor,
+)  # fmt: skip
 
 __all__ = [
-    "AbsFunctor",
-    "AddFunctor",
-    "DivFunctor",
-    "EluFunctor",
-    "ExpFunctor",
-    "Functor",
-    "GeluFunctor",
-    "GluFunctor",
-    "HardshrinkFunctor",
-    "HardswishFunctor",
-    "LeakyReluFunctor",
-    "LogSigmoidFunctor",
-    "MishFunctor",
-    "MulFunctor",
-    "PowFunctor",
-    "PreluFunctor",
-    "Relu6Functor",
-    "ReluFunctor",
-    "RoundFunctor",
-    "ScaleFunctor",
-    "SigmoidFunctor",
-    "SiluFunctor",
-    "SoftplusFunctor",
-    "SqrtFunctor",
-    "SubFunctor",
-    "SwishFunctor",
-    "TanhFunctor",
-    "ThresholdFunctor",
-]
+    "AbsFunctor", "AddFunctor", "DivFunctor", "EluFunctor", "ExpFunctor", "Functor", "GeluFunctor", "GluFunctor",
+    "HardshrinkFunctor", "HardswishFunctor", "LeakyReluFunctor", "LogSigmoidFunctor", "MishFunctor", "MulFunctor",
+    "PowFunctor", "PreluFunctor", "Relu6Functor", "ReluFunctor", "RoundFunctor", "ScaleFunctor", "SigmoidFunctor",
+    "SiluFunctor", "SoftplusFunctor", "SqrtFunctor", "SubFunctor", "SwishFunctor", "TanhFunctor", "ThresholdFunctor",
+]  # fmt: skip

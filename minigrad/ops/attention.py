@@ -6,7 +6,6 @@ Backward computes each tile again, so memory grows with the length of the sequen
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -57,7 +56,6 @@ class _Tile(NamedTuple):
     continued: bool  # whether an earlier tile had the same keys
 
 
-@dataclass(frozen=True)
 class Attention(Op):
     """softmax(q·kᵀ · scale + mask) · v, for operands whose batch axes are already equal.
 
@@ -140,13 +138,8 @@ class Attention(Op):
             offset += (stop - start) * size
 
 
-@dataclass(frozen=True)
 class AttentionBackward(Attention):
     """The gradients of q, k and v, from `Attention`'s arguments and then that of its result."""
-
-    @property
-    def name(self) -> str:
-        return "attention backward"
 
     def infer(self, q: Layout, k: Layout, v: Layout, *rest: Layout) -> tuple[Layout, ...]:
         return tuple(_laid_out_like(x, x.shape[-1]) for x in (q, k, v))

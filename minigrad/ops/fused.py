@@ -39,8 +39,7 @@ class Outline(NamedTuple):
     precision: DType | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Fused(Op):
+class Fused(Op, eq=False):
     """A function of symbols as one kernel. `fused` makes equal ones the same object, which is quick to hash."""
 
     label: str

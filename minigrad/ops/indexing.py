@@ -5,7 +5,6 @@ As in PyTorch, integers, slices and None are applied first and give a view. Inde
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ..backend.arrays import Array, Backend, Layout, Shape, dense, out_of_range
@@ -65,7 +64,6 @@ def parse_key(key: Sequence[Any], shape: Shape) -> tuple[Basic, dict[int, Operan
     return tuple(basic), tensors
 
 
-@dataclass(frozen=True)
 class Nonzero(Op):
     """The positions along each axis of a mask's `count` true elements."""
 
@@ -79,7 +77,6 @@ class Nonzero(Op):
             each[...] = positions
 
 
-@dataclass(frozen=True)
 class Arange(Op):
     """0, 1, 2, ... in row-major order, made on the device."""
 
@@ -97,7 +94,6 @@ def positions_along(x: Operand, axis: int) -> Operand:
     return Arange(dense((x.shape[axis], *[1] * len(x.shape[axis:][1:])), int64, x._backend))()
 
 
-@dataclass(frozen=True)
 class CheckRange(Op):
     """Raises unless every id is from 0 up to `count`, or is `ignored`. It has no result."""
 
@@ -112,15 +108,10 @@ class CheckRange(Op):
         backend.check_range(self.caller, ids, 0, self.count, self.ignored)
 
 
-@dataclass(frozen=True)
 class Slice(View):
     """What integers, slices and None select."""
 
     key: Basic
-
-    @property
-    def name(self) -> str:
-        return "slice"
 
     def view(self, backend: Backend, x: Array) -> Array:
         # The ellipsis keeps a 0-d result an array.
@@ -130,7 +121,6 @@ class Slice(View):
         return [Unslice(self, inputs[0].shape)(grad)]
 
 
-@dataclass(frozen=True)
 class Unslice(Op):
     """Zeros of `shape`, with the operand in the place that a `Slice` reads."""
 
@@ -148,7 +138,6 @@ class Unslice(Op):
         return [self.read(grad)]
 
 
-@dataclass(frozen=True)
 class _Indexed(Op):
     """An op whose last arguments are integer tensors, one for each of `axes`."""
 
@@ -180,7 +169,6 @@ class _Indexed(Op):
         return range(len(needs) - len(self.axes), len(needs))
 
 
-@dataclass(frozen=True)
 class Take(_Indexed):
     """`x[indices]`. What is read at the index `padding` of the first axis gets no gradient."""
 
@@ -199,7 +187,6 @@ class Take(_Indexed):
         return [AddAt(self.axes, "add_at", inputs[0].shape)(grad, *kept.values()), *[None] * len(kept)]
 
 
-@dataclass(frozen=True)
 class AddAt(_Indexed):
     """Zeros of `shape`, with the operand added at the indices, repeated ones every time."""
 
@@ -220,7 +207,6 @@ class AddAt(_Indexed):
         return [Take(self.axes)(grad, *kept.values()), *[None] * len(kept)]
 
 
-@dataclass(frozen=True)
 class Put(_Indexed):
     """x with `x[indices] = values`."""
 

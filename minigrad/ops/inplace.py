@@ -1,7 +1,6 @@
 """In-place edits, and how the tape stays true through them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..backend.arrays import Layout
@@ -66,15 +65,10 @@ def rewrite_history(x: Operand, edge: Edge) -> None:
     x._memory.history += 1
 
 
-@dataclass(frozen=True)
 class _WriteBack(Op):
     """The node of (base, view) -> base with the view's part replaced. The memory was edited already."""
 
     taken: Op
-
-    @property
-    def name(self) -> str:
-        return "write_back"
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Operand | None]:
         inside = reshape(grad, self.taken.shape) if isinstance(self.taken, Reshape) else self.taken(grad)

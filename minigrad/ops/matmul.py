@@ -4,7 +4,6 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -63,7 +62,6 @@ def _rows(shape: Shape) -> Shape:
     return math.prod(shape[:-1]), shape[-1]
 
 
-@dataclass(frozen=True)
 class Matmul(Op):
     """a · b for matrices or broadcast batches of them, each transposed first if its flag says so, plus any bias.
 
@@ -140,7 +138,6 @@ class Matmul(Op):
 _PRODUCTS = {(ta, tb): Matmul(ta, tb) for ta in (False, True) for tb in (False, True)}
 
 
-@dataclass(frozen=True)
 class Linear(Matmul):
     """x · weightᵀ + bias; the bias may be left out."""
 

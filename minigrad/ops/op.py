@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, dataclass_transform
 
 import numpy as np
 
@@ -23,8 +24,9 @@ _MOST_PLANS = 8192
 _new = object.__new__
 
 
+@dataclass_transform(frozen_default=True)
 class Op:
-    """A frozen dataclass whose fields are its settings. It allocates no result and remembers nothing of a call.
+    """Each subclass is a frozen dataclass of its settings. It allocates no result and remembers nothing of a call.
 
     It takes tensors and numbers. Pass a number that changes from step to step as an argument, not as a setting.
     """
@@ -32,10 +34,13 @@ class Op:
     #: Whether the results share the memory of the one argument. Such an op defines `view` in the place of `run`.
     is_view = False
 
+    def __init_subclass__(cls, eq: bool = True) -> None:
+        dataclass(frozen=True, eq=eq)(cls)
+
     @property
     def name(self) -> str:
         """What errors and drawings call it."""
-        return type(self).__name__.lower()
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__.lstrip("_")).lower()
 
     def infer(self, *inputs: Any) -> Layout | tuple[Layout, ...]:
         """Check the arguments' layouts, and give the result's, or a tuple. It is asked once for equal layouts."""
@@ -79,7 +84,7 @@ class Op:
         return apply(self, args)
 
 
-class View(Op):
+class View(Op, eq=False):
     """An op that needs no `infer`, since its results tell their layouts."""
 
     is_view = True

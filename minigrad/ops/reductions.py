@@ -1,7 +1,7 @@
 """Sums, maxima and orders over any axes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,6 @@ def along(op: Fused, x: Operand, dim: int) -> Any:
     return swap_axes(op(swap_axes(x, dim)), dim)
 
 
-@dataclass(frozen=True)
 class Cumsum(Op):
     """Running sums along an axis, from its front or its back."""
 
@@ -68,7 +67,6 @@ class Cumsum(Op):
         return [replace(self, reverse=not self.reverse)(grad)]
 
 
-@dataclass(frozen=True)
 class Position(Op):
     """The "argmax" or "argmin" along an axis, which is kept."""
 
@@ -89,7 +87,6 @@ class Position(Op):
         out[...] = find(x.astype(compute_dtype(x.dtype), copy=False), axis=self.axis, keepdims=True)
 
 
-@dataclass(frozen=True)
 class Argsort(Op):
     """The stable sorting order along an axis. NaN counts as the largest."""
 

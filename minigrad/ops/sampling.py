@@ -1,7 +1,6 @@
 """Random tensors. They are drawn on the host, so that one seed gives the same numbers on every device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from ..backend.random import Generator, default_generator, sampler
 from .op import Op
 
 
-@dataclass(frozen=True)
 class Draw(Op):
     """What `fill(sampler, out, *parameters)` draws. The first argument is the sampler's seed."""
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
@@ -32,7 +31,6 @@ def copier(backend: Backend, source: Layout, out: Layout) -> Launch:
     return lambda arrays: backend.store(arrays[1], arrays[0])
 
 
-@dataclass(frozen=True)
 class Full(Op):
     """A new tensor, filled with the argument if there is one."""
 
@@ -45,7 +43,6 @@ class Full(Op):
         return copier(backend, *inputs, *outputs) if inputs else lambda arrays: None
 
 
-@dataclass(frozen=True)
 class Copy(Op):
     """A contiguous copy; or one in another `dtype`, whose axes lie in memory as the original's do."""
 
@@ -65,7 +62,6 @@ class Copy(Op):
         return [grad.to(inputs[0].dtype)]
 
 
-@dataclass(frozen=True)
 class Move(Op):
     """A copy on another device."""
 
@@ -82,7 +78,6 @@ class Move(Op):
         return [Move(inputs[0].backend)(grad)]
 
 
-@dataclass(frozen=True)
 class Reshape(View):
     """The same elements in another shape, which the strides must allow: see `reshape`."""
 
@@ -113,7 +108,6 @@ def reshape(x: Operand, shape: Shape, must_view: bool = False) -> Any:
     return apply(op, (x if is_view else Copy()(x),))
 
 
-@dataclass(frozen=True)
 class Permute(View):
     """The axes in another order."""
 
@@ -137,7 +131,6 @@ def swap_axes(x: Operand, first: int = -2, second: int = -1) -> Any:
     return apply(_swap(len(x._layout.shape), first, second), (x,))
 
 
-@dataclass(frozen=True)
 class Expand(View):
     """The axes of length one repeated, and new ones in front, to give `shape`."""
 
@@ -150,7 +143,6 @@ class Expand(View):
         return [unbroadcast(grad, inputs[0].shape)]
 
 
-@dataclass(frozen=True)
 class Sum(Op):
     """The sum over the axes along which the shape `kept` broadcasts to the operand's, in the shape `result`."""
 
@@ -207,7 +199,6 @@ def _pieces(x: Array, axis: int, sizes: Sequence[int]) -> tuple[Array, ...]:
     return tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in bounds)
 
 
-@dataclass(frozen=True)
 class Cat(Op):
     """Operands of one dtype, joined along an axis."""
 
@@ -238,7 +229,6 @@ class Cat(Op):
         return Split(self.axis, tuple(x.shape[self.axis] for x in inputs))(grad)
 
 
-@dataclass(frozen=True)
 class Split(View):
     """Consecutive pieces along an axis."""
 

@@ -53,7 +53,8 @@ def _digest(x: Symbol) -> Symbol:
     """For each row, a number that changes with the value and the place of any element."""
     x = x.to(float64)
     weight = x._call("uniform", (x.zeros(), 1.0, 2.0, 0.0)) + 1
-    return (where(x.isfinite(), x, where(x > 0, 3.0, where(x < 0, 5.0, 7.0))) * weight).sum(-1, keepdim=True)
+    # The huge numbers of a mask would drown all others.
+    return (where(x.abs() < 1e30, x, where(x > 0, 3.0, where(x < 0, 5.0, 7.0))) * weight).sum(-1, keepdim=True)
 
 
 class _Entry(NamedTuple):
@@ -80,6 +81,7 @@ class _Log(Observer):
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
         self.digests: dict[int, list[Tensor]] = {}
+        self.saved: dict[int, list[Saved]] = {}
 
     def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
         if node is None:
@@ -94,15 +96,6 @@ class _Log(Observer):
 
     def take(self, index: int, node: Node, saved: list[Saved]) -> None:
         """Called for each node that keeps arrays."""
-        raise NotImplementedError
-
-
-class _SecondRun(_Log):
-    def __init__(self) -> None:
-        super().__init__()
-        self.saved: dict[int, list[Saved]] = {}
-
-    def take(self, index: int, node: Node, saved: list[Saved]) -> None:
         self.saved[index] = saved
 
 
@@ -149,7 +142,7 @@ class _Replay(_Log):
                 "checkpoint: a tensor that the function reads was modified by an in-place operation, so the "
                 "activations cannot be computed again; edit a .clone(), or make the edit after backward"
             )
-        log, rng_state, autocast = _SecondRun(), get_rng_state(), autocast_state.dtypes
+        log, rng_state, autocast = _Log(), get_rng_state(), autocast_state.dtypes
         others = [each for each in mode.observers if not isinstance(each, _Log)]
         try:
             set_rng_state(self.rng_state or rng_state)
