@@ -20,6 +20,7 @@ from minigrad import get_num_threads
 ON_THE_NUMPY_TARGET = ("gelu", "mlp_128", "mlp_768")
 # torch.compile cannot differentiate twice, and these have no translation for JAX.
 NOT_ON = {"minilm": ["jax.jit"], "encoder32": ["jax.jit"], "second_order": ["torch.compile", "jax.jit"]}
+NOT_ON |= {name: ["jax.jit"] for name in ("attention", "mlp_768_bf16", "conv")}
 
 
 def launch(engine, name, args, log, cache):
@@ -61,7 +62,7 @@ def measure(name, engines, args, cache):
                 workers[engine] = stack.enter_context(launch(engine, name, args, log, cache))
             results[engine] = {"times": [], **(ask(engine, "start") if workers else {})}
             pairs = zip(results[engine].get("checks", []), results[engines[0]].get("checks", []))
-            if not all(math.isclose(a, b, rel_tol=1e-3) for a, b in pairs):
+            if not all(math.isclose(a, b, rel_tol=2**-7 if "bf16" in name else 1e-3) for a, b in pairs):
                 raise SystemExit(f"{engine} and {engines[0]} disagree on {name}: {results}")
         for _ in range(args.rounds):
             for engine in engines:

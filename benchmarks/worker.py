@@ -57,20 +57,20 @@ def peak_added(step):
 def floor(name, step, scale):
     """The time of the step's matrix products alone, or of one copy forward and one backward."""
     import minigrad as mg
-    from minigrad.backend import blas
     from minigrad.kernels import kernel
+    from minigrad.ops.matmul import Matmul
 
     if name not in TRAINING:
         x = mg.tensor(normal(0, 1024 * scale, 3072))
-        return None if name == "chain" else seconds(lambda: x.clone().clone())
-    original, spent = blas.prepare, []
+        return None if name in ("chain", "attention") else seconds(lambda: x.clone().clone())
+    original, spent = Matmul.prepare, []
 
     def timed(launch, arrays):
         start = time.perf_counter()
         launch(arrays)
         spent.append(time.perf_counter() - start)
 
-    blas.prepare = lambda *args: (launch := original(*args)) and functools.partial(timed, launch)
+    Matmul.prepare = lambda *args: functools.partial(timed, original(*args))
     kernel.prepared.clear()
     for _ in range(3):
         step()

@@ -4,6 +4,7 @@ Each workload takes a `Setup` and returns a function that does one step and retu
 the libraries can be compared.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -73,6 +74,11 @@ def chain(setup):
     return forward_and_backward(setup, lambda weight, x: function(x, weight), *[(16 * setup.scale,)] * 2)
 
 
+def attention(setup):
+    function = functools.partial(setup.lib.nn.functional.scaled_dot_product_attention, is_causal=True)
+    return forward_and_backward(setup, function, *[(2 * setup.scale, 6, 1024, 64)] * 3)
+
+
 def blocks(setup):
     """BERT's blocks as a user would write them, from `nn` and `functional` alone."""
     nn, F = setup.lib.nn, setup.lib.nn.functional
@@ -117,23 +123,24 @@ def training(setup, model, loss):
 def seed_matrices(lib, module, deviation=0.02):
     with lib.no_grad():
         for seed, p in enumerate(module.parameters()):
-            p.copy_(lib.tensor(normal(seed, *p.shape) * (deviation if p.ndim == 2 else 0.5)))
+            p.copy_(lib.tensor(normal(seed, *p.shape) * (deviation if p.ndim >= 2 else 0.5)))
 
 
-def regression(setup, model, batch, width, tokens=128):
+def regression(setup, model, batch, width, tokens=128, halves=False):
     seed_matrices(setup.lib, model)
     x = setup.lib.tensor(normal(100, batch * setup.scale, tokens, width), requires_grad=True)
     target = setup.lib.tensor(normal(101, *x.shape))
 
     def loss():
         x.grad = None  # inside a model a block passes a gradient on, so the input gets one here too
-        return setup.lib.nn.functional.mse_loss(model(x), target)
+        with setup.lib.autocast("cpu", setup.lib.bfloat16) if halves else contextlib.nullcontext():
+            return setup.lib.nn.functional.mse_loss(model(x), target)
 
     return training(setup, model, loss)
 
 
-def mlp(width, setup):
-    return regression(setup, blocks(setup)[0](width), 8, width)
+def mlp(width, setup, halves=False):
+    return regression(setup, blocks(setup)[0](width), 8, width, halves=halves)
 
 
 def encoder(setup, width=128, batch=16, tokens=128):
@@ -162,6 +169,14 @@ def second_order(setup):
     return training(setup, model, loss)
 
 
+def conv(setup):
+    nn = setup.lib.nn
+    model = nn.Sequential(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(64, 64, 3, padding=1))
+    seed_matrices(setup.lib, model)
+    images = setup.lib.tensor(normal(100, 32 * setup.scale, 32, 28, 28))
+    return training(setup, model, lambda: model(images).square().mean())
+
+
 def minilm(setup):
     if setup.ours:
         from minigrad.models import BertForSequenceClassification
@@ -182,7 +197,9 @@ TRAINING = {
     "second_order": second_order,
     "mlp_128": functools.partial(mlp, 128),
     "mlp_768": functools.partial(mlp, 768),
+    "mlp_768_bf16": functools.partial(mlp, 768, halves=True),
     "encoder": encoder,
+    "conv": conv,
     "minilm": minilm,
 }
 WORKLOADS = {
@@ -190,5 +207,6 @@ WORKLOADS = {
     "rms_norm": rms_norm,
     "swiglu": swiglu,
     "chain": chain,
+    "attention": attention,
     **TRAINING,
 }

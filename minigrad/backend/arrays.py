@@ -108,8 +108,16 @@ class Layout:
 
     def viewed(self, view: Callable[[np.ndarray], np.ndarray]) -> Layout:
         """What `view` makes of such an array. It must not copy, since the array that it gets has no elements."""
-        result = view(np.lib.stride_tricks.as_strided(np.empty(1, self.dtype), self.shape, self.strides))
+        result = view(self._hollow())
         return make_layout(result.shape, self.dtype, result.strides, self.backend, self.writeable)
+
+    def offset_of(self, view: Callable[[np.ndarray], np.ndarray]) -> int:
+        """How many bytes after such an array that view of it starts."""
+        array = self._hollow()
+        return view(array).ctypes.data - array.ctypes.data
+
+    def _hollow(self) -> np.ndarray:
+        return np.lib.stride_tricks.as_strided(np.empty(1, self.dtype), self.shape, self.strides)
 
     def allocator(self) -> Callable[[], Array]:
         """A function that makes such arrays."""

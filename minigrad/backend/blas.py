@@ -17,6 +17,7 @@ from threadpoolctl import ThreadpoolController
 from . import jit, threads
 from .arrays import Launch, Shape
 from .dtypes import DType, float32, float64
+from .jobs import Job, Jobs, in_place
 
 _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
 _SPLIT_ABOVE = 1 << 19  # multiply-adds; a smaller product is over before a second thread helps
@@ -45,7 +46,7 @@ def _job_ir(name: str, gemm: int, real: str) -> str:
 class _OpenBlas(NamedTuple):
     get_threads: Callable[[], int]
     set_threads: Callable[[int], None]
-    jobs: dict[DType, int]
+    jobs: dict[DType, jit.Code]
 
 
 @cache
@@ -89,17 +90,17 @@ def prepare(dtype: DType, shape: Shape, k: int, strides: tuple[Shape, ...], accu
         return None
     job, calls = openblas.jobs[dtype], partial(_calls, shape, k, strides, (a, b, c), accumulate)
     if math.prod(shape) * k <= _BRIEF:
-        return threads.bind(job, *calls(1), brief=True)
+        return Jobs([Job(job, *calls(1), True, in_place(3))])
     if min(m, n, k) == 1:  # NumPy has better routines for vectors
         return None
-    for_cores = cache(calls)
+    for_cores = cache(lambda cores: Jobs([Job(job, *calls(cores), False, in_place(3))]))
 
     def launch(arrays: tuple[np.ndarray, ...]) -> None:
         with threads.pool.lock:
             before = openblas.get_threads()
             try:
                 openblas.set_threads(1)
-                threads.pool.run(job, *for_cores(threads.pool.size), arrays)
+                for_cores(threads.pool.size)(arrays)
             finally:
                 openblas.set_threads(before)
 

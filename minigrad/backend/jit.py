@@ -1,7 +1,9 @@
-"""Turn LLVM IR into machine code for this processor, and let that code read Python's arrays."""
+"""Turn LLVM IR into machine code for this processor."""
 
 import importlib.util
+import itertools
 import threading
+from collections import deque
 from functools import cache
 from typing import Any
 
@@ -10,6 +12,7 @@ from .locks import fork_safe
 AVAILABLE = importlib.util.find_spec("llvmlite") is not None
 
 _lock = fork_safe(threading.RLock())
+_serial = itertools.count()
 
 
 @cache
@@ -28,38 +31,52 @@ def cpu_features() -> frozenset[str]:
 
 
 @cache
-def _engine() -> Any:
+def _compiler() -> tuple[Any, Any]:
+    """What makes object code, and what loads it."""
     llvm = _llvm()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=1, jit=True
     )
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    # Never unload the code: a worker thread may still be inside it while Python shuts down.
-    engine.close = lambda: None
-    return engine
+    loader = llvm.create_lljit_compiler(machine)
+    # A worker thread may still be inside the code while Python shuts down.
+    loader.close = lambda: None
+    return machine, loader
 
 
-def compile_ir(source: str, *names: str) -> list[int]:
-    """Compile a module and return the addresses of its functions `names`, which must be new names."""
+class Code(int):
+    """The address of a compiled function. Its module is unloaded some time after the last of these has gone."""
+
+    library: Any
+    unused: deque[Any] = deque()  # noqa: RUF012
+
+    def __del__(self) -> None:
+        self.unused.append(self.library)  # this may be any thread at any moment, so LLVM is not called here
+
+
+def compile_ir(source: str, *names: str) -> list[Code]:
+    """Compile a module and return its functions `names`."""
     with _lock:
-        engine, module = _engine(), _llvm().parse_assembly(source)
-        module.verify()
-        engine.add_module(module)
-        engine.finalize_object()
-        return [engine.get_function_address(name) for name in names]
+        llvm, (machine, loader) = _llvm(), _compiler()
+        Code.unused.clear()
+        # A context keeps every constant that it has seen, so each module has its own.
+        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            builder = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module)).add_current_process()
+        for name in names:
+            builder.export_symbol(name)
+        library = builder.link(loader, f"module{next(_serial)}")
+        functions = [Code(library[name]) for name in names]
+        for function in functions:
+            function.library = library
+        return functions
 
 
 def read_argument(result: str, position: int, ir_type: str = "ptr") -> str:
-    """IR that loads an array's data pointer, or a float's value, from the Python tuple `%args`.
-
-    Both are the first field after the object header, where C extensions read them too. Asking for
-    the pointer from Python would cost more than a whole small kernel.
-    """
+    """IR that loads a job's argument from `%args`: where an array starts, or a number as a double."""
     return f"""
-  {result}.slot = getelementptr i8, ptr %args, i64 {tuple.__basicsize__ + position * tuple.__itemsize__}
-  {result}.object = load ptr, ptr {result}.slot
-  {result}.field = getelementptr i8, ptr {result}.object, i64 {object.__basicsize__}
-  {result} = load {ir_type}, ptr {result}.field"""
+  {result}.at = getelementptr i64, ptr %args, i64 {position}
+  {result} = load {ir_type}, ptr {result}.at"""
 
 
 def read_word(result: str, position: int | str) -> str:

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from .locks import fork_safe
+from .replayed import replayed
 
 _WORD = (1 << 64) - 1
 _lock = fork_safe(threading.RLock())
@@ -38,11 +39,13 @@ class Generator:
         """The seed in use."""
         return self._seed
 
+    @replayed
     def get_state(self) -> tuple[int, int]:
         """The seed and the number of draws so far."""
         with _lock:
             return self._seed, self._draws
 
+    @replayed
     def set_state(self, state: tuple[int, int]) -> None:
         """Return to a state that `get_state` gave."""
         seed, draws = map(operator.index, state)
@@ -50,12 +53,14 @@ class Generator:
             self._seed, self._draws = seed, draws
             Generator._changes += 1
 
+    @replayed
     def _next_word(self) -> int:
         with _lock:
             self._draws += 1
             Generator._changes += 1
             return _scramble((_scramble(self._seed) + self._draws * 0x9E3779B97F4A7C15) & _WORD)
 
+    @replayed
     def _next_keys(self) -> tuple[float, float]:
         """Two 32-bit keys for the random numbers of one kernel."""
         high, low = divmod(self._next_word(), 1 << 32)

@@ -1,23 +1,23 @@
 """One pool of threads for kernels and matrix products.
 
-A job is a native function `void job(plan, args, chunk)` to be called once for each chunk. Waking a
-sleeping thread takes longer than many jobs do, so after a job the workers poll in native code for a
-few milliseconds before they return to Python and sleep.
+It runs tables of jobs: see `jobs.py`. Waking a sleeping thread takes longer than many jobs do, so after a table the
+workers poll in native code for a few milliseconds before they return to Python and sleep.
 """
 
 import ctypes
 import os
 import sys
 import threading
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
 
 from threadpoolctl import threadpool_limits
 
 from . import jit
-from .arrays import Array, Launch
+from .arrays import Array
+from .cores import available_cores
 from .locks import fork_safe
-from .shortcut import shortcut
 
 _POLLS_BEFORE_SLEEP = 4000
 
@@ -30,6 +30,7 @@ _POOL_IR = """
 @job = global ptr null
 @plan = global ptr null
 @args = global ptr null
+@busy = global i64 0, align 64
 
 define private i1 @claim() {
   br label %look
@@ -57,7 +58,7 @@ define private void @perform(i64 %chunk) {
   ret void
 }
 
-define void @pool_run(ptr %job, ptr %plan, ptr %args, i64 %chunks, ptr %yield) {
+define private void @share(ptr %job, ptr %plan, ptr %args, i64 %chunks) {
 start:
   store ptr %job, ptr @job
   store ptr %plan, ptr @plan
@@ -79,13 +80,13 @@ wait:
   %finished = icmp eq i64 %open, 0
   br i1 %finished, label %done, label %idle
 idle:
-  call void %yield()
+  call void YIELD()
   br label %wait
 done:
   ret void
 }
 
-define void @pool_serve(i64 %patience, ptr %yield) {
+define void @serve(i64 %patience) {
 start:
   br label %next
 next:
@@ -98,36 +99,118 @@ work:
   call void @perform(i64 %chunk)
   br label %next
 idle:
-  call void %yield()
-  %more = add i64 %polls, 1
+  call void YIELD()
+  %busy = load atomic i64, ptr @busy monotonic, align 8
+  %idling = xor i64 %busy, 1
+  %more = add i64 %polls, %idling
   %patient = icmp slt i64 %more, %patience
   br i1 %patient, label %next, label %done
 done:
   ret void
 }
+
+define void @run(ptr %table, ptr %tuple) {
+  store atomic i64 1, ptr @busy monotonic, align 8
+  call void @brief(ptr %table, ptr %tuple)
+  store atomic i64 0, ptr @busy monotonic, align 8
+  ret void
+}
 """
 
-_POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
+# A table is the number of jobs and the most arguments of any, and then for each job its code, chunks, briefness,
+# number of arguments and words of plan, then a position and an offset for each argument, and then the plan.
+# An array's address and a float's value are both the first field of their object, where C extensions read them too.
+# Asking for the address from Python would cost more than a whole small kernel.
+_TABLE_IR = f"""
+define void @brief(ptr %table, ptr %tuple) {{
+start:
+  %counts = load [2 x i64], ptr %table, align 1
+  %jobs = extractvalue [2 x i64] %counts, 0
+  %most = extractvalue [2 x i64] %counts, 1
+  %args = alloca i64, i64 %most, align 64
+  %first = getelementptr i64, ptr %table, i64 2
+  %length.at = getelementptr i8, ptr %tuple, i64 {object.__basicsize__}
+  %length = load i64, ptr %length.at
+  %items = getelementptr i8, ptr %tuple, i64 {tuple.__basicsize__}
+  br label %next
+next:
+  %left = phi i64 [%jobs, %start], [%fewer, %finished]
+  %job = phi ptr [%first, %start], [%following, %finished]
+  %none = icmp eq i64 %left, 0
+  br i1 %none, label %done, label %read
+read:
+  %head = load {{ptr, i64, i64, i64, i64}}, ptr %job, align 1
+  %code = extractvalue {{ptr, i64, i64, i64, i64}} %head, 0
+  %chunks = extractvalue {{ptr, i64, i64, i64, i64}} %head, 1
+  %brief = extractvalue {{ptr, i64, i64, i64, i64}} %head, 2
+  %count = extractvalue {{ptr, i64, i64, i64, i64}} %head, 3
+  %words = extractvalue {{ptr, i64, i64, i64, i64}} %head, 4
+  %places = getelementptr i64, ptr %job, i64 5
+  br label %argument
+argument:
+  %index = phi i64 [0, %read], [%later, %fetch]
+  %place.at = getelementptr [2 x i64], ptr %places, i64 %index
+  %fetched = icmp eq i64 %index, %count
+  br i1 %fetched, label %ready, label %fetch
+fetch:
+  %place = load [2 x i64], ptr %place.at, align 1
+  %position = extractvalue [2 x i64] %place, 0
+  %offset = extractvalue [2 x i64] %place, 1
+  %negative = icmp slt i64 %position, 0
+  %origin = select i1 %negative, i64 %length, i64 0
+  %slot = add i64 %origin, %position
+  %item.at = getelementptr ptr, ptr %items, i64 %slot
+  %item = load ptr, ptr %item.at
+  %field.at = getelementptr i8, ptr %item, i64 {object.__basicsize__}
+  %field = load i64, ptr %field.at
+  %value = add i64 %field, %offset
+  %value.at = getelementptr i64, ptr %args, i64 %index
+  store i64 %value, ptr %value.at
+  %later = add i64 %index, 1
+  br label %argument
+ready:
+  %alone = icmp ne i64 %brief, 0
+  br i1 %alone, label %chunk, label %shared
+shared:
+  call void @share(ptr %code, ptr %place.at, ptr %args, i64 %chunks)
+  br label %finished
+chunk:
+  %number = phi i64 [0, %ready], [%higher, %work]
+  %more = icmp slt i64 %number, %chunks
+  br i1 %more, label %work, label %finished
+work:
+  call void %code(ptr %place.at, ptr %args, i64 %number)
+  %higher = add i64 %number, 1
+  br label %chunk
+finished:
+  %fewer = sub i64 %left, 1
+  %following = getelementptr i64, ptr %place.at, i64 %words
+  br label %next
+done:
+  ret void
+}}
+"""
+
+
+class _Native(NamedTuple):
+    #: Runs a table. With only brief jobs it needs no lock.
+    brief: jit.Code
+    run: Callable[[bytes, tuple[Array, ...]], None]
+    serve: Callable[[int], None]
 
 
 @cache
-def _native() -> tuple[Any, Any, Any]:
-    """The pool's two entry points, and the system call that gives up a time slice."""
-    run, serve = jit.compile_ir(_POOL_IR, "pool_run", "pool_serve")
+def native() -> _Native:
+    """The pool's entry points. They are never unloaded."""
     if sys.platform == "win32":
         give_way = ctypes.windll.kernel32.SwitchToThread
     else:
         give_way = ctypes.CDLL(None).sched_yield
-    return (
-        ctypes.CFUNCTYPE(None, _POINTER, ctypes.c_char_p, ctypes.py_object, _WORD, _POINTER)(run),
-        ctypes.CFUNCTYPE(None, _WORD, _POINTER)(serve),
-        ctypes.cast(give_way, _POINTER).value,
-    )
-
-
-def available_cores() -> int:
-    """How many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    source = _POOL_IR.replace("YIELD", f"inttoptr (i64 {ctypes.cast(give_way, ctypes.c_void_p).value} to ptr)")
+    brief, run, serve = jit.compile_ir(source + _TABLE_IR, "brief", "run", "serve")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(brief))
+    runs, serves = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object), ctypes.CFUNCTYPE(None, ctypes.c_int64)
+    return _Native(brief, runs(run), serves(serve))
 
 
 def _default_size() -> int:
@@ -143,10 +226,9 @@ class _Pool:
         self.lock = fork_safe(threading.RLock())
         self.alarms: list[threading.Event] = []  # one for each worker; set while it is awake
 
-    def run(self, job: int, plan: bytes, chunks: int, args: tuple[Array, ...]) -> None:
+    def run(self, table: bytes, helpers: int, args: tuple[Array, ...]) -> None:
         with self.lock:
-            run, _, give_way = _native()
-            helpers = min(self.size, chunks) - 1
+            run, helpers = native().run, max(min(self.size - 1, helpers), 0)
             while len(self.alarms) < helpers:
                 alarm = threading.Event()
                 threading.Thread(target=self._serve, args=(alarm,), name="minigrad", daemon=True).start()
@@ -154,14 +236,13 @@ class _Pool:
             for alarm in self.alarms[:helpers]:
                 if not alarm.is_set():
                     alarm.set()
-            run(job, plan, args, chunks, give_way)
+            run(table, args)
 
     @staticmethod
     def _serve(alarm: threading.Event) -> None:
-        _, serve, give_way = _native()
         # A worker that dozes off just as a job arrives is harmless: the caller does its chunks.
         while alarm.wait():
-            serve(_POLLS_BEFORE_SLEEP, give_way)
+            native().serve(_POLLS_BEFORE_SLEEP)
             alarm.clear()
 
 
@@ -170,18 +251,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.alarms.clear)  # the child has none of the workers
 
 
-def bind(job: int, plan: bytes, chunks: int, brief: bool) -> Launch:
-    """Runs every chunk of `job` on a tuple of arrays and floats. A `brief` job is over before a second thread helps."""
-    return shortcut(job, plan, chunks) if brief else partial(pool.run, job, plan, chunks)
-
-
 def get_num_threads() -> int:
     """How many threads CPU kernels and matrix products use."""
     return pool.size
 
 
 def set_num_threads(count: int) -> None:
-    """Use `count` threads. The default is the CPU affinity, capped by `OMP_NUM_THREADS`."""
+    """Use `count` threads. The default is the CPU affinity, capped by a container's quota and by `OMP_NUM_THREADS`."""
     if not isinstance(count, int) or count < 1:
         raise ValueError(f"set_num_threads: expected a positive integer, got {count!r}")
     with pool.lock:

@@ -273,7 +273,7 @@ class Tensor(Operand):
 
     def __dlpack__(self, **kwargs: Any) -> Any:
         self._refuse_in_formula("DLPack")
-        return self._array.__dlpack__(**kwargs)
+        return self._exposed().__dlpack__(**kwargs)
 
     def __dlpack_device__(self) -> Any:
         self._refuse_in_formula("DLPack")

@@ -6,13 +6,12 @@ the whole call, or the whole row, is computed once, outside the loops that do no
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..backend import jit
 from ..backend.dtypes import DType, float64
-from .llvm_vectors import Vectors, name_of, storage_type, type_of
+from .llvm_vectors import Vectors, storage_type, type_of
 from .loops import PARTIAL, STRIDED, UNIFORM, Access
 from .program import BOOL, REDUCTIONS, Program
 
@@ -45,7 +44,6 @@ class _Writer(Vectors):
         self.scratch: dict[int, str] = {}  # the lines that an earlier sweep has stored
         self.row_starts: list[str] = []
         self.allocas: list[str] = []
-        self.block = "%start"
         self.level: list[int] = []
         for op, args, value, _ in self.program.steps:
             if op == "load":
@@ -55,36 +53,10 @@ class _Writer(Vectors):
             else:
                 self.level.append(max((self.level[arg] for arg in args), default=_CALL))
 
-    def enter(self, label: str, jump: str) -> None:
-        self.lines += [f"  br {jump}", f"{label[1:]}:"]
-        self.block = label
-
     def stack(self, ir_type: str) -> str:
         name = self.fresh()
         self.allocas.append(f"  {name} = alloca {ir_type}, align 64")
         return f"ptr {name}"
-
-    def offset(self, pointer: str, count: str, element: str = "i8") -> str:
-        result = self.vector("ptr") if count.startswith("<") else "ptr"
-        return self.emit(result, f"getelementptr {element}, {pointer}, {count}")
-
-    @contextmanager
-    def loop(self, start: str, stop: str, step: int, carried: list[str]) -> Iterator[str]:
-        """`for index in range(start, stop, step)`. The body updates `carried`, which outlives the loop."""
-        before, head, body, done = self.block, self.fresh("%head"), self.fresh("%body"), self.fresh("%done")
-        self.enter(head, f"label {head}")
-        phis_at, initial = len(self.lines), [start, *carried]
-        current = [f"{type_of(value)} {self.fresh()}" for value in initial]
-        self.enter(body, f"{self.binary('icmp slt', current[0], stop)}, label {body}, label {done}")
-        carried[:] = current[1:]
-        yield current[0]
-        following = [self.binary("add", current[0], step), *carried]
-        self.lines[phis_at:phis_at] = [
-            f"  {name_of(now)} = phi {type_of(now)} [{name_of(first)}, {before}], [{name_of(then)}, {self.block}]"
-            for now, first, then in zip(current, initial, following)
-        ]
-        self.enter(done, f"label {head}")
-        carried[:] = current[1:]
 
     def write(self, name: str) -> str:
         self.read_arguments()

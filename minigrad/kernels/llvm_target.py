@@ -1,24 +1,26 @@
 """The default CPU target: compile a kernel with LLVM, cut its domain into chunks and run them on the pool."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, lru_cache
 
 import numpy as np
 
-from ..backend import jit, threads
-from ..backend.arrays import Array, Backend, Launch, Layout
-from ..backend.dtypes import FLOATS, float16, float64
+from ..backend import jit
+from ..backend.arrays import Array, Backend, Launch, Layout, dense
+from ..backend.dtypes import FLOATS, DType, float16, float64
+from ..backend.jobs import Job, Jobs, in_place, sequence
 from . import numpy_target
 from .composites import expand
 from .llvm_codegen import SCRATCH_COLUMNS, Variant, generate
+from .llvm_sums import middle_sum
 from .loops import PARTIAL, Loops, works_on_rows
 from .spec import Spec
 
 # Chunks do not depend on the number of threads, so neither do the results.
 _CHUNK_ELEMENTS = 1 << 14
 _FEWEST_ROWS_IN_PARTIAL_SUM = 32
-_serial = itertools.count()
 
 
 def _variant(spec: Spec, loops: Loops) -> Variant:
@@ -38,10 +40,9 @@ def _variant(spec: Spec, loops: Loops) -> Variant:
     )
 
 
-@cache
-def _compile(variant: Variant) -> int:
-    name = f"kernel{next(_serial)}"
-    return jit.compile_ir(generate(variant, name), name)[0]
+@lru_cache(maxsize=1024)
+def _compile(variant: Variant) -> jit.Code:
+    return jit.compile_ir(generate(variant, "kernel"), "kernel")[0]
 
 
 def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence[Layout]) -> Launch:
@@ -58,35 +59,39 @@ def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence
     row_blocks, column_blocks = -(-loops.rows // block_rows), -(-loops.columns // block_columns)
     head = [loops.rows, loops.columns, block_rows, block_columns, column_blocks]
     plan = np.array([*head, *loops.sizes[:-1], *itertools.chain(*loops.strides)], np.int64)
-    job, brief = _compile(_variant(spec, loops)), loops.rows * loops.columns <= _CHUNK_ELEMENTS
-    run = threads.bind(job, plan.tobytes(), row_blocks * column_blocks, brief)
+    code, brief = _compile(_variant(spec, loops)), loops.rows * loops.columns <= _CHUNK_ELEMENTS
+    count, read = len(args) + len(outs), {step.value for step in spec.program.steps if step.op in ("number", "word")}
+    integers = [position for position in read if args[position].dtype not in FLOATS]
+    run = Jobs([Job(code, plan.tobytes(), row_blocks * column_blocks, brief, in_place(count))], (), integers)
 
-    integers = [position for position, x in enumerate(args) if x.backend is None and x.dtype not in FLOATS]
-    if integers:
-        run = partial(_with_floats, run, integers)
-    if row_blocks == 1 and all(spec.is_column_sum(x) and x.dtype == spec.dtype for x in loops.summed.values()):
-        return run  # the only row of partial sums is the output
-
-    shapes = {place: loops.buffer_shape(place, row_blocks) for place in loops.summed}
-    makers = {place: backend.allocator(shape, spec.dtype) for place, shape in shapes.items()}
-    axes = {place: numpy_target.summed_axes(shapes[place], y.shape) for place, y in loops.summed.items()}
-
-    def launch(operands: tuple[Array, ...]) -> None:
-        buffers = tuple([makers[place]() if place in makers else x for place, x in enumerate(operands)])
-        run(buffers)
-        with np.errstate(all="ignore"):
-            for place, over in axes.items():
-                operands[place][...] = buffers[place].sum(over, float64).reshape(operands[place].shape)
-
-    return launch if loops.summed else run
+    positions, buffers, finishes = list(range(count)), [], []
+    for place, y in loops.summed.items():
+        if row_blocks > 1 or not spec.is_column_sum(y) or y.dtype != spec.dtype:  # else the partial sums are the total
+            buffers.append(dense(loops.buffer_shape(place, row_blocks), spec.dtype, backend))
+            positions[place] = -len(buffers)
+            finishes.append((_finish(buffers[-1], outs[place - len(args)]), (positions[place], place)))
+    return sequence([(run, positions), *finishes], buffers) if finishes else run
 
 
-def _with_floats(run: Launch, integers: Sequence[int], operands: tuple[Array, ...]) -> None:
-    """Compiled code reads every number as a Python float."""
-    converted = list(operands)
-    for position in integers:
-        converted[position] = float(converted[position])
-    run(tuple(converted))
+def _finish(parts: Layout, total: Layout) -> Launch:
+    """The launch that sums what a kernel wrote down to its output, in float64."""
+    axes = numpy_target.summed_axes(parts.shape, total.shape)
+    first, stop = (axes[0], axes[-1] + 1) if axes else (0, 0)
+    before, summed, after = (math.prod(parts.shape[span]) for span in np.s_[:first, first:stop, stop:])
+    if before * after != total.size or not total.contiguous:  # an axis that stays lies between two that go
+
+        def launch(arrays: tuple[Array, ...]) -> None:
+            with np.errstate(all="ignore"):
+                arrays[1][...] = arrays[0].sum(axes, float64).reshape(total.shape)
+
+        return launch
+    plan = np.array([before, summed, after], np.int64)
+    return Jobs([Job(_compile_sum(parts.dtype, total.dtype), plan.tobytes(), 1, True, in_place(2))])
+
+
+@cache
+def _compile_sum(parts: DType, total: DType) -> jit.Code:
+    return jit.compile_ir(middle_sum(parts, total), "middle_sum")[0]
 
 
 def source(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence[Layout]) -> str:

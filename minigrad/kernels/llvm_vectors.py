@@ -2,6 +2,8 @@
 
 import itertools
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -26,6 +28,7 @@ class Vectors:
         self.real = _REALS[dtype]
         self.lines: list[str] = []
         self.declarations: set[str] = set()
+        self.block = "%start"
         self._names = itertools.count()
 
     def fresh(self, prefix: str = "%v") -> str:
@@ -37,6 +40,34 @@ class Vectors:
         name = self.fresh()
         self.lines.append(f"  {name} = {instruction}")
         return f"{result_type} {name}"
+
+    def enter(self, label: str, jump: str) -> None:
+        """End the block with a branch, and begin the block `label`."""
+        self.lines += [f"  br {jump}", f"{label[1:]}:"]
+        self.block = label
+
+    def offset(self, pointer: str, count: str, element: str = "i8") -> str:
+        """The address `count` elements further on, or a vector of them."""
+        result = self.vector("ptr") if count.startswith("<") else "ptr"
+        return self.emit(result, f"getelementptr {element}, {pointer}, {count}")
+
+    @contextmanager
+    def loop(self, start: str, stop: str, step: int, carried: list[str]) -> Iterator[str]:
+        """`for index in range(start, stop, step)`. The body updates `carried`, which outlives the loop."""
+        before, head, body, done = self.block, self.fresh("%head"), self.fresh("%body"), self.fresh("%done")
+        self.enter(head, f"label {head}")
+        phis_at, initial = len(self.lines), [start, *carried]
+        current = [f"{type_of(value)} {self.fresh()}" for value in initial]
+        self.enter(body, f"{self.binary('icmp slt', current[0], stop)}, label {body}, label {done}")
+        carried[:] = current[1:]
+        yield current[0]
+        following = [self.binary("add", current[0], step), *carried]
+        self.lines[phis_at:phis_at] = [
+            f"  {name_of(now)} = phi {type_of(now)} [{name_of(first)}, {before}], [{name_of(then)}, {self.block}]"
+            for now, first, then in zip(current, initial, following)
+        ]
+        self.enter(done, f"label {head}")
+        carried[:] = current[1:]
 
     def vector(self, element: str) -> str:
         """The vector type of `element`."""

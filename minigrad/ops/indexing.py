@@ -5,15 +5,20 @@ As in PyTorch, integers, slices and None are applied first and give a view. Inde
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from ..backend.arrays import Array, Backend, Layout, Shape, dense, out_of_range
+from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, out_of_range
 from ..backend.checks import InplaceError, ShapeError, broadcast
 from ..backend.dtypes import INTEGERS, bool_, compute_dtype, float32, int64, uint8
+from ..backend.jobs import Jobs, sequence, shifted
 from ..formula.value import where
+from ..kernels import kernel
+from ..kernels.program import BOOL, NUMBER, Expr, Program
+from ..kernels.spec import Output, Spec
 from .op import Inputs, Op, View
 from .operand import Kept, Needs, Operand
-from .shape import Expand, Full, Grads, reshape, unbroadcast
+from .shape import Expand, Full, Grads, copier, reshape, unbroadcast
 
 #: An integer, None for a new axis, or a slice as (start, stop, step), which unlike a slice can be hashed.
 Basic = tuple[int | tuple[int | None, ...] | None, ...]
@@ -108,6 +113,20 @@ class CheckRange(Op):
         backend.check_range(self.caller, ids, 0, self.count, self.ignored)
 
 
+class Refuse(Op):
+    """Raises if any element of a bool tensor is true. Unlike an `if`, a compiled step can do this again."""
+
+    error: type[Exception]
+    message: str
+
+    def infer(self, faults: Layout) -> tuple[Layout, ...]:
+        return ()
+
+    def run(self, backend: Backend, out: tuple[()], faults: Array) -> None:
+        if backend.to_host(faults).any():
+            raise self.error(self.message)
+
+
 class Slice(View):
     """What integers, slices and None select."""
 
@@ -130,9 +149,15 @@ class Unslice(Op):
     def infer(self, x: Layout) -> Layout:
         return x.like(self.shape)
 
-    def run(self, backend: Backend, out: Array, x: Array) -> None:
-        out.fill(0)
-        self.read.view(backend, out)[...] = x
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        view, (out,) = partial(self.read.view, backend), outputs
+        zero = Program([Expr("const", value=0, kind=BOOL if out.dtype == bool_ else NUMBER)])
+        clear = kernel.prepare(
+            Spec(zero, out.shape, float32, (Output(out.shape, out.dtype, True),)), backend, [], [out]
+        )
+        copy = shifted(copier(backend, inputs[0], out.viewed(view)), 1, out.offset_of(view))
+        launch = sequence([(clear, (1,)), (copy, (0, 1))])
+        return launch if isinstance(launch, Jobs) else lambda both: (clear(both[1:]), copy((both[0], view(both[1]))))
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [self.read(grad)]
@@ -229,8 +254,7 @@ class Put(_Indexed):
         if needs[1]:
             written = Take(self.axes)(grad, *indices)
             counts = AddAt(self.axes, "add_at", x.shape)(Full(x.like(written.shape, float32))(1.0), *indices)
-            if (counts > 1).sum().item():
-                raise InplaceError("assignment: an index is repeated, so the values' gradient is not defined")
+            Refuse(InplaceError, "assignment: an index is repeated, so the values' gradient is not defined")(counts > 1)
             written = unbroadcast(Expand((1,) * (values.ndim - written.ndim) + written.shape)(written), values.shape)
         return [rest, written, *[None] * len(indices)]
 

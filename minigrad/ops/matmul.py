@@ -11,6 +11,7 @@ from ..backend.arrays import Array, Backend, Launch, Layout, Shape, reshaped
 from ..backend.checks import DTypeError, ShapeError, broadcast
 from ..backend.devices import backend_of
 from ..backend.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float64
+from ..backend.jobs import sequence
 from ..backend.naming import device
 from ..formula.symbol import untraceable
 from .op import Inputs, Op, apply, as_operands, layout_of_arg
@@ -106,12 +107,7 @@ class Matmul(Op):
         if not bias:
             return product
         fill = copier(backend, bias[0], out)  # BLAS would otherwise spend this pass on writing zeros
-
-        def launch(arrays: tuple[Array, ...]) -> None:
-            fill(arrays[2:])
-            product((arrays[0], arrays[1], arrays[3]))
-
-        return launch
+        return sequence([(fill, (2, 3)), (product, (0, 1, 3))])
 
     def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
         return [1 - position for position in (0, 1) if needs[position]]

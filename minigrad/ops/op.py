@@ -15,6 +15,7 @@ from ..backend.arrays import NUMBER_LAYOUTS, Array, Backend, Launch, Layout, mak
 from ..backend.checks import DTypeError, InplaceError, ShapeError
 from ..backend.devices import common_backend
 from ..backend.dtypes import FLOATS, bool_
+from ..backend.jobs import Jobs
 from ..formula.symbol import untraceable
 from ..kernels.kernel import prepared
 from .operand import Differentiable, Edge, Kept, Memory, Needs, Node, Operand, Origin, Saved, new_node, wrap
@@ -260,6 +261,7 @@ def _plan(op: Op, inputs: Inputs, needs: Needs, out: Sequence[Operand]) -> Plan:
     ]
     results = [(index, y, None if out else y.allocator(), tracked[index]) for index, y in enumerate(outputs)]
     launch, keeps = op.prepare(backend, inputs, outputs), op.keeps(needs, inputs) if any(tracked) else None
+    launch = launch.launch if isinstance(launch, Jobs) else launch
     return Plan(inputs, needs, results, isinstance(inferred, tuple), launch, keeps)
 
 

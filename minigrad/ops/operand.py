@@ -13,6 +13,7 @@ from ..backend.arrays import Array, Backend, Layout, Shape
 from ..backend.checks import DTypeError, InplaceError, ShapeError
 from ..backend.devices import layout_of
 from ..backend.dtypes import FLOATS, DType
+from ..backend.replayed import listening
 from ..formula.symbol import untraceable
 from ..formula.value import Value
 
@@ -162,12 +163,18 @@ class Operand(Value):
             untraceable(what, *remedy)
 
     def _on_host(self) -> np.ndarray:
-        """The one way by which values reach Python."""
+        """The values, for Python to read."""
         self._refuse_in_formula(
             "a tensor's value in a Python `if`, as a Python number or in NumPy",
             "use where(condition, a, b) and the tensor's methods, like x.exp()",
         )
-        return self._backend.to_host(self._array)
+        return self._backend.to_host(self._exposed())
+
+    def _exposed(self) -> Array:
+        """The array, for code that is no op."""
+        if listening.read is not None:
+            listening.read()
+        return self._array
 
     def item(self) -> Any:
         """The only element, as a Python number."""

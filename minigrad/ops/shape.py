@@ -11,6 +11,7 @@ import numpy as np
 from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, reshaped
 from ..backend.checks import Dims, ShapeError, axes_of, axis_of
 from ..backend.dtypes import FLOATS, DType, compute_dtype, float32, float64, int64
+from ..backend.jobs import Jobs, sequence, shifted
 from ..kernels import kernel
 from ..kernels.numpy_target import sum_to
 from ..kernels.program import Expr, Program, call
@@ -168,6 +169,10 @@ class Sum(Op):
         program = Program([call("sum", term) if along_rows else term])
         spec = Spec(program, domain, compute_dtype(x.dtype), (Output(total, x.dtype, wide=not along_rows),))
         launch = kernel.prepare(spec, backend, [rows or x.like(domain)], [x.like(total)])
+        if isinstance(launch, Jobs):  # they read no shapes
+            return (
+                launch if rows else sequence([(copier(backend, x, x.like()), (0, -1)), (launch, (-1, 1))], [x.like()])
+            )
         if rows is None:
             return lambda arrays: launch((arrays[0].copy().reshape(domain), arrays[1]))
         return lambda arrays: launch((arrays[0].reshape(domain), arrays[1]))
@@ -218,6 +223,10 @@ class Cat(Op):
             return copier(backend, x, Layout(x.shape, x.dtype, outputs[0].strides, backend))
 
         copies, sizes = [*map(copy, inputs)], [x.shape[self.axis] for x in inputs]
+        starts = itertools.accumulate((size * outputs[0].strides[self.axis] for size in sizes), initial=0)
+        joined = sequence([(shifted(each, 1, next(starts)), (i, len(inputs))) for i, each in enumerate(copies)])
+        if isinstance(joined, Jobs):
+            return joined
 
         def launch(arrays: tuple[Array, ...]) -> None:
             for each, x, piece in zip(copies, arrays, _pieces(arrays[-1], self.axis, sizes)):

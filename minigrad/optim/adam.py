@@ -1,9 +1,9 @@
 """Adam and AdamW."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ..core.tensor import Tensor
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
 from .optimizer import Optimizer, Params
@@ -47,21 +47,14 @@ class Adam(Optimizer):
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"{type(self).__name__}: betas must be two numbers in [0, 1), got {group['betas']}")
 
-    def _update(self, p: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+    def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
+        return _rule(bool(group["weight_decay"]) and not self._decoupled), ("exp_avg", "exp_avg_sq")
+
+    def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
         lr, (beta1, beta2), decay = group["lr"], group["betas"], group["weight_decay"]
-        step = int(state.get("step", 0)) + 1
-        penalty, shrink = (0, 1 - lr * decay) if self._decoupled else (decay, 1)
-        numbers = (
-            lr / (1 - beta1**step),
-            (1 - beta2**step) ** -0.5,
-            1 - beta1,
-            1 - beta2,
-            group["eps"],
-            penalty,
-            shrink,
-        )
-        self._run(_rule(bool(penalty)), p, state, ["exp_avg", "exp_avg_sq"], *numbers)
-        state["step"] = step
+        step = state["step"] = int(state.get("step", 0)) + 1
+        corrections = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
+        return *corrections, 1 - beta1, 1 - beta2, group["eps"], decay, 1 - lr * decay if self._decoupled else 1
 
 
 class AdamW(Adam):

@@ -2,10 +2,11 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..backend.dtypes import compute_dtype
+from ..backend.replayed import replayed
 from ..core.grad_mode import enable_grad, no_grad
 from ..core.tensor import Tensor
 from ..nn.module import clear_grad
@@ -64,29 +65,43 @@ class Optimizer:
         loss = None if closure is None else enable_grad(closure)()
         with no_grad():
             for group in self.param_groups:
-                for p in group["params"]:
-                    if p._grad is not None:
-                        self._update(p, group, self.state[p])
+                rule, names = self._rule(group)
+                params = [p for p in group["params"] if p._grad is not None]
+                for p in params:
+                    if not p._layout.writeable:
+                        raise ValueError(f"a parameter of shape {p.shape} is expanded or read-only; use a .clone()")
+                for p, numbers in zip(params, self._advance(group, *[self.state[p] for p in params])):
+                    written = [p, *self._buffers(p, group, names)]
+                    apply(rule, (*written, p._grad, *numbers), written)
         return loss
 
-    def _update(self, p: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
+    # A built-in optimizer is one kernel. It takes the parameter, its named state, its gradient and some numbers, and
+    # overwrites the parameter and that state.
+
+    def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
+        """The kernel and the names. They may depend on whether a setting is zero, but not on its value."""
         raise NotImplementedError(f"{type(self).__name__} must define step")
 
-    @staticmethod
-    def _run(rule: Fused, p: Tensor, state: dict[str, Any], names: Iterable[str], *numbers: float) -> None:
-        """One kernel that overwrites the parameter and the named state, which starts at zero."""
-        written, like = [p], p._layout
-        if not like.writeable:
-            raise ValueError(f"a parameter of shape {p.shape} is expanded or read-only; make it from a .clone()")
-        dtype = compute_dtype(like.dtype)
+    def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
+        """The numbers for a parameter's next step, which this may count in its state."""
+        raise NotImplementedError
+
+    def _initial(self, p: Tensor, group: dict[str, Any], name: str) -> Tensor:
+        return p.new_zeros(p.shape, dtype=compute_dtype(p.dtype))
+
+    @replayed
+    def _advance(self, group: dict[str, Any], *states: dict[str, Any]) -> tuple[tuple[float, ...], ...]:
+        return tuple([tuple(map(float, self._numbers(group, state))) for state in states])
+
+    def _buffers(self, p: Tensor, group: dict[str, Any], names: Sequence[str]) -> Iterator[Tensor]:
+        state, dtype = self.state[p], compute_dtype(p._layout.dtype)
         for name in names:
             x = state.get(name)
             if x is None:
-                x = state[name] = p.new_zeros(p.shape, dtype=dtype)
-            elif x._layout.dtype != dtype or x._layout.backend is not like.backend:  # the model has been moved
+                x = state[name] = self._initial(p, group, name)
+            elif x._layout.dtype != dtype or x._layout.backend is not p._layout.backend:  # the model has been moved
                 x = state[name] = x.to(dtype=dtype, device=p.device)
-            written.append(x)
-        apply(rule, (*written, p._grad, *map(float, numbers)), written)
+            yield x
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the settings and state, in PyTorch's layout: parameters are named by their number."""

@@ -1,9 +1,9 @@
 """Stochastic gradient descent."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from ..core.tensor import Tensor
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
 from .optimizer import Optimizer, Params
@@ -42,8 +42,10 @@ class SGD(Optimizer):
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("SGD: nesterov needs a momentum and no dampening")
 
-    def _update(self, p: Tensor, group: dict[str, Any], state: dict[str, Any]) -> None:
-        rule = _rule(bool(group["weight_decay"]), bool(group["nesterov"]))
-        fresh = 1 - group["dampening"] if "momentum_buffer" in state else 1  # the first step is not dampened
+    def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
         names = ["momentum_buffer"] if group["momentum"] else []
-        self._run(rule, p, state, names, group["lr"], group["weight_decay"], group["momentum"], fresh)
+        return _rule(bool(group["weight_decay"]), bool(group["nesterov"])), names
+
+    def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
+        fresh = 1 - group["dampening"] if "momentum_buffer" in state else 1  # the first step is not dampened
+        return group["lr"], group["weight_decay"], group["momentum"], fresh
