@@ -14,7 +14,7 @@ from . import functional as F
 from . import init
 from .activations import resolve_activation
 from .containers import ModuleList
-from .functional.layers import attend
+from .functional.attention import attend
 from .layers import Dropout, LayerNorm, Linear
 from .module import Module, Parameter
 

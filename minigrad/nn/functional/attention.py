@@ -1,0 +1,66 @@
+"""Attention as a function."""
+
+import math
+from typing import Any
+
+from ...backend.checks import DTypeError, ShapeError, broadcast
+from ...backend.dtypes import FLOATS, bool_
+from ...core.tensor import Tensor
+from ...ops.attention import Attention
+from ...ops.layers import draw_dropout
+from ...ops.matmul import autocasted, check_same_dtype
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    causal: bool,
+    scale: float | None = None,
+    need_weights: bool = False,
+) -> tuple[Tensor, Any]:
+    """Attention's result, and its weights if they are needed."""
+    name = "scaled_dot_product_attention"
+    operands = query, key, value = autocasted(query, key, value)
+    check_same_dtype(name, *operands)
+    if query.dtype not in FLOATS:
+        raise DTypeError(f"{name}: expected floating-point operands, got {query.dtype}")
+    if min(x.ndim for x in operands) < 2 or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
+        raise ShapeError(f"{name}: query {query.shape}, key {key.shape} and value {value.shape} do not fit")
+    batch = broadcast(f"{name} (batch axes)", *(x.shape[:-2] for x in operands))
+    scores = (*batch, query.shape[-2], key.shape[-2])
+    if mask is not None and mask.dtype not in FLOATS | {bool_}:
+        raise DTypeError(f"{name}: the mask must be bool or floating-point, not {mask.dtype}; use .bool()")
+    if mask is not None and broadcast(f"{name} (mask and scores)", mask.shape, scores) != scores:
+        raise ShapeError(f"{name}: a mask of shape {mask.shape} does not fit scores of shape {scores}")
+    args: list[Any] = [x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in operands]
+    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
+    drawn = draw_dropout(name, dropout_p)
+    op = Attention(bool(causal), drops=drawn[0] > 0)
+    args += [True if mask is None else mask, scale, *drawn]
+    if need_weights or (mask is not None and mask.requires_grad):
+        return op.untiled(*args)
+    return op(*args), None
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """softmax(query · keyᵀ · scale + mask) · value. A query that may see no key gets zeros.
+
+    A bool mask is true where a query may look; a float mask is added. With `enable_gqa`, groups of query
+    heads share a key and value head.
+    """
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    return attend(query, key, value, attn_mask, dropout_p, is_causal, scale)[0]
