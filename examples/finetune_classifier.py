@@ -9,7 +9,8 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from labelled_files import DELIMITERS, note, read_examples
+from labelled_files import DELIMITERS, read_examples
+from text_files import note
 from tqdm import tqdm
 
 import minigrad as mg
@@ -86,7 +87,7 @@ def note_long_texts(tokenizer, texts):
 
 
 def finetune(args):
-    layout = {name: getattr(args, name) for name in ("header", "text_column", "label_column")}
+    layout = {name: getattr(args, name) for name in ("encoding", "header", "text_column", "label_column")}
     examples = read_examples(args.files, delimiter=DELIMITERS.get(args.delimiter), **layout)
     counts = Counter(label for _, label in examples)
     if not 2 <= len(counts) <= len(examples) / 2:
@@ -149,6 +150,7 @@ def parse_arguments(argv):
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--seed", type=int, default=0)
     layout = parser.add_argument_group("the files' layout, where it cannot be worked out")
+    layout.add_argument("--encoding", help="such as utf-8, cp1252, cp1251 or gbk")
     layout.add_argument("--delimiter", choices=DELIMITERS)
     layout.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
     layout.add_argument("--text-column", metavar="COLUMN", help="a name, or a number from 1")

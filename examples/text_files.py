@@ -22,13 +22,14 @@ def read_text(path, encoding=None):
     try:
         data = Path(path).read_bytes()
         found = encoding or likeliest_encoding(data)
-        text = data.decode(found).removeprefix("\ufeff")
+        if "\0" in (text := data.decode(found).removeprefix("\ufeff")):
+            raise UnicodeError("it has NUL characters")
     except OSError as error:
         raise OSError(f"cannot read {path}: {error.strerror}") from None
     except (LookupError, UnicodeError) as error:
         raise ValueError(f"{path} is not text, or needs another --encoding: {error}") from None
-    if "\0" in text or not text.strip():
-        raise ValueError(f"{path} is " + ("not text, or needs another --encoding" if text.strip() else "empty"))
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
     if not encoding and found not in UTF_8:
         sample = re.search(r"\S{0,15}[^\0-\x7f]\S{0,15}", text) or re.search(r"\S{1,30}", text)
         note(f"{path} is read as {found}, as in {sample[0]!r}; if that is wrong, give --encoding")

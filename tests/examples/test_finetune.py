@@ -57,6 +57,8 @@ def test_errors_take_one_line(example, data, tmp_path):
         ([], "give files"),
         ([tmp_path / "absent.csv"], "cannot read"),
         ([tmp_path / "one.tsv"], "two or more labels"),
+        ([data, "--encoding", "ascii"], "needs another --encoding"),
+        ([data, "--encoding", "klingon"], "unknown encoding"),
         ([data, "--held-out", 1], "--held-out"),
         ([data, "--epochs", 0], "must be positive"),
         ([data, "--save", tmp_path], "would overwrite"),

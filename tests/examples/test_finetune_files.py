@@ -4,6 +4,7 @@ import csv
 import importlib
 import io
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -74,14 +75,79 @@ def test_a_quoted_sentence_may_have_line_breaks(read, capsys):
     assert "1 quoted rows run over several lines, the first from line 6" in capsys.readouterr().err
 
 
+def test_a_sentence_may_be_long(read):
+    pairs = [*PAIRS, ('Long, "very" long. ' * 8000 + "End", "no")]
+    assert read(table(pairs)) == pairs
+
+
 def test_headers(read, capsys):
     rows, pairs = "fine,1\nbad,0\ngreat,1\n", [("fine", "1"), ("bad", "0"), ("great", "1")]
     assert read("Satz,Wert\n" + rows + "Satz,Wert\n") == pairs
-    assert "the header Satz | Wert is in line 1, and 1 more times" in capsys.readouterr().err
+    assert re.findall(r"line (\d) is skipped .*: Satz \| Wert", capsys.readouterr().err) == ["1", "5"]
     assert read("review,0\n" + rows) == [("review", "0"), *pairs]
     assert read("odd,2\n" + rows) == [("odd", "2"), *pairs]
-    assert read(table([("Satz", "Wert"), *PAIRS]), header=True) == PAIRS
+    assert read(table([("Satz", "Wert"), *PAIRS])) == PAIRS
+    assert read(table([("Satz", "yes"), *PAIRS]), header=True) == PAIRS
     assert read(table([("Hm", "maybe"), *PAIRS]), header=False) == [("Hm", "maybe"), *PAIRS]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    ("above", "below"),
+    [
+        ([("Survey",), (), ("Exported in May",)], []),
+        ([("Survey", "2024"), ("Source", "web"), ("SENTENCE", "Class")], []),
+        ([], [("Total", "5")]),
+        ([("text", "label")], [("", ""), ("TOTAL:", "5"), ("End of report",)]),
+    ],
+)
+def test_titles_and_footers_are_skipped_by_line(read, capsys, delimiter, above, below):
+    rows = [*above, *PAIRS, *below]
+    assert read(table(rows, delimiter=delimiter)) == PAIRS
+    skipped = [str(line) for line, row in enumerate(rows, 1) if any(row) and row not in PAIRS]
+    assert re.findall(r"line (\d+) is skipped", capsys.readouterr().err) == skipped
+
+
+def test_a_row_that_may_be_no_data_is_named(read, capsys):
+    assert read(table([*PAIRS, ("Insgesamt", "5")]))[:-1] == PAIRS
+    assert "'5' in line 6" in capsys.readouterr().err
+    assert read(table([*PAIRS, ("Total rubbish", "0")]))[-1] == ("Total rubbish", "0")
+
+
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_a_comma_in_every_sentence_is_no_delimiter(read, delimiter):
+    pairs = [("Good, sturdy", "1"), ("Cold, late", "0"), ("Fine, thanks", "1"), ("No, never", "0")]
+    assert read("\n".join(map(delimiter.join, pairs))) == pairs
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name", "texts"),
+    [
+        ("cp1251", "cp1251", ["Очень хороший фильм", "Плохо", "Не советую", "Отличный товар"]),
+        ("gbk", "gb18030", ["这部电影很好看", "太差了", "质量不错", "不推荐"]),
+        ("cp1252", "cp1252", ["Il prodotto è buono", "Non lo comprerò più", "La qualità è ottima", "Già rotto"]),
+        ("cp1252", "cp1252", ["naïve", "bad", "good", "poor"]),
+        ("utf-16-le", "utf-16-le", ["fine", "bad", "good", "poor"]),
+        ("utf-8", None, ["BMW makes good cars", "Плохо", "质量不错", "naïve"]),
+    ],
+)
+def test_an_encoding_is_announced_unless_it_is_utf_8(read, capsys, encoding, name, texts):
+    pairs = list(zip(texts, "1010"))
+    assert read(table(pairs), encoding) == pairs
+    assert re.findall(r"is read as (\S+),", capsys.readouterr().err) == ([name] if name else [])
+
+
+def test_a_given_encoding_is_obeyed(reader, tmp_path, capsys):
+    pairs = [("Хорошо", "1"), ("Плохо", "0"), ("Отлично", "1"), ("Ужасно", "0")]
+    (tmp_path / "a").write_bytes(table(pairs).encode("koi8-r"))
+    assert reader.read_examples([tmp_path / "a"], encoding="koi8-r") == pairs
+    assert capsys.readouterr().err == ""
+
+
+def test_a_stray_byte_in_utf_8_does_not_pass_in_silence(reader, tmp_path, capsys):
+    (tmp_path / "a").write_bytes(table(PAIRS).encode() + b"It\x92s fine,yes")
+    reader.read_labelled(tmp_path / "a")
+    assert re.search(r"is read as cp125\d, as in 'caf..'; .* --encoding", capsys.readouterr().err)
 
 
 def test_further_columns(read):
@@ -98,14 +164,11 @@ def test_further_columns(read):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a,1\nb,0\nc, really,1\nd,1\n", "line 3 has 3 columns, not 2"),
+        ("a,1\nb,0\nc, really,1\nd,1\n", "line 3 has over 2 columns"),
         ("a\t1\n\nb\nc\t1\nd\t0\n", "line 3 has no label"),
-        ("first\na\t1\nb\t0\nc\t1\n", "line 1 has no label"),
         ("a,1\n,0\nc,1\nd,0\n", "line 2 has no sentence"),
-        ("Satz,Wert\na,ja\nb,nein\nc,ja\n", "line 1 may be a header.*--no-header"),
-        ("a long first sentence\tn/a\nb\t0\nc\t1\n", "line 1 may be a header"),
-        ('a,1\nb,0\n"c,1\nmore\nd",0\ne,1\n', "lines 3 to 5 may be one quoted sentence"),
-        ("just\nsome\nwords\n", "no tab, semicolon"),
+        ('a,1\nb,0\n"c,1\nmore\nd",0\ne,1\n', "line 4 has no label"),
+        ("just\nsome\nwords\n", "--delimiter"),
         ("text,label\n", "fewer than two rows"),
     ],
 )
