@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
+import xxhash
 
 from ._files import StrPath, replacing
 from .backend import dtypes, naming
@@ -18,8 +19,9 @@ from .core.tensor import Tensor
 
 __all__ = ["load", "save"]
 
-_VERSION = 1
-_VERSION_KEY, _TREE_KEY = "minigrad.version", "minigrad.tree"
+_VERSION = "2"
+_VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "minigrad.version", "minigrad.tree", "minigrad.checksum"
+_HEADER_LIMIT = 100_000_000  # bytes; safetensors reads no longer header, though some of its versions write one
 _DTYPES = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL"}
 
 
@@ -34,21 +36,26 @@ def save(obj: Any, f: StrPath) -> None:
     except RecursionError:
         raise ValueError("cannot save a container that contains itself, or is nested this deeply") from None
     # transformers looks for "format" to learn whose weight layouts these are.
-    metadata = {"format": "pt", _VERSION_KEY: str(_VERSION), _TREE_KEY: tree}
+    metadata = {"format": "pt", _VERSION_KEY: _VERSION, _TREE_KEY: tree}
+    too_long = f"cannot save {f}: its header would be over 100 MB; keep long lists of numbers in tensors"
+    if len(tree) > _HEADER_LIMIT:
+        raise ValueError(too_long)
     with replacing(f) as draft:
         try:
-            safetensors.numpy.save_file(arrays, draft, metadata)
+            safetensors.numpy.save_file(arrays, draft, metadata | {_CHECKSUM_KEY: _checksum(metadata, arrays)})
         except safetensors.SafetensorError as error:
             # The library reports a full disk as text. Callers expect an OSError with its errno.
             if found := re.search(r"(?:os error|code:) (\d+)", str(error)):
                 raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
-            raise ValueError(f"cannot save {f}: {error}") from None
+            raise ValueError(too_long if "too large" in str(error) else f"cannot save {f}: {error}") from None
+        if np.fromfile(draft, "<u8", 1)[0] > _HEADER_LIMIT:
+            raise ValueError(too_long)
 
 
 def load(f: StrPath, map_location: str | naming.device | None = None, *, weights_only: bool = True) -> Any:
     """What `save` wrote, or a dict of the tensors in any other safetensors file. Loading never runs code.
 
-    Tensors arrive on the device `map_location`, by default the CPU. A file that cannot be understood is a ValueError.
+    Tensors arrive on the device `map_location`, by default the CPU. A damaged or unknown file is a ValueError.
     """
     if not weights_only:
         raise ValueError("load: weights_only=False asks for pickle, which minigrad never reads")
@@ -95,16 +102,28 @@ def _place(path: tuple[Any, ...]) -> str:
     return "obj" + "".join(f"[{key!r}]" for key in path)
 
 
+def _checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+    """Of what a reader gets, and not of the file's bytes, whose order is the safetensors library's to choose."""
+    layouts = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
+    digest = xxhash.xxh3_64(json.dumps([metadata, layouts], sort_keys=True, separators=(",", ":")).encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
 def _read(file: Any, device: naming.device) -> Any:
     metadata = file.metadata() or {}
-    version = metadata.get(_VERSION_KEY)
-    if version not in (None, str(_VERSION)):
-        raise ValueError(f"it has format version {version}, but this minigrad reads version {_VERSION}; upgrade it")
+    version, checksum = metadata.get(_VERSION_KEY), metadata.pop(_CHECKSUM_KEY, None)
+    if version not in (None, "1", _VERSION):
+        raise ValueError(f"it has format version {version}, and this minigrad reads 1 and 2; it is newer, or damaged")
     names = file.keys()
     for name in names:
         if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
             raise ValueError(f"the tensor {name!r} has dtype {dtype}, which minigrad does not support")
     arrays = {name: file.get_tensor(name) for name in names}
+    # Either sign is enough, as the damage may be in the other.
+    if (checksum is not None or version == _VERSION) and checksum != _checksum(metadata, arrays):
+        raise ValueError("it is damaged, or another program has changed it: its checksum does not match")
     if version is None:
         return {name: from_numpy(array).to(device) for name, array in arrays.items()}
     try:
@@ -117,10 +136,16 @@ def _decode(node: Any, arrays: dict[str, np.ndarray], device: naming.device) -> 
     match node:
         case list():
             return [_decode(item, arrays, device) for item in node]
+        case dict() if len(node) != 1:
+            raise ValueError(f"unknown entry {list(node)}")
         case {"tuple": list(items)}:
-            return tuple(_decode(items, arrays, device))
-        case {"dict": list(pairs)}:
-            return dict(_decode(pairs, arrays, device))
+            return tuple([_decode(item, arrays, device) for item in items])
+        case {"dict": list(pairs)} if all(isinstance(pair, list) for pair in pairs):
+            # No more calls for each level than `_encode` takes, so that whatever was saved is not too deep to load.
+            mapping = {_decode(key, arrays, device): _decode(value, arrays, device) for key, value in pairs}
+            if not all(isinstance(key, str | int | float | None) for key in mapping):
+                raise ValueError("a key is neither a string nor a number")
+            return mapping
         case {"float": "inf" | "-inf" | "nan" as text}:
             return float(text)
         case {"tensor": str(name)}:

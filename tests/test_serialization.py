@@ -3,6 +3,7 @@ import json
 import math
 import os
 import pickle
+import random
 import subprocess
 import sys
 import time
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
+import xxhash
 
 import minigrad as mg
 from minigrad import nn
@@ -17,7 +20,7 @@ from minigrad.backend.dtypes import SUPPORTED
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits and modes")
 
-# What fixtures/checkpoint-v1.safetensors holds. That file stands for those that users have: never write it again.
+# What each fixtures/checkpoint-v*.safetensors holds. They stand for the files that users have: never write them again.
 VERSION_1 = {
     "model": {
         "weight": mg.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]).T,
@@ -50,8 +53,11 @@ def python(code, *args):
     return [sys.executable, "-c", code, *map(str, args)]
 
 
-def test_version_1_file_loads():
-    assert described(mg.load(Path(__file__).parent / "fixtures/checkpoint-v1.safetensors")) == described(VERSION_1)
+@pytest.mark.parametrize("version", "12")
+def test_a_file_of_each_version_loads(version):
+    fixture = Path(__file__).parent / f"fixtures/checkpoint-v{version}.safetensors"
+    assert f'"minigrad.version":"{version}"'.encode() in fixture.read_bytes()
+    assert described(mg.load(fixture)) == described(VERSION_1)
 
 
 @pytest.mark.parametrize(
@@ -139,6 +145,84 @@ def test_every_truncation_is_refused(path):
             mg.load(path)
 
 
+def test_every_flipped_bit_is_refused(path):
+    state = {"step": 1234, "w": mg.tensor([[0.5, 2.0]]), "i": mg.tensor([1, 2], dtype=mg.int32), "on": mg.tensor(True)}
+    mg.save(state, path)
+    whole = path.read_bytes()
+    assert len(whole) * 8 > 3000
+    with path.open("r+b", buffering=0) as file:
+        for bit in range(len(whole) * 8):
+            file.seek(0)
+            file.write((int.from_bytes(whole) ^ 1 << bit).to_bytes(len(whole)))
+            with pytest.raises(ValueError, match=f"cannot load .*{path.name}: "):
+                mg.load(path)
+
+
+def test_the_checksum_is_as_documented(path):
+    mg.save({"b": mg.tensor([[1, 2]], dtype=mg.int16), "a": mg.tensor(True)}, path)
+    header = (
+        r'[{"format":"pt","minigrad.tree":"{\"dict\":[[\"b\",{\"tensor\":\"b\"}],[\"a\",{\"tensor\":\"a\"}]]}",'
+        r'"minigrad.version":"2"},{"a":["bool",[]],"b":["int16",[1,2]]}]'
+    )
+    with safetensors.safe_open(path, "np") as file:
+        assert file.metadata()["minigrad.checksum"] == xxhash.xxh3_64_hexdigest(header.encode() + b"\1\1\0\2\0")
+
+
+@pytest.mark.parametrize(("character", "count"), [("x", 100_000_000), ('"', 25_000_000)], ids=["plain", "escaped"])
+def test_a_header_too_long_to_load_is_not_saved(path, character, count):
+    mg.save(1, path)
+    with pytest.raises(ValueError, match=f"{path.name}: its header would be over 100 MB"):
+        mg.save(character * count, path)
+    assert mg.load(path) == 1
+
+
+@pytest.mark.parametrize("wrap", [lambda x: [x], lambda x: (x,), lambda x: {0: x}], ids=["list", "tuple", "dict"])
+def test_what_is_not_too_deep_to_save_loads(path, wrap):
+    value = None
+    with pytest.raises(ValueError, match=r"cannot save .* nested this deeply"):
+        for depth in range(10, 2000, 10):
+            for _ in range(10):
+                value = wrap(value)
+            mg.save(value, path)
+            loaded = mg.load(path)
+            for _ in range(depth):
+                loaded = loaded[0]
+            assert loaded is None
+
+
+def test_any_tree_is_refused_or_gives_what_could_have_been_saved(path):
+    generator, arrays = random.Random(0), {"w": np.ones(2, np.float32)}
+
+    def grow(depth):
+        kind = generator.randrange(5) if depth else 0
+        if kind == 0:
+            return generator.choice([None, True, 1, -2.5, 10**30, "w", "ab", "inf", "nan", "", [], {}])
+        if kind == 1:
+            return [grow(depth - 1) for _ in range(generator.randrange(3))]
+        if kind == 2:
+            return {"dict": [[grow(depth - 1), grow(depth - 1)] for _ in range(generator.randrange(3))]}
+        return {
+            tag: grow(depth - 1) for tag in generator.sample(["tuple", "dict", "float", "tensor", "array"], kind - 2)
+        }
+
+    loaded = 0
+    for _ in range(1000):
+        tree = json.dumps(grow(3))
+        if generator.random() < 0.3:
+            cut = generator.randrange(len(tree))
+            tree = tree[:cut] + generator.choice(["", *'[]{}",:\\-e0']) + tree[cut + 1 :]
+        safetensors.numpy.save_file(arrays, path, {"minigrad.version": "1", "minigrad.tree": tree})
+        try:
+            value = mg.load(path)
+        except ValueError as error:
+            assert f"{path.name}: its description of the contents is damaged" in str(error), tree
+        else:
+            loaded += 1
+            mg.save(value, path)
+            assert described(mg.load(path)) == described(value), tree
+    assert 200 < loaded < 800
+
+
 def with_header(header):
     text = json.dumps(header).encode()
     return len(text).to_bytes(8, "little") + text
@@ -154,12 +238,16 @@ BAD_FILES = {
     "pointer": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     "oversized header": ((2**60).to_bytes(8, "little") + b"{}", f"header claims {2**60} bytes"),
     "oversized tensor": (with_header({"a": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}}), "damaged"),
-    "newer": (with_tree("?", version="2"), "format version 2, but this minigrad reads version 1"),
+    "newer": (with_tree("?", version="3"), "format version 3, and this minigrad reads 1 and 2"),
+    "no checksum": (with_tree("1", version="2"), "checksum"),
     "no tree": (with_header({"__metadata__": {"minigrad.version": "1"}}), "damaged"),
     "broken tree": (with_tree("[1,"), "damaged"),
     "deep tree": (with_tree("[" * 100_000), "damaged"),
     "absent tensor": (with_tree('{"tensor":"gone"}'), "gone"),
     "unknown entry": (with_tree('{"object":"Model"}'), "unknown entry"),
+    "two entries in one": (with_tree('{"tuple":[],"float":"inf"}'), "unknown entry"),
+    "text for a pair": (with_tree('{"dict":["ab"]}'), "unknown entry"),
+    "tuple for a key": (with_tree('{"dict":[[{"tuple":[]},1]]}'), "a key is neither"),
 }
 
 
