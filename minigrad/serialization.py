@@ -4,7 +4,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from io import BufferedReader
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import xxhash
 
 from ._files import StrPath, replacing
 from .backend import dtypes, naming
+from .backend.host import HOST
 from .core.creation import from_numpy
 from .core.tensor import Tensor
 
@@ -22,7 +24,11 @@ __all__ = ["load", "save"]
 _VERSION = "2"
 _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "minigrad.version", "minigrad.tree", "minigrad.checksum"
 _HEADER_LIMIT = 100_000_000  # bytes; safetensors reads no longer header, though some of its versions write one
-_DTYPES = {"F64", "F32", "F16", "BF16", "I64", "I32", "I16", "I8", "U8", "BOOL"}
+_PIECE = 1 << 18  # bytes that are read at once, and are still in the cache when they are hashed
+_DTYPES = {
+    "F64": dtypes.float64, "F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16, "BOOL": dtypes.bool_,
+    "I64": dtypes.int64, "I32": dtypes.int32, "I16": dtypes.int16, "I8": dtypes.int8, "U8": dtypes.uint8,
+}  # fmt: skip
 
 
 def save(obj: Any, f: StrPath) -> None:
@@ -40,9 +46,10 @@ def save(obj: Any, f: StrPath) -> None:
     too_long = f"cannot save {f}: its header would be over 100 MB; keep long lists of numbers in tensors"
     if len(tree) > _HEADER_LIMIT:
         raise ValueError(too_long)
+    metadata[_CHECKSUM_KEY] = _checksum(metadata, arrays, (_bytes_of(arrays[name]) for name in sorted(arrays)))
     with replacing(f) as draft:
         try:
-            safetensors.numpy.save_file(arrays, draft, metadata | {_CHECKSUM_KEY: _checksum(metadata, arrays)})
+            safetensors.numpy.save_file(arrays, draft, metadata)
         except safetensors.SafetensorError as error:
             # The library reports a full disk as text. Callers expect an OSError with its errno.
             if found := re.search(r"(?:os error|code:) (\d+)", str(error)):
@@ -60,14 +67,13 @@ def load(f: StrPath, map_location: str | naming.device | None = None, *, weights
     if not weights_only:
         raise ValueError("load: weights_only=False asks for pickle, which minigrad never reads")
     with open(f, "rb") as file:  # also gives the usual errors for a missing or unreadable file
-        start = file.read(64)
-    try:
-        with safetensors.safe_open(f, "np") as file:
-            return _read(file, naming.device(map_location or "cpu"))
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"cannot load {f}: {_diagnose(start, os.path.getsize(f), error)}") from None
-    except ValueError as error:
-        raise ValueError(f"cannot load {f}: {error}") from None
+        try:
+            with safetensors.safe_open(f, "np"):  # which checks the header against the file's size
+                return _read(file, naming.device(map_location or "cpu"))
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"cannot load {f}: {_diagnose(file.read(64), os.path.getsize(f), error)}") from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"cannot load {f}: {error}") from None
 
 
 def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> Any:
@@ -102,27 +108,44 @@ def _place(path: tuple[Any, ...]) -> str:
     return "obj" + "".join(f"[{key!r}]" for key in path)
 
 
-def _checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+def _checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray], data: Iterable[memoryview]) -> str:
     """Of what a reader gets, and not of the file's bytes, whose order is the safetensors library's to choose."""
     layouts = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
     digest = xxhash.xxh3_64(json.dumps([metadata, layouts], sort_keys=True, separators=(",", ":")).encode())
-    for name in sorted(arrays):
-        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
+    for piece in data:
+        digest.update(piece)
     return digest.hexdigest()
 
 
-def _read(file: Any, device: naming.device) -> Any:
-    metadata = file.metadata() or {}
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _read(file: BufferedReader, device: naming.device) -> Any:
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    metadata, start = header.pop("__metadata__", None) or {}, file.tell()
     version, checksum = metadata.get(_VERSION_KEY), metadata.pop(_CHECKSUM_KEY, None)
     if version not in (None, "1", _VERSION):
         raise ValueError(f"it has format version {version}, and this minigrad reads 1 and 2; it is newer, or damaged")
-    names = file.keys()
-    for name in names:
-        if (dtype := file.get_slice(name).get_dtype()) not in _DTYPES:
-            raise ValueError(f"the tensor {name!r} has dtype {dtype}, which minigrad does not support")
-    arrays = {name: file.get_tensor(name) for name in names}
+    arrays = {}
+    for name, entry in sorted(header.items()):
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(f"the tensor {name!r} has dtype {entry['dtype']}, which minigrad does not support")
+        # safetensors would copy into fresh pages, which takes several times as long as filling those of our pool.
+        arrays[name] = HOST.allocator(tuple(entry["shape"]), _DTYPES[entry["dtype"]])()
+
+    def fill() -> Iterator[memoryview]:
+        for name, array in arrays.items():
+            file.seek(start + header[name]["data_offsets"][0])
+            whole = _bytes_of(array)
+            for offset in range(0, len(whole), _PIECE):
+                if file.readinto(piece := whole[offset : offset + _PIECE]) != len(piece):
+                    raise ValueError("it was truncated while it was being read")
+                yield piece
+
+    found = _checksum(metadata, arrays, fill())
     # Either sign is enough, as the damage may be in the other.
-    if (checksum is not None or version == _VERSION) and checksum != _checksum(metadata, arrays):
+    if (checksum is not None or version == _VERSION) and checksum != found:
         raise ValueError("it is damaged, or another program has changed it: its checksum does not match")
     if version is None:
         return {name: from_numpy(array).to(device) for name, array in arrays.items()}

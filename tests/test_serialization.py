@@ -84,6 +84,15 @@ def test_views_of_every_dtype(path, dtype):
     assert described(mg.load(path)) == described(views)
 
 
+def test_a_large_tensor_is_read_and_checked_to_its_end(path):
+    x = mg.randn(1001, 301)
+    mg.save(x, path)
+    assert described(mg.load(path)) == described(x)
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(ValueError, match="checksum"):
+        mg.load(path)
+
+
 def test_loaded_tensors_are_independent_of_the_file(path):
     mg.save(nn.Parameter(mg.ones(3)), path)
     first = mg.load(path).add_(1)
