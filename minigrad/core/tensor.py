@@ -660,7 +660,11 @@ class Tensor(Operand):
 
     def argsort(self, dim: int = -1, descending: bool = False, stable: bool = True) -> Self:
         """The indices that sort along `dim`. The order is always stable."""
-        return Argsort(axis_of("sort", dim, self.ndim), descending)(self.reshape(self.shape or (1,))).view(self.shape)
+        return self._order(dim, descending, self.size(dim))
+
+    def _order(self, dim: int, descending: bool, count: int) -> Self:
+        order = along(Argsort(descending, count), self if self.ndim else self.view(1), dim)
+        return order.contiguous() if self.ndim else order.view(())
 
     def sort(self, dim: int = -1, descending: bool = False, stable: bool = True) -> Selected:
         """(values, indices), sorted along `dim`."""
@@ -670,8 +674,7 @@ class Tensor(Operand):
         """(values, indices) of the `k` largest or smallest along `dim`, always in order."""
         if not 0 <= k <= self.size(dim):
             raise ShapeError(f"topk: k={k} is out of range for dim {dim} of shape {self.shape}")
-        order = self.argsort(dim, largest)
-        return self._selected(order.narrow(dim, 0, k).contiguous() if self.ndim else order, dim)
+        return self._selected(self._order(dim, largest, k if self.ndim else 1), dim)
 
     # In-place edits
 

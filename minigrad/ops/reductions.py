@@ -9,7 +9,7 @@ import numpy as np
 from ..backend.arrays import Array, Backend, Layout
 from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
 from ..backend.dtypes import FLOATS, compute_dtype, float64, int64
-from .fused import Fused, fused
+from .fused import fused
 from .op import Inputs, Op
 from .operand import Kept, Needs, Operand
 from .shape import Grads, Permute, reshape, summing, swap_axes
@@ -39,7 +39,7 @@ def reduce(name: str, x: Operand, dim: Dims, keepdim: bool) -> Any:
     return reshape(_ALONG_ROWS[name](reshape(rows, (math.prod(total.kept), count))), total.result)
 
 
-def along(op: Fused, x: Operand, dim: int) -> Any:
+def along(op: Op, x: Operand, dim: int) -> Any:
     """Apply an op that works along the last axis to the axis `dim`."""
     if axis_of(op.name, dim, x.ndim) >= x.ndim - 1:
         return op(x)
@@ -88,18 +88,33 @@ class Position(Op):
 
 
 class Argsort(Op):
-    """The stable sorting order along an axis. NaN counts as the largest."""
+    """The first `count` positions of the stable sorting order along the last axis. NaN counts as the largest."""
 
-    axis: int
     descending: bool
+    count: int
 
     def infer(self, x: Layout) -> Layout:
-        return x.like(dtype=int64)
+        return x.like((*x.shape[:-1], self.count), int64)
 
     def run(self, backend: Backend, out: Array, x: Array) -> None:
-        xp, axis = backend.xp, self.axis
         x = x.astype(compute_dtype(x.dtype), copy=False)
-        if self.descending:
-            out[...] = x.shape[axis] - 1 - xp.flip(xp.argsort(xp.flip(x, axis), axis=axis, kind="stable"), axis)
+        if backend.xp is np and 0 < self.count < x.shape[-1] // 4 and x.size:
+            places = self._candidates(x)
+            out[...] = np.take_along_axis(places, self._order(np, np.take_along_axis(x, places, -1)), -1)
         else:
-            out[...] = xp.argsort(x, axis=axis, kind="stable")
+            out[...] = self._order(backend.xp, x)
+
+    def _order(self, xp: Any, x: Array) -> Array:
+        if not self.descending:
+            return xp.argsort(x, axis=-1, kind="stable")[..., : self.count]
+        return x.shape[-1] - 1 - xp.flip(xp.argsort(xp.flip(x, -1), axis=-1, kind="stable"), -1)[..., : self.count]
+
+    def _candidates(self, x: np.ndarray) -> np.ndarray:
+        """Positions that include those of the result and of all that tie with it, without sorting the rest."""
+        last = x.shape[-1] - self.count if self.descending else self.count - 1
+        bound = np.partition(x, last)[..., last, None]
+        beaten = x < bound if self.descending else x > bound
+        places = np.flatnonzero(~beaten)
+        if places.size == bound.size * self.count:
+            return places.reshape(*x.shape[:-1], -1) % x.shape[-1]
+        return np.argsort(beaten, kind="stable")[..., : np.bincount(places // x.shape[-1]).max()]

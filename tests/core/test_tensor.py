@@ -368,3 +368,16 @@ def test_tensors_pickled_by_the_first_release_load():
     weight, half = pickle.loads((Path(__file__).parents[1] / "fixtures" / "tensors-v1.pickle").read_bytes())
     assert (type(weight), weight.requires_grad, weight.tolist()) == (nn.Parameter, True, [[1.5, -2]])
     assert (weight.grad.tolist(), half.dtype, half.item()) == ([[1, 1]], mg.bfloat16, 3)
+
+
+@pytest.mark.parametrize("dtype", [mg.float32, mg.bfloat16, mg.int64, mg.bool], ids=str)
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_is_the_start_of_the_stable_order(dtype, largest, rng):
+    for spread, nans in [(1000, 0), (3, 0), (1000, 2), (1000, 198)]:
+        array = (rng.standard_normal((3, 200)) * spread).astype(np.int64 if spread == 3 else float).astype(dtype)
+        if dtype in (mg.float32, mg.bfloat16):
+            array[1, rng.permutation(200)[:nans]] = np.nan
+        keys = np.nan_to_num(array.astype(float), nan=np.inf)
+        expected = np.argsort(-keys if largest else keys, kind="stable")[:, :5]
+        assert mg.tensor(array).topk(5, largest=largest).indices.tolist() == expected.tolist()
+        assert mg.tensor(array.T).topk(5, 0, largest).indices.tolist() == expected.T.tolist()
