@@ -1,29 +1,55 @@
-"""Modules that hold other modules."""
+"""Modules that hold other modules, or parameters."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
+from ..core.tensor import Tensor
 from .module import Module, Parameter
 
 
-class _List(Module):
+class _Container(Module):
     _holds: ClassVar[type] = Module
 
-    def __len__(self) -> int:
-        return len(self._members(self._holds))
+    def _entries(self) -> list[tuple[str, Any]]:
+        return [
+            (key, x) for key, x in vars(self).items() if isinstance(x, self._holds) or (x is None and key.isdigit())
+        ]
 
+    def _put(self, name: str, member: Any) -> None:
+        if self._holds is Parameter and isinstance(member, Tensor) and not isinstance(member, Parameter):
+            member = Parameter(member)
+        self._register(name, member, self._holds)
+
+    def __len__(self) -> int:
+        return len(self._entries())
+
+
+class _List(_Container):
     def __iter__(self) -> Iterator[Any]:
-        return (member for _, member in self._members(self._holds))
+        return (member for _, member in self._entries())
 
     def __getitem__(self, index: int | slice) -> Any:
-        members = list(self)[index]
-        return self._like(members) if isinstance(index, slice) else members
+        return self._like(dict(self._entries()[index])) if isinstance(index, slice) else self._entries()[index][1]
 
     def __setitem__(self, index: int, member: Any) -> None:
-        self._register(self._members(self._holds)[index][0], member, self._holds)
+        self._put(self._entries()[index][0], member)
 
-    def _like(self, members: Iterable[Any]) -> Any:
-        return (ModuleList if self._holds is Module else ParameterList)(members)
+    def __delitem__(self, index: int | slice) -> None:
+        members = list(self)
+        del members[index]
+        self._renumber(members)
+
+    def __add__(self, other: Iterable[Any]) -> Any:
+        return self._like({str(index): member for index, member in enumerate([*self, *other])})
+
+    def _like(self, members: dict[str, Any]) -> Any:
+        return (ModuleList if self._holds is Module else ParameterList)(members.values())
+
+    def _renumber(self, members: list[Any]) -> None:
+        for name, _ in self._entries():
+            delattr(self, name)
+        self.extend(members)
 
     def append(self, member: Any) -> Self:
         """Add a member at the end."""
@@ -31,27 +57,37 @@ class _List(Module):
 
     def extend(self, members: Iterable[Any]) -> Self:
         """Add members at the end."""
-        for index, member in enumerate(members, len(self)):
-            self._register(str(index), member, self._holds)
+        free = (name for name in map(str, itertools.count(len(self))) if name not in vars(self))
+        for member, name in zip(members, free):
+            self._put(name, member)
+        return self
+
+    __iadd__ = extend
+
+    def insert(self, index: int, member: Any) -> Self:
+        """Add a member before the one at `index`."""
+        *members, member = self.append(member)
+        members.insert(index, member)
+        self._renumber(members)
         return self
 
 
 class ModuleList(_List):
     """A list whose modules count as children."""
 
-    def __init__(self, modules: Iterable[Module] = ()) -> None:
+    def __init__(self, modules: Iterable[Module | None] | None = None) -> None:
         super().__init__()
-        self.extend(modules)
+        self.extend(modules or ())
 
 
 class ParameterList(_List):
-    """A list whose parameters count as the module's."""
+    """A list whose tensors count as the module's parameters."""
 
     _holds = Parameter
 
-    def __init__(self, values: Iterable[Parameter] = ()) -> None:
+    def __init__(self, values: Iterable[Tensor] | None = None) -> None:
         super().__init__()
-        self.extend(values)
+        self.extend(() if values is None else values)
 
 
 class Sequential(_List):
@@ -65,8 +101,11 @@ class Sequential(_List):
         else:
             self.extend(modules)
 
-    def _like(self, members: Iterable[Any]) -> Any:
-        return Sequential(*members)
+    def _entries(self) -> list[tuple[str, Any]]:
+        return self._members(Module)
+
+    def _like(self, members: dict[str, Any]) -> Any:
+        return Sequential(members)
 
     def forward(self, input: Any) -> Any:
         for module in self:
@@ -74,41 +113,50 @@ class Sequential(_List):
         return input
 
 
-class ModuleDict(Module):
-    """A dict whose modules count as children. They can be read as attributes too."""
-
-    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] = ()) -> None:
-        super().__init__()
-        self.update(modules)
-
-    def __getitem__(self, key: str) -> Module:
+class _Dict(_Container):
+    def __getitem__(self, key: str) -> Any:
         return dict(self.items())[key]
 
-    def __setitem__(self, key: str, module: Module) -> None:
-        self.add_module(key, module)
+    def __setitem__(self, key: str, member: Any) -> None:
+        self._put(key, member)
 
     def __delitem__(self, key: str) -> None:
         del vars(self)[key]
 
-    def __len__(self) -> int:
-        return len(self.items())
-
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
-    def items(self) -> list[tuple[str, Module]]:
-        """The (name, module) pairs."""
-        return self._members(Module)
+    def items(self) -> list[tuple[str, Any]]:
+        """The (name, member) pairs."""
+        return self._entries()
 
     def keys(self) -> list[str]:
         """The names."""
         return [name for name, _ in self.items()]
 
-    def values(self) -> list[Module]:
-        """The modules."""
-        return [module for _, module in self.items()]
+    def values(self) -> list[Any]:
+        """The members."""
+        return [member for _, member in self.items()]
 
-    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
-        """Add or replace modules."""
-        for name, module in dict(modules).items():
-            self.add_module(name, module)
+    def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Add or replace members."""
+        for name, member in dict(modules).items():
+            self._put(name, member)
+
+
+class ModuleDict(_Dict):
+    """A dict whose modules count as children. They can be read as attributes too."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        super().__init__()
+        self.update(modules or ())
+
+
+class ParameterDict(_Dict):
+    """A dict whose tensors count as the module's parameters. A plain dict's are taken in the order of their names."""
+
+    _holds = Parameter
+
+    def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:
+        super().__init__()
+        self.update(sorted(parameters.items()) if type(parameters) is dict else parameters or ())

@@ -1,12 +1,19 @@
 """Calling a module that has hooks."""
 
-from collections.abc import Callable, Sequence
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable, MutableMapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from ..autograd.function import Function, FunctionCtx
 from ..core.tensor import Tensor
 from ..ops.op import mode
 from ..tape import check_gradient
+
+#: Ends the kind of a hook that is given the keyword arguments too.
+WITH_KWARGS = " with kwargs"
 
 
 class _Tap(Function):
@@ -42,14 +49,47 @@ def _tapped(values: tuple[Any, ...], watch: Callable[[tuple[Any, ...]], Any]) ->
     return tuple(tapped.get(index, x) for index, x in enumerate(values))
 
 
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Tuples, lists, dicts and dataclasses rebuilt, with `change` applied in order to all else that they hold."""
+    if isinstance(value, tuple | list):
+        items = [_mapped(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        for key in list(value):
+            value[key] = _mapped(value[key], change)
+    elif dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace):
+        value = copy.copy(value)
+        for name in vars(value) if isinstance(value, SimpleNamespace) else [x.name for x in dataclasses.fields(value)]:
+            object.__setattr__(value, name, _mapped(getattr(value, name), change))
+    else:
+        return change(value)
+    return value
+
+
+def leaves(value: Any) -> tuple[Any, ...]:
+    """What a module's output holds, in order, however it is nested."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    _mapped(value, note)
+    return tuple(found)
+
+
 def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`module.forward` between its hooks."""
-    pre, post, backward = (
-        [hook for kind, hook in module._hooks.values() if kind == wanted] for wanted in ("pre", "forward", "backward")
-    )
-    for hook in pre:
-        if (replaced := hook(module, args)) is not None:
+    hooks = list(module._hooks.values())
+    backward = [hook for kind, hook in hooks if kind == "backward"]
+    for kind, hook in hooks:
+        if kind == "pre" and (replaced := hook(module, args)) is not None:
             args = replaced if isinstance(replaced, tuple) else (replaced,)
+        elif kind == "pre" + WITH_KWARGS and (replaced := hook(module, args, kwargs)) is not None:
+            if not (isinstance(replaced, tuple) and len(replaced) == 2 and isinstance(replaced[1], dict)):
+                raise TypeError("a pre-hook with_kwargs must return None or (args, kwargs)")
+            args, kwargs = replaced
     tapping, count = bool(backward) and mode.recording, len(args)
     inputs_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
     seen: list[tuple[Any, ...]] = []
@@ -67,9 +107,14 @@ def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
     args = _tapped(args, at_inputs) if tapping else args
     output = module.forward(*args, **kwargs)
-    for hook in post:
-        if (replaced := hook(module, args, output)) is not None:
-            output = replaced
-    if tapping:
-        output = _tapped(output, at_outputs) if isinstance(output, tuple) else _tapped((output,), at_outputs)[0]
-    return output
+    for kind, hook in hooks:
+        if kind.startswith("forward"):
+            replaced = hook(module, args, output) if kind == "forward" else hook(module, args, kwargs, output)
+            output = output if replaced is None else replaced
+    if not tapping:
+        return output
+    held = leaves(output)
+    if not any(isinstance(x, Tensor) for x in held):
+        warnings.warn(f"{type(module).__name__}'s backward hooks cannot run: no tensor in its output", stacklevel=3)
+    tapped = iter(_tapped(held, at_outputs))
+    return _mapped(output, lambda _: next(tapped))

@@ -10,7 +10,7 @@ from ..ops.layers import draw_dropout
 from . import functional as F
 from . import init
 from .module import Module, Parameter
-from .stateless import Stateless
+from .stateless import Stateless, refuse_input
 
 
 class Identity(Module):
@@ -140,6 +140,7 @@ class Dropout(Module):
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
+        refuse_input(self, "p", p if getattr(p, "ndim", 0) else None)
         draw_dropout("Dropout", p, training=False)  # only checks p
         self.p, self.inplace = p, inplace
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, Protocol, Self, TypeVar
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
 
 from ..backend import dtypes, naming
 from ..core.grad_mode import no_grad
 from ..core.tensor import Tensor
 from ..tape import Handle
-from .hooks import call_with_hooks
+from . import state
+from .hooks import WITH_KWARGS, call_with_hooks
+from .state import IncompatibleKeys
 
 _hook_ids = itertools.count()
 _P = ParamSpec("_P")
@@ -31,7 +35,8 @@ class Parameter(Tensor):
 
     __slots__ = ()
 
-    def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        data = Tensor([]) if data is None else data
         if not isinstance(data, Tensor):
             raise TypeError(f"Parameter: expected a tensor, got {type(data).__name__}; use minigrad.tensor")
         self._share(data)
@@ -42,11 +47,37 @@ class Parameter(Tensor):
         return f"Parameter containing:\n{super().__repr__()}"
 
 
-class IncompatibleKeys(NamedTuple):
-    """What a lenient `load_state_dict` passed over."""
+class Buffer(Tensor):
+    """A tensor that becomes a buffer of the module that it is assigned to. It shares the memory of `data`."""
 
-    missing_keys: list[str]
-    unexpected_keys: list[str]
+    def __init__(self, data: Tensor, *, persistent: bool = True) -> None:
+        self._share(data)
+        self._edge = self._grad = self._origin = None
+        self.persistent = persistent
+
+
+class _Members(MutableMapping[str, Any]):
+    """A module's children, parameters or buffers as a dict, through which they can be changed."""
+
+    def __init__(self, module: Module, kind: type) -> None:
+        self._module, self._kind = module, kind
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self._module._members(self._kind))[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if self._kind is Tensor:
+            self._module._persistent.setdefault(name, True)
+        vars(self._module)[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._module, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, _ in self._module._members(self._kind))
+
+    def __len__(self) -> int:
+        return len(self._module._members(self._kind))
 
 
 class Module:
@@ -57,7 +88,7 @@ class Module:
         forward: Callable[..., Any]
 
     def __init__(self) -> None:
-        self._buffers: dict[str, bool] = {}  # name: whether it is in the state dict
+        vars(self)["_buffers"] = {}
         self._hooks: dict[int, tuple[str, Callable[..., Any]]] = {}
         self.training = True
 
@@ -65,7 +96,9 @@ class Module:
         return call_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_buffers", "_hooks", "training"):
+        if name in ("_modules", "_parameters"):
+            return _Members(self, Module if name == "_modules" else Parameter)
+        if name in ("_persistent", "_hooks", "training"):
             raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__()")
         if name == "forward":
             raise AttributeError(f"{type(self).__name__} does not define forward")
@@ -74,23 +107,45 @@ class Module:
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
             raise TypeError(f"{name} is a Parameter; assign a Parameter, or copy_ into it under no_grad")
+        if isinstance(value, Buffer):
+            self._persistent.setdefault(name, value.persistent)
         object.__setattr__(self, name, value)
 
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._persistent.pop(name, None)
+
     # Members
+
+    @property
+    def _persistent(self) -> dict[str, bool]:
+        """For each buffer's name, whether it is in the state dict. Pickles hold this as `_buffers`."""
+        if "_buffers" not in vars(self):
+            raise AttributeError  # `__getattr__` says why
+        return vars(self)["_buffers"]
+
+    @property
+    def _buffers(self) -> _Members:
+        return _Members(self, Tensor)
 
     def _register(self, name: str, value: Any, kind: type) -> None:
         if not name or "." in name:
             raise KeyError(f"{name!r} cannot name a member: it must not be empty or contain a dot")
-        if hasattr(type(self), name):
+        if hasattr(type(self), name) or name == "training":
             raise KeyError(f"{name!r} cannot name a member: {type(self).__name__} already has it")
         if value is not None and not isinstance(value, kind):
-            raise TypeError(f"{name}: expected a {kind.__name__} or None, got {type(value).__name__}")
+            got = type(value).__name__
+            if isinstance(value, type):
+                got = f"the class {value.__name__}; make an instance of it: {value.__name__}()"
+            elif isinstance(value, list | tuple | Iterator) and kind is Module:
+                got += "; unpack it with *"
+            raise TypeError(f"member {name} of {type(self).__name__}: expected a {kind.__name__} or None, got {got}")
         setattr(self, name, value)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add a tensor that moves with the module but is not trained. If `persistent`, it is saved too."""
         self._register(name, tensor, Tensor)
-        self._buffers[name] = persistent
+        self._persistent[name] = persistent
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """Add a parameter under a computed name."""
@@ -100,10 +155,12 @@ class Module:
         """Add a child under a computed name."""
         self._register(name, module, Module)
 
+    register_module = add_module
+
     def _members(self, kind: type) -> list[tuple[str, Any]]:
         """The direct children, parameters or (for `Tensor`) buffers, in order and with repeats."""
         found = [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
-        return [(name, value) for name, value in found if kind is not Tensor or name in self._buffers]
+        return [(name, value) for name, value in found if kind is not Tensor or name in self._persistent]
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The direct children with their names."""
@@ -163,6 +220,13 @@ class Module:
         if target not in modules:
             raise AttributeError(f"{type(self).__name__} has no module named {target!r}")
         return modules[target]
+
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter with a dotted name."""
+        parameters = dict(self.named_parameters(remove_duplicate=False))
+        if target not in parameters:
+            raise AttributeError(f"{type(self).__name__} has no parameter named {target!r}")
+        return parameters[target]
 
     # Changing the whole tree
 
@@ -224,56 +288,95 @@ class Module:
 
     # State
 
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
+    def state_dict(
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
         """Parameters and persistent buffers by name, tied ones under each name. They share the module's memory."""
-        state = {}
-        for path, module in self.named_modules(remove_duplicate=False):
-            buffers = [(name, x) for name, x in module._members(Tensor) if module._buffers[name]]
-            for name, x in module._members(Parameter) + buffers:
-                state[prefix + _join(path, name)] = x if keep_vars else x.detach()
-        return state
+        destination = {} if destination is None else destination
+        state.collect(self, Module, destination, prefix, keep_vars, set())
+        return destination
 
     @no_grad()
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
-        """Copy tensors or arrays into the module. If anything does not fit, all of it is listed and nothing changes."""
-        own = self.state_dict()
-        keys = IncompatibleKeys(
-            [key for key in own if key not in state_dict], [key for key in state_dict if key not in own]
-        )
-        problems = [f"{kind} key {key!r}" for kind, listed in zip(("missing", "unexpected"), keys) for key in listed]
-        problems, values = problems if strict else [], {}
-        for key in (key for key in own if key in state_dict):
-            value = state_dict[key]
-            if not hasattr(value, "shape"):
-                problems.append(f"{key!r} is a {type(value).__name__}, not a tensor")
-            elif tuple(value.shape) != own[key].shape:
-                problems.append(f"{key!r} has shape {tuple(value.shape)}, but the module's is {own[key].shape}")
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> IncompatibleKeys:
+        """Copy tensors or arrays into the module. If anything does not fit, all of it is listed and nothing changes.
+
+        With `assign` the module takes over their memory, dtype and device instead.
+        """
+        return state.load(self, Module, state_dict, strict, assign)
+
+    def get_extra_state(self) -> Any:
+        """Define this and `set_extra_state` to keep something besides tensors in the state dict."""
+        raise NotImplementedError(f"{type(self).__name__} does not define get_extra_state")
+
+    def set_extra_state(self, state: Any) -> None:
+        """Take back what `get_extra_state` gave."""
+        raise NotImplementedError(f"{type(self).__name__} does not define set_extra_state")
+
+    def _stored(self) -> dict[str, Tensor]:
+        return dict(self._members(Parameter) + [each for each in self._members(Tensor) if self._persistent[each[0]]])
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: x if keep_vars else x.detach() for name, x in self._stored().items()})
+        if state.overrides(self, Module, "get_extra_state"):
+            destination[prefix + state.EXTRA] = self.get_extra_state()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Load this module's own entries. Programs override it to read their older checkpoints."""
+        do, own = local_metadata.get("postpone", operator.call), self._stored()
+        for name, x in own.items():
+            if (key := prefix + name) not in state_dict:
+                missing_keys.append(key)
+            elif (value := state.loadable(key, state_dict[key], x, error_msgs)) is not None:
+                assign = local_metadata.get("assign_to_params_buffers")
+                do(partial(setattr, x, "data", value) if assign else partial(x.detach().copy_, value))
+        names = set(own)
+        if state.overrides(self, Module, "set_extra_state"):
+            names.add(state.EXTRA)
+            if prefix + state.EXTRA in state_dict:
+                do(partial(self.set_extra_state, state_dict[prefix + state.EXTRA]))
             else:
-                values[key] = value if isinstance(value, Tensor) else Tensor(value)
-        if problems:
-            raise RuntimeError(f"cannot load the state of {type(self).__name__}:\n  " + "\n  ".join(problems))
-        for key, value in values.items():
-            own[key].copy_(value)
-        return keys
+                missing_keys.append(prefix + state.EXTRA)
+        below = tuple(f"{prefix}{name}." for name, _ in self._members(Module))
+        here = [key for key in state_dict if key.startswith(prefix) and not key.startswith(below)]
+        unexpected_keys += [key for key in here if key[len(prefix) :] not in names]
 
     # Hooks
 
-    def _add_hook(self, kind: str, hook: Callable[..., Any]) -> Handle:
-        key = next(_hook_ids)
-        self._hooks[key] = kind, hook
+    def _add_hook(self, kind: str, hook: Callable[..., Any], prepend: bool, with_kwargs: bool = False) -> Handle:
+        key, later = next(_hook_ids), list(self._hooks) if prepend else []
+        while key in self._hooks:  # a pickle from another process
+            key = next(_hook_ids)
+        self._hooks[key] = kind + WITH_KWARGS * with_kwargs, hook
+        for other in later:
+            self._hooks[other] = self._hooks.pop(other)
         return Handle(lambda: self._hooks.pop(key, None))
 
-    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> Handle:
-        """Call `hook(module, args)` before `forward`. It may return other arguments."""
-        return self._add_hook("pre", hook)
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> Handle:
+        """Call `hook(module, args)`, or `hook(module, args, kwargs)`, before `forward`. It may return others."""
+        return self._add_hook("pre", hook, prepend, with_kwargs)
 
-    def register_forward_hook(self, hook: Callable[..., Any]) -> Handle:
-        """Call `hook(module, args, output)` after `forward`. It may return another output."""
-        return self._add_hook("forward", hook)
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> Handle:
+        """Call `hook(module, args, output)`, or with `kwargs` third, after `forward`. It may return another output."""
+        return self._add_hook("forward", hook, prepend, with_kwargs)
 
-    def register_full_backward_hook(self, hook: Callable[..., Any]) -> Handle:
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> Handle:
         """Call `hook(module, grad_input, grad_output)` in backward. It may return another `grad_input`."""
-        return self._add_hook("backward", hook)
+        return self._add_hook("backward", hook, prepend)
 
     def extra_repr(self) -> str:
         """The settings to show in the module's repr."""

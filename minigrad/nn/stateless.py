@@ -7,6 +7,13 @@ from ..core.tensor import Tensor
 from .module import Module
 
 
+def refuse_input(module: Module, setting: str, value: object) -> None:
+    """Refuse a tensor that was given to a module's class, but meant for an instance."""
+    if isinstance(value, Tensor):
+        name = type(module).__name__
+        raise TypeError(f"{name}: {setting} is a setting, not the input; make the module, then call it: {name}(...)(x)")
+
+
 class Stateless(Module):
     """Calls its `function` with the settings as keywords. Each is an attribute, and may be changed."""
 
@@ -21,6 +28,8 @@ class Stateless(Module):
         self._settings = tuple(settings)
         for name, value in settings.items():
             if isinstance(value, Tensor):
+                if name == "inplace" or (value.ndim and not name.endswith("weight")):
+                    refuse_input(self, name, value)
                 self.register_buffer(name, value)
             else:
                 setattr(self, name, value)

@@ -3,42 +3,60 @@
 import math
 from collections.abc import Iterable
 
-from ..backend.dtypes import compute_dtype
+from ..backend.dtypes import float32, float64
 from ..core.functions import stack
 from ..core.grad_mode import no_grad
 from ..core.tensor import Tensor
-from ..ops.layers import sum_of_squares
+from ..formula.symbol import Symbol
+from ..ops.fused import fused
+from .module import Module
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(parameters, Module):
+        raise TypeError(f"parameters: expected tensors, not a {type(parameters).__name__}; pass model.parameters()")
     return [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
+
+
+@fused
+def _sum_of_squares(x: Symbol) -> Symbol:
+    return x.double().square().sum(-1, keepdim=True)
+
+
+def _norm(grads: list[Tensor], p: float) -> Tensor:
+    """In float64, where the square of no narrower number overflows or underflows."""
+    if p == 2 and all(grad.dtype != float64 for grad in grads):
+        return stack([_sum_of_squares(grad).sum() for grad in grads]).sum().sqrt()
+    return stack([grad.double().norm(p) for grad in grads if grad.numel()] or [grads[0].double().sum()]).norm(p)
 
 
 @no_grad()
 def clip_grad_norm_(
-    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
 ) -> Tensor:
     """Scale all gradients together so that their norm is at most `max_norm`. Returns the norm before."""
-    grads, p = _gradients(parameters), float(norm_type)
+    grads = _gradients(parameters)
     if not grads:
         return Tensor(0.0)
-    if p == 2:
-        total = stack([sum_of_squares(grad).sum() for grad in grads]).sum().sqrt()
-    else:
-        total = stack([grad.to(compute_dtype(grad.dtype)).norm(p) for grad in grads]).norm(p)
+    total = _norm(grads, float(norm_type))
     if error_if_nonfinite and not math.isfinite(total.item()):
         raise RuntimeError(f"clip_grad_norm_: the norm of the gradients is {total.item()}")
+    dtype = float64 if any(grad.dtype == float64 for grad in grads) else float32
     # The factor stays a tensor: reading it would make a GPU wait.
-    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0).to(dtype)
     for grad in grads:
         grad.mul_(factor)
-    return total
+    return total.to(dtype)
 
 
 @no_grad()
-def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None) -> None:
     """Clamp each element of each gradient to ±`clip_value`."""
     for grad in _gradients(parameters):
         grad.clamp_(-clip_value, clip_value)

@@ -6,18 +6,19 @@ from typing import Any
 
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
-from .optimizer import Optimizer, Params
+from .optimizer import Optimizer, Params, count_step, settings, uphill
 
 
 @cache
-def _rule(penalises: bool) -> Fused:
-    def adam(p: Value, mean: Value, square: Value, grad: Value, *numbers: Value) -> tuple[Value, ...]:
+def _rule(maximize: bool, penalises: bool) -> Fused:
+    def adam(p: Value, mean: Value, square: Value, *rest: Value) -> tuple[Value, ...]:
         # The numbers come ready from Python: 1 - beta in float32 would lose most of its digits.
-        step_size, correction, fresh1, fresh2, eps, penalty, shrink = numbers
-        grad = grad + penalty * p if penalises else grad
+        *peak, grad, step_size, correction, fresh1, fresh2, eps, penalty, shrink = rest
+        grad = uphill(p, grad, penalty, maximize, penalises)
         mean = mean + fresh1 * (grad - mean)
         square = square * (1 - fresh2) + fresh2 * grad * grad
-        return p * shrink - step_size * mean / (square.sqrt() * correction + eps), mean, square
+        squares = [square, *(each.maximum(square) for each in peak)]
+        return p * shrink - step_size * mean / (squares[-1].sqrt() * correction + eps), mean, *squares
 
     return fused(adam)
 
@@ -34,13 +35,16 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float | None = None,
+        amsgrad: bool = False,
         *,
-        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        **options: bool | None,
     ) -> None:
-        """The update is always one kernel, whatever `fused` says."""
         if weight_decay is None:
             weight_decay = 0.01 if self._decoupled else 0.0
-        super().__init__(params, {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay})
+        own = {"betas": tuple(betas), "eps": eps, "amsgrad": amsgrad}
+        own["decoupled_weight_decay"] = decoupled_weight_decay or self._decoupled
+        super().__init__(params, settings(self, lr, weight_decay, options) | own)
 
     def _check(self, group: dict[str, Any]) -> None:
         super()._check(group)
@@ -48,13 +52,15 @@ class Adam(Optimizer):
             raise ValueError(f"{type(self).__name__}: betas must be two numbers in [0, 1), got {group['betas']}")
 
     def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
-        return _rule(bool(group["weight_decay"]) and not self._decoupled), ("exp_avg", "exp_avg_sq")
+        penalises = bool(group["weight_decay"]) and not group.get("decoupled_weight_decay", self._decoupled)
+        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad"))]
+        return _rule(bool(group.get("maximize")), penalises), names
 
     def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
         lr, (beta1, beta2), decay = group["lr"], group["betas"], group["weight_decay"]
-        step = state["step"] = int(state.get("step", 0)) + 1
+        step, decoupled = count_step(state), group.get("decoupled_weight_decay", self._decoupled)
         corrections = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
-        return *corrections, 1 - beta1, 1 - beta2, group["eps"], decay, 1 - lr * decay if self._decoupled else 1
+        return *corrections, 1 - beta1, 1 - beta2, group["eps"], decay, 1 - lr * decay if decoupled else 1
 
 
 class AdamW(Adam):

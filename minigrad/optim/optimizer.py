@@ -9,11 +9,44 @@ from ..backend.dtypes import compute_dtype
 from ..backend.replayed import replayed
 from ..core.grad_mode import enable_grad, no_grad
 from ..core.tensor import Tensor
-from ..nn.module import clear_grad
+from ..formula.value import Value
+from ..nn.module import Module, clear_grad
 from ..ops.fused import Fused
 from ..ops.op import apply
 
-Params = Iterable[Tensor] | Iterable[dict[str, Any]]
+Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+#: The default of a setting that every group must give.
+required = object()
+# Each update is one kernel that never waits for the device, which satisfies either value of these.
+_SATISFIED = {"foreach", "fused", "capturable"}
+# State that the first release stored lacks these, and they then stay as the constructor set them.
+_LATER_SETTINGS = {"maximize", "amsgrad", "decoupled_weight_decay"}
+
+
+def settings(optimizer: object, lr: float, weight_decay: float, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that all built-in optimizers have, from the keywords that they all take."""
+    if unknown := options.keys() - _SATISFIED - {"maximize", "differentiable"}:
+        raise TypeError(f"{type(optimizer).__name__} got an unexpected keyword argument {min(unknown)!r}")
+    given = {name: value for name, value in options.items() if name not in _SATISFIED and value}
+    return {"lr": lr, "weight_decay": weight_decay, "maximize": False, **given}
+
+
+def uphill(p: Value, grad: Value, decay: Value, maximize: bool, decays: bool) -> Value:
+    """The direction that an update moves away from."""
+    grad = -grad if maximize else grad
+    return grad + decay * p if decays else grad
+
+
+def count_step(state: dict[str, Any]) -> int:
+    """Count a parameter's step, and return its number."""
+    step = state["step"] = int(state.get("step", 0)) + 1
+    return step
+
+
+def _listed(params: Any) -> list[Any]:
+    if isinstance(params, Module) or callable(params):
+        raise TypeError(f"params: an optimizer takes tensors, not a {type(params).__name__}; pass model.parameters()")
+    return list(params)
 
 
 class Optimizer:
@@ -25,7 +58,7 @@ class Optimizer:
         self.defaults = defaults
         self.param_groups: list[dict[str, Any]] = []
         self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
-        groups: list[Any] = list(params)
+        groups = _listed(params)
         if not groups:
             raise ValueError("the optimizer got no parameters")
         for group in groups if isinstance(groups[0], dict) else [{"params": groups}]:
@@ -34,7 +67,10 @@ class Optimizer:
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters with their own settings; the others are the optimizer's defaults."""
         params = param_group["params"]
-        group = {**self.defaults, **param_group, "params": [params] if isinstance(params, Tensor) else list(params)}
+        params = [params] if isinstance(params, Tensor) else _listed(params)
+        group = {**self.defaults, **param_group, "params": params}
+        if params and all(isinstance(p, tuple) for p in params):
+            group["param_names"], group["params"] = map(list, zip(*params))
         seen = {id(p) for p in self._parameters()}
         for p in group["params"]:
             if not isinstance(p, Tensor):
@@ -51,9 +87,18 @@ class Optimizer:
         return [p for group in self.param_groups for p in group["params"]]
 
     def _check(self, group: dict[str, Any]) -> None:
-        for name in ("lr", "eps", "momentum", "weight_decay"):
-            if group.get(name) is not None and not group[name] >= 0:
+        if missing := [name for name, value in group.items() if value is required]:
+            raise ValueError(f"{type(self).__name__}: a group gives no value for {missing[0]}")
+        if not self._is_built_in():
+            return
+        if group.get("differentiable"):
+            raise ValueError(f"{type(self).__name__}: differentiable=True is not supported; updates are not recorded")
+        for name in group.keys() & self.defaults.keys():
+            if isinstance(group[name], int | float | Tensor) and not group[name] >= 0:
                 raise ValueError(f"{type(self).__name__}: {name} must not be negative, got {group[name]}")
+
+    def _is_built_in(self) -> bool:
+        return type(self)._rule is not Optimizer._rule
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients of all parameters."""
@@ -107,7 +152,12 @@ class Optimizer:
         """A copy of the settings and state, in PyTorch's layout: parameters are named by their number."""
         number = {id(p): index for index, p in enumerate(self._parameters())}
         groups = [{**group, "params": [number[id(p)] for p in group["params"]]} for group in self.param_groups]
-        state = {number[id(p)]: _copied(values, p) for p, values in self.state.items() if values}
+        state: dict[Any, Any] = {}
+        for key, values in self.state.items():
+            if not isinstance(key, Tensor):  # a user's optimizer may keep things of its own here
+                state[key] = copy.deepcopy(values)
+            elif values:
+                state[number[id(key)]] = _copied(values, key)
         return {"state": state, "param_groups": copy.deepcopy(groups)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -117,21 +167,32 @@ class Optimizer:
         if theirs != ours:
             raise ValueError(f"the saved groups have {theirs} parameters, but the optimizer's have {ours}")
         for group in saved:
-            if missing := sorted(self.defaults.keys() - group.keys()):
+            if missing := sorted(self.defaults.keys() - group.keys() - _LATER_SETTINGS):
                 raise ValueError(f"the saved settings lack {missing}: are they {type(self).__name__}'s?")
+            self._check(group)
         by_number = dict(zip((index for group in saved for index in group["params"]), self._parameters()))
-        state = {}
+        state: dict[Any, Any] = {}
         for index, values in state_dict["state"].items():
+            if isinstance(index, str) and not index.isdigit():
+                state[index] = copy.deepcopy(values)
+                continue
             if index not in by_number:
                 raise ValueError(f"the saved state names parameter {index!r}, which is in none of its groups")
             p = by_number[index]
             for name, value in values.items():
-                if isinstance(value, Tensor) and value.ndim and value.shape != p.shape:
+                if self._is_built_in() and isinstance(value, Tensor) and value.ndim and value.shape != p.shape:
                     raise ValueError(f"{name} of parameter {index} has shape {value.shape}, not {p.shape}")
             state[p] = _copied(values, p)
         self.state = defaultdict(dict, state)
-        for group, settings in zip(self.param_groups, copy.deepcopy(saved)):
-            group.update(settings, params=group["params"])
+        for group, values in zip(self.param_groups, copy.deepcopy(saved)):
+            group.update(values, params=group["params"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:  # subclasses call it
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        groups = [{**group, "params": len(group["params"])} for group in self.param_groups]
+        return f"{type(self).__name__}({', '.join(map(str, groups))})"
 
 
 def _copied(values: Mapping[str, Any], p: Tensor) -> dict[str, Any]:

@@ -6,14 +6,14 @@ from typing import Any
 
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
-from .optimizer import Optimizer, Params
+from .optimizer import Optimizer, Params, settings, uphill
 
 
 @cache
-def _rule(decays: bool, nesterov: bool) -> Fused:
+def _rule(maximize: bool, decays: bool, nesterov: bool) -> Fused:
     def sgd(p: Value, *rest: Value) -> tuple[Value, ...]:
         *buffer, grad, lr, decay, momentum, fresh = rest
-        grad = grad + decay * p if decays else grad
+        grad = uphill(p, grad, decay, maximize, decays)
         if not buffer:
             return (p - lr * grad,)
         velocity = momentum * buffer[0] + fresh * grad
@@ -33,9 +33,10 @@ class SGD(Optimizer):
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
+        **options: bool | None,
     ) -> None:
-        settings = {"momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov}
-        super().__init__(params, {"lr": lr, **settings})
+        own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        super().__init__(params, settings(self, lr, weight_decay, options) | own)
 
     def _check(self, group: dict[str, Any]) -> None:
         super()._check(group)
@@ -44,7 +45,7 @@ class SGD(Optimizer):
 
     def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
         names = ["momentum_buffer"] if group["momentum"] else []
-        return _rule(bool(group["weight_decay"]), bool(group["nesterov"])), names
+        return _rule(bool(group.get("maximize")), bool(group["weight_decay"]), bool(group["nesterov"])), names
 
     def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
         fresh = 1 - group["dampening"] if "momentum_buffer" in state else 1  # the first step is not dampened

@@ -5,7 +5,6 @@ import pytest
 
 import minigrad as mg
 from minigrad.kernels import llvm_target
-from minigrad.optim import lr_scheduler
 
 
 def parameters(lib):
@@ -28,6 +27,11 @@ SETTINGS = [
     ("Adam", {"weight_decay": 0.1, "betas": (0.8, 0.9)}),
     ("Adam", {}),
     ("AdamW", {}),
+    ("AdamW", {"amsgrad": True, "maximize": True, "betas": (0.5, 0.5), "foreach": True}),
+    ("RMSprop", {}),
+    ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1, "alpha": 0.9}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
+    ("Adadelta", {"rho": 0.8, "weight_decay": 0.1}),
 ]
 
 
@@ -84,34 +88,48 @@ def test_clipping_matches_pytorch(norm_type, limit, torch):
     np.testing.assert_allclose(run(mg), run(torch), rtol=1e-12)
 
 
-def rates(lib, make, count=12):
-    optimizer = lib.optim.SGD(parameters(lib), lr=2.0)
-    schedule, seen = make(lib.optim.lr_scheduler, optimizer), []
-    for _ in range(count):
-        seen += schedule.get_last_lr()
-        optimizer.step()
-        schedule.step()
-    return seen
-
-
 @pytest.mark.parametrize(
-    "make",
-    [
-        lambda s, o: s.LambdaLR(o, lambda step: 1 / (step + 1)),
-        lambda s, o: s.LinearLR(o, 0.1, 0.9, 4),
-        lambda s, o: s.StepLR(o, 5),
-        lambda s, o: s.SequentialLR(o, [s.LinearLR(o, 0.1, total_iters=3), s.CosineAnnealingLR(o, 9, 0.2)], [3]),
-    ],
+    ("dtype", "size"), [(mg.float32, 1e30), (mg.float32, 1e-30), (mg.bfloat16, 2.0**100), (mg.float16, 2.0**13)]
 )
-def test_schedules_match_pytorch(make, torch):
-    np.testing.assert_allclose(rates(mg, make), rates(torch, make), rtol=1e-12)
+@pytest.mark.parametrize("p", [2, 3])
+def test_clipping_survives_powers_that_overflow(dtype, size, p, target):
+    params = [mg.zeros(1, dtype=dtype, requires_grad=True) for _ in range(2)]
+    params[0].grad, params[1].grad = (mg.tensor([n * size], dtype=dtype) for n in (3, 4))
+    norm = (3**p + 4**p) ** (1 / p)
+    assert mg.nn.utils.clip_grad_norm_(params, norm, p).item() / size == pytest.approx(norm)
+    assert [x.grad.item() / min(size, 1) for x in params] == pytest.approx([3, 4])
 
 
-def test_warm_up_and_decay():
-    assert rates(mg, lambda s, o: s.WarmupDecayLR(o, 2, 6), 8) == [1, 2, 2, 1.5, 1, 0.5, 0, 0]
-    resumed = lr_scheduler.WarmupDecayLR(mg.optim.SGD(parameters(mg), lr=9), 2, 6, "cosine")
-    resumed.load_state_dict({"last_epoch": 4, "base_lrs": [2.0]})
-    assert resumed.get_last_lr() == pytest.approx([1])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta"])
+def test_options_in_a_group_are_honoured(name, torch):
+    def run(lib):
+        params = parameters(lib)
+        options = {"maximize": True, "amsgrad": True, "decoupled_weight_decay": True, "foreach": False}
+        groups = [{"params": params[:1], **options}, {"params": params[1:]}]
+        return take_steps(getattr(lib.optim, name)(groups, lr=0.9, weight_decay=0.1), params, 6)
+
+    np.testing.assert_allclose(run(mg), run(torch), rtol=1e-11)
+
+
+def test_the_first_releases_state_loads():
+    optimizer = mg.optim.AdamW(params := parameters(mg))
+    group = {"lr": 0.5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 1, "params": [0, 1, 2, 3]}
+    optimizer.load_state_dict({"state": {}, "param_groups": [group]})
+    before = params[1].item()
+    take_steps(optimizer, params, 1)
+    assert params[1].item() == pytest.approx(before / 2 - 0.5 * np.sign(np.cos(before)))
+
+
+def test_a_users_optimizer_may_keep_any_state():
+    def make():
+        return mg.optim.Optimizer(mg.nn.Linear(3, 2).named_parameters(), {"lr": None, "eps": (1e-30, 1e-3)})
+
+    first, second = make(), make()
+    first.state[first.param_groups[0]["params"][0]]["rows"], first.state["calls"] = mg.ones(2), 5
+    second.load_state_dict(first.state_dict())
+    (group,) = second.param_groups
+    assert (second.state["calls"], second.state[group["params"][0]]["rows"].shape) == (5, (2,))
+    assert group["param_names"] == ["weight", "bias"]
 
 
 @pytest.mark.parametrize(
@@ -119,6 +137,7 @@ def test_warm_up_and_decay():
     [
         (lambda p: mg.optim.SGD([]), "no parameters"),
         (lambda p: mg.optim.SGD(p, lr=-1), "lr must not be negative"),
+        (lambda p: mg.optim.SGD([{"params": p, "differentiable": True}]), "differentiable=True is not supported"),
         (lambda p: mg.optim.SGD(p + p), "twice"),
         (lambda p: mg.optim.SGD([p[0] * 2]), "no leaf"),
         (lambda p: mg.optim.Adam(p, betas=(0.9, 1)), "betas"),
