@@ -55,10 +55,6 @@ class Backend(ABC):
     def matmul(self, a: Array, b: Array, out: Array, accumulate: bool = False) -> None:
         """Store `a @ b` in `out`, or add it. All three have two or more axes and equal batch shapes."""
 
-    def prepare_matmul(self, a: Layout, b: Layout, out: Layout, accumulate: bool) -> Launch | None:
-        """`matmul` as a launch that reads only where its three arrays start, if this device has one."""
-        return None
-
     @abstractmethod
     def add_at(self, out: Array, index: tuple[Array, ...], values: Array) -> None:
         """`out[index] += values` for a contiguous `out`, counting repeated indices every time."""

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from . import blas, memory
-from .arrays import Array, Backend, Launch, Layout, Shape, out_of_range
-from .dtypes import HALVES, DType, float32
+from . import memory, threads
+from .arrays import Array, Backend, Shape, out_of_range
+from .dtypes import DType, compute_dtype
 from .naming import device
 
 
@@ -31,23 +31,13 @@ class HostBackend(Backend):
         return array
 
     def matmul(self, a: Array, b: Array, out: Array, accumulate: bool = False) -> None:
-        if out.dtype not in HALVES:
-            blas.matmul(a, b, out, accumulate)
-            return
-        wide = self._widened(out) if accumulate else self.allocator(out.shape, float32)()
-        blas.matmul(self._widened(a), self._widened(b), wide, accumulate)
-        self.store(out, wide)
-
-    def prepare_matmul(self, a: Layout, b: Layout, out: Layout, accumulate: bool) -> Launch | None:
-        return blas.prepare(out.dtype, out.shape, a.shape[-1], (a.strides, b.strides, out.strides), accumulate)
-
-    def _widened(self, x: Array) -> Array:
-        """A float32 copy, transposed in memory if `x` is."""
-        if x.strides[-2] == x.itemsize != x.strides[-1]:
-            return self._widened(x.mT).mT
-        wide = self.allocator(x.shape, float32)()
-        wide[...] = x
-        return wide
+        dtype = compute_dtype(out.dtype)
+        a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+        with threads.pool.lock, np.errstate(all="ignore"):  # a fork waits for the lock, since BLAS might not survive it
+            if accumulate:
+                out[...] = out + a @ b
+            else:
+                np.matmul(a, b, out=out)
 
     def add_at(self, out: Array, index: tuple[Array, ...], values: Array) -> None:
         if len(index) == 1 and out.size:

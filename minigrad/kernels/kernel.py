@@ -2,14 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 from ..backend import jit
 from ..backend.arrays import Backend, Launch, Layout
-from ..backend.dtypes import FLOATS
+from ..backend.dtypes import FLOATS, DType, float16
 from ..backend.host import HOST
 from . import cuda_target, llvm_target, numpy_target
 from .spec import Spec
@@ -49,6 +49,13 @@ def _target(spec: Spec, backend: Backend) -> ModuleType:
     if spec.dtype not in FLOATS or spec.program.has_integers or 0 in spec.shape:
         return numpy_target
     return _CPU_TARGETS[_cpu_target] if backend is HOST else cuda_target
+
+
+def compiles_for(backend: Backend, dtypes: Collection[DType]) -> bool:
+    """Whether LLVM makes this device's code, and can convert these dtypes."""
+    if backend is not HOST or _cpu_target != "llvm":
+        return False
+    return float16 not in dtypes or "f16c" in jit.cpu_features() or "sse" not in jit.cpu_features()
 
 
 def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence[Layout]) -> Launch:

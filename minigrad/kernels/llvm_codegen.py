@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..backend import jit
 from ..backend.dtypes import DType, float64
-from .llvm_vectors import Vectors, storage_type, type_of
+from .llvm_vectors import ATTRIBUTES, Vectors, storage_type, type_of
 from .loops import PARTIAL, STRIDED, UNIFORM, Access
 from .program import BOOL, REDUCTIONS, Program
 
@@ -32,6 +32,8 @@ class Variant(NamedTuple):
     lanes: int
     short_rows: bool
     flush_denormals: bool
+    #: Whether another job calls it, with the bounds of a tile in the place of a chunk: see `llvm_tiles.py`.
+    on_tiles: bool = False
 
 
 class _Writer(Vectors):
@@ -62,19 +64,21 @@ class _Writer(Vectors):
         self.read_arguments()
         restore = self.flush_denormals() if self.variant.flush_denormals else ""
         self.evaluate([line for line, level in enumerate(self.level) if level == _CALL], self.values)
-        self.row_block = self.binary("udiv", "i64 %chunk", "i64 %column_blocks")
-        self.clear_partial_sums()
-        first_row, last_row = self.span(self.row_block, "rows")
-        self.first, self.last = self.span(self.binary("urem", "i64 %chunk", "i64 %column_blocks"), "columns")
+        if self.variant.on_tiles:
+            bounds = first_row, last_row, self.first, self.last = [f"i64 {self.fresh()}" for _ in range(4)]
+        else:
+            bounds, self.row_block = ["i64 %chunk"], self.binary("udiv", "i64 %chunk", "i64 %column_blocks")
+            self.clear_partial_sums()
+            first_row, last_row = self.span(self.row_block, "rows")
+            self.first, self.last = self.span(self.binary("urem", "i64 %chunk", "i64 %column_blocks"), "columns")
         leftover = self.binary("and", self.binary("sub", self.last, self.first), self.lanes - 1)
         self.leftover, self.whole = leftover, self.binary("sub", self.last, leftover)
         self.mask = self.binary("icmp slt", self.ramp("i32"), self.splat(self.convert("trunc", leftover, "i32")))
         with self.loop(first_row, last_row, 1, []) as self.row:
             self.write_row()
-        header = f"define void @{name}(ptr %plan, ptr %args, i64 %chunk) #0 {{\nstart:"
-        attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
+        header = f"define void @{name}(ptr %plan, ptr %args, {', '.join(bounds)}) #0 {{\nstart:"
         return "\n".join(
-            [*sorted(self.declarations), header, *self.allocas, *self.lines, restore, "  ret void\n}", attributes]
+            [*sorted(self.declarations), header, *self.allocas, *self.lines, restore, "  ret void\n}", ATTRIBUTES]
         )
 
     def read_arguments(self) -> None:
@@ -82,7 +86,7 @@ class _Writer(Vectors):
         words = [*PLAN_HEAD, *(f"size{axis}" for axis in range(outer))]
         words += [f"stride{slot}.{axis}" for slot in slots for axis in range(outer + 1)]
         self.lines += [jit.read_word(f"%{word}", position) for position, word in enumerate(words)]
-        self.lines += [jit.read_argument(f"%data{slot}", position) for position, slot in self.slot.items()]
+        self.lines += [jit.read_argument(f"%data{slot}", self.variant.accesses[slot].position) for slot in slots]
         numbers = {step.value for step in self.program.steps if step.op in ("number", "word")}
         self.lines += [jit.read_argument(f"%number{position}", position, "double") for position in numbers]
 
@@ -160,7 +164,7 @@ class _Writer(Vectors):
 
         def accumulate(column: str, masked: bool, values: dict[int, str], totals: list[str]) -> None:
             for line, buffer in kept.items():
-                self.lines.append(f"  store {values[line]}, {self.offset(buffer, column, self.real)}, align 1")
+                self.lines.append(f"  store {values[line]}, {self.within(buffer, column)}, align 1")
             for index, step in enumerate(steps):
                 term = self.resize(values[terms[index]], "double" if step.op == "sum" else self.real)
                 term = self.select(self.mask, term, identities[index]) if masked else term
@@ -172,6 +176,9 @@ class _Writer(Vectors):
         for line, step, total in zip(reductions, steps, totals):
             self.values[line] = self.across_lanes(step.op, total)
 
+    def within(self, buffer: str, column: str) -> str:
+        return self.offset(buffer, self.binary("sub", column, self.first), self.real)
+
     def combine(self, op: str, total: str, term: str) -> str:
         if op == "sum":
             return self.binary("fadd", total, term)
@@ -182,14 +189,7 @@ class _Writer(Vectors):
         element, width = "double" if op == "sum" else self.real, self.lanes
         while width > 1:
             width //= 2
-            halves = [
-                self.emit(
-                    f"<{width} x {element}>",
-                    f"shufflevector {total}, {type_of(total)} poison, <{width} x i32> "
-                    f"<{', '.join(f'i32 {start + lane}' for lane in range(width))}>",
-                )
-                for start in (0, width)
-            ]
+            halves = [self.shuffle(total, total, range(start, start + width)) for start in (0, width)]
             total = self.combine(op, *halves)
         return self.splat(self.resize(self.emit(element, f"extractelement {total}, i32 0"), self.real))
 
@@ -203,7 +203,7 @@ class _Writer(Vectors):
             with self.loop(start, stop, self.lanes, carried) as column:
                 values = dict(self.values)
                 for line, buffer in self.scratch.items():
-                    vector, address = self.vector(self.real), self.offset(buffer, column, self.real)
+                    vector, address = self.vector(self.real), self.within(buffer, column)
                     values[line] = self.emit(vector, f"load {vector}, {address}, align 1")
                 self.evaluate([line for line in needed if line not in values], values, column, masked)
                 consume(column, masked, values, carried)

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -18,6 +18,8 @@ _INSTRUCTIONS = {
 }
 _COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 _INTRINSICS = {"abs": "fabs", "muladd": "fmuladd"}  # the others have LLVM's names
+#: Without this LLVM would split 512-bit vectors in two on some processors.
+ATTRIBUTES = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
 
 
 class Vectors:
@@ -52,7 +54,7 @@ class Vectors:
         return self.emit(result, f"getelementptr {element}, {pointer}, {count}")
 
     @contextmanager
-    def loop(self, start: str, stop: str, step: int, carried: list[str]) -> Iterator[str]:
+    def loop(self, start: str, stop: str, step: int | str, carried: list[str]) -> Iterator[str]:
         """`for index in range(start, stop, step)`. The body updates `carried`, which outlives the loop."""
         before, head, body, done = self.block, self.fresh("%head"), self.fresh("%body"), self.fresh("%done")
         self.enter(head, f"label {head}")
@@ -116,6 +118,11 @@ class Vectors:
         result = self.vector(type_of(scalar))
         first = self.emit(result, f"insertelement {result} poison, {scalar}, i32 0")
         return self.emit(result, f"shufflevector {first}, {result} poison, {self.vector('i32')} zeroinitializer")
+
+    def shuffle(self, a: str, b: str, lanes: Sequence[int]) -> str:
+        """A vector of these lanes, where those of `b` are numbered after those of `a`."""
+        indices = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return self.emit(f"<{len(lanes)} x {element_of(a)}>", f"shufflevector {a}, {b}, {indices}")
 
     def ramp(self, element: str) -> str:
         """The constant 0, 1, 2, ..."""

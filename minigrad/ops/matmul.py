@@ -4,19 +4,25 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ..backend.arrays import Array, Backend, Launch, Layout, Shape, reshaped
 from ..backend.checks import DTypeError, ShapeError, broadcast
-from ..backend.devices import backend_of
-from ..backend.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float64
-from ..backend.jobs import sequence
+from ..backend.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float32, float64
+from ..backend.jobs import Jobs, sequence
 from ..backend.naming import device
 from ..formula.symbol import untraceable
+from ..kernels import kernel, product
+from ..kernels.program import Expr, Program
+from ..kernels.spec import Output, Spec
 from .op import Inputs, Op, apply, as_operands, layout_of_arg
 from .operand import Kept, Needs, Operand
 from .shape import Grads, copier, reshape, unbroadcast
+
+_ACCELERATE = np.show_config("dicts")["Build Dependencies"]["blas"]["name"] == "accelerate"
+_BIASED = Program([Expr("load", value=0) + Expr("load", value=1)])
 
 
 class _Autocast(threading.local):
@@ -63,6 +69,12 @@ def _rows(shape: Shape) -> Shape:
     return math.prod(shape[:-1]), shape[-1]
 
 
+def is_generated(backend: Backend, dtype: DType) -> bool:
+    """Whether products run on our own code. Otherwise they are the array library's."""
+    # Accelerate has the use of Apple's matrix unit, which no vector code can match.
+    return (dtype in HALVES or (dtype == float32 and not _ACCELERATE)) and kernel.compiles_for(backend, [dtype])
+
+
 class Matmul(Op):
     """a · b for matrices or broadcast batches of them, each transposed first if its flag says so, plus any bias.
 
@@ -85,29 +97,56 @@ class Matmul(Op):
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
         (a, b, *bias), (out,) = inputs, outputs
+        if jobs := self.prepare_with(self.epilogue(inputs, outputs), a, b, bias, outputs):
+            return jobs
         takes_rows, batch = self._takes_rows(b), out.shape[:-2]
 
         def matrices(x: Array, transposed: bool) -> Array:
             if takes_rows:
                 x = x.reshape(_rows(x.shape))
             elif x.shape[:-2] != batch:
-                x = backend_of(x).xp.broadcast_to(x, batch + x.shape[-2:])
+                x = backend.xp.broadcast_to(x, batch + x.shape[-2:])
             return x.swapaxes(-1, -2) if transposed else x
 
-        def general(arrays: tuple[Array, ...]) -> None:
+        def by_library(arrays: tuple[Array, ...]) -> None:
             backend.select()
-            a, b, out = map(matrices, arrays, flags)
+            a, b, out = map(matrices, arrays, (self.transpose_a, self.transpose_b, False))
             backend.matmul(a, b, out, bool(bias))
 
-        flags, direct = (self.transpose_a, self.transpose_b, False), None
-        if not takes_rows or reshaped(a, _rows(a.shape)):
-            left, right, result = (x.viewed(partial(matrices, transposed=flag)) for x, flag in zip((a, b, out), flags))
-            direct = backend.prepare_matmul(left, right, result, bool(bias))
-        product = direct or general
         if not bias:
-            return product
+            return by_library
         fill = copier(backend, bias[0], out)  # BLAS would otherwise spend this pass on writing zeros
-        return sequence([(fill, (2, 3)), (product, (0, 1, 3))])
+        return sequence([(fill, (2, 3)), (by_library, (0, 1, 3))])
+
+    def epilogue(self, inputs: Inputs, outputs: Inputs) -> Spec:
+        """The kernel that makes the result from the float32 product, and from the bias if there is one."""
+        (out,) = outputs
+        program = _BIASED if inputs[2:] else product.PLAIN
+        return Spec(program, out.shape, float32, (Output(out.shape, out.dtype, wide=True),))
+
+    def prepare_with(
+        self, spec: Spec, a: Layout, b: Layout, args: Sequence[Layout], outs: Sequence[Layout]
+    ) -> Jobs | None:
+        """The launch on `(a, b, *args, *outs)` of an elementwise kernel whose argument 0 is the float32 product.
+
+        The kernel's domain is the result's shape, or its rows and columns. None if they cannot be one job.
+        """
+        backend, shape = a.backend, self.infer(a, b).shape
+        if backend is None or not is_generated(backend, a.dtype) or not product.takes(spec, _rows(shape)):
+            return None
+        if not kernel.compiles_for(backend, {x.dtype for x in (*args, *outs)} | product.roundings(spec)):
+            return None
+        if not self._takes_rows(b):
+            left = a.viewed(np.matrix_transpose) if self.transpose_a else a
+        elif (rows := reshaped(a, _rows(a.shape))) is not None:
+            left = rows
+        else:
+            jobs, rest = self.prepare_with(spec, a.like(), b, args, outs), range(1, 2 + len(args) + len(outs))
+            assert jobs is not None
+            copied = sequence([(copier(backend, a, a.like()), (0, -1)), (jobs, (-1, *rest))], [a.like()])
+            assert isinstance(copied, Jobs)
+            return copied
+        return product.prepare(spec, left, b.viewed(np.matrix_transpose) if self.transpose_b else b, args, outs)
 
     def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
         return [1 - position for position in (0, 1) if needs[position]]
