@@ -1,69 +1,22 @@
 """Modules: layers, activations, losses and the blocks of a transformer."""
 
-from . import functional, init, utils
-from .activations import (
-    ELU, GELU, GLU, Hardshrink, Hardswish, LeakyReLU, LogSigmoid, LogSoftmax, Mish, PReLU, ReLU, ReLU6, Sigmoid, SiLU,
-    Softmax, Softplus, Tanh, Threshold,
-)  # fmt: skip
-from .bert import BertAttention, BertLayer, BertMLP
-from .containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
-from .layers import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear, RMSNorm
-from .losses import (
-    BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, KLDivLoss, L1Loss, MSELoss, NLLLoss, SmoothL1Loss,
-)  # fmt: skip
-from .module import Buffer, Module, Parameter
-from .transformer import MultiheadAttention, TransformerEncoder, TransformerEncoderLayer
+import typing as _typing
 
-__all__ = [
-    "ELU",
-    "GELU",
-    "GLU",
-    "BCELoss",
-    "BCEWithLogitsLoss",
-    "BertAttention",
-    "BertLayer",
-    "BertMLP",
-    "Buffer",
-    "CrossEntropyLoss",
-    "Dropout",
-    "Embedding",
-    "Flatten",
-    "Hardshrink",
-    "Hardswish",
-    "HuberLoss",
-    "Identity",
-    "KLDivLoss",
-    "L1Loss",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "LogSigmoid",
-    "LogSoftmax",
-    "MSELoss",
-    "Mish",
-    "Module",
-    "ModuleDict",
-    "ModuleList",
-    "MultiheadAttention",
-    "NLLLoss",
-    "PReLU",
-    "Parameter",
-    "ParameterDict",
-    "ParameterList",
-    "RMSNorm",
-    "ReLU",
-    "ReLU6",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "SmoothL1Loss",
-    "Softmax",
-    "Softplus",
-    "Tanh",
-    "Threshold",
-    "TransformerEncoder",
-    "TransformerEncoderLayer",
-    "functional",
-    "init",
-    "utils",
-]  # fmt: skip
+from . import activations, containers, layers, losses, module, transformer
+from . import functional as functional
+from . import init as init
+from . import utils as utils
+from .activations import *
+from .bert import BertAttention as BertAttention
+from .bert import BertLayer as BertLayer
+from .bert import BertMLP as BertMLP
+from .containers import *
+from .layers import *
+from .losses import *
+from .module import *
+from .transformer import *
+
+if not _typing.TYPE_CHECKING:  # type checkers follow the stars, but cannot read a computed list
+    __all__ = ["BertAttention", "BertLayer", "BertMLP", "functional", "init", "utils"]
+    for _part in (activations, containers, layers, losses, module, transformer):
+        __all__ += _part.__all__

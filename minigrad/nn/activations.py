@@ -10,6 +10,11 @@ from . import functional as F
 from .module import Module, Parameter
 from .stateless import Stateless
 
+__all__ = [
+    "ELU", "GELU", "GLU", "Hardshrink", "Hardswish", "LeakyReLU", "LogSigmoid", "LogSoftmax", "Mish", "PReLU", "ReLU",
+    "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "Threshold",
+]  # fmt: skip
+
 
 class _Activation(Stateless):
     def __init__(self, inplace: bool = False, **settings: Any) -> None:

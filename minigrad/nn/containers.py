@@ -7,6 +7,8 @@ from typing import Any, ClassVar, Self
 from ..core.tensor import Tensor
 from .module import Module, Parameter
 
+__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
+
 
 class _Container(Module):
     _holds: ClassVar[type] = Module

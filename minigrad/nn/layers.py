@@ -12,6 +12,8 @@ from . import init
 from .module import Module, Parameter
 from .stateless import Stateless, refuse_input
 
+__all__ = ["Dropout", "Embedding", "Flatten", "Identity", "LayerNorm", "Linear", "RMSNorm"]
+
 
 class Identity(Module):
     """Returns its input. It takes any arguments, so that it can stand in for another layer."""

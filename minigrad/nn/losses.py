@@ -4,6 +4,11 @@ from ..core.tensor import Tensor
 from . import functional as F
 from .stateless import Stateless
 
+__all__ = [
+    "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "HuberLoss", "KLDivLoss", "L1Loss", "MSELoss", "NLLLoss",
+    "SmoothL1Loss",
+]  # fmt: skip
+
 
 class MSELoss(Stateless, function=F.mse_loss):
     """`functional.mse_loss` as a module."""

@@ -17,6 +17,8 @@ from . import state
 from .hooks import WITH_KWARGS, call_with_hooks
 from .state import IncompatibleKeys
 
+__all__ = ["Buffer", "Module", "Parameter"]
+
 _hook_ids = itertools.count()
 _P = ParamSpec("_P")
 _R = TypeVar("_R", covariant=True)

@@ -18,6 +18,8 @@ from .functional.attention import attend
 from .layers import Dropout, LayerNorm, Linear
 from .module import Module, Parameter
 
+__all__ = ["MultiheadAttention", "TransformerEncoder", "TransformerEncoderLayer"]
+
 
 def check_heads(width: int, heads: int) -> None:
     """Refuse a width that the heads cannot share."""

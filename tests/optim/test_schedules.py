@@ -26,7 +26,7 @@ SINGLE = CHAINABLE | {
 ALL = SINGLE | {
     "restarts": lambda s, o: s.CosineAnnealingWarmRestarts(o, 2, 2, 0.1),
     "sequential": lambda s, o: s.SequentialLR(o, [ALL["linear"](s, o), ALL["cosine"](s, o), ALL["step"](s, o)], [3, 8]),
-    "chained": lambda s, o: s.ChainedScheduler([ALL["linear"](s, o), ALL["exponential"](s, o)]),
+    "chained": lambda s, o: s.ChainedScheduler([ALL["linear"](s, o), ALL["step"](s, o)]),
     "nested": lambda s, o: s.SequentialLR(o, [ALL["chained"](s, o), ALL["cosine"](s, o)], [5]),
 }
 

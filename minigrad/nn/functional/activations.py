@@ -8,6 +8,11 @@ from ...backend.checks import ShapeError
 from ...backend.dtypes import DType
 from ...core.tensor import Tensor, check_tensors
 
+__all__ = [
+    "elu", "gelu", "glu", "hardshrink", "hardswish", "leaky_relu", "log_softmax", "logsigmoid", "mish", "prelu", "relu",
+    "relu6", "sigmoid", "silu", "softmax", "softplus", "swish", "tanh", "threshold",
+]  # fmt: skip
+
 _gelu = functools.cache(ops.GeluFunctor)
 
 

@@ -14,6 +14,8 @@ from ...ops.layers import draw_dropout
 from ...ops.matmul import LINEAR, autocasted
 from ...ops.op import apply
 
+__all__ = ["dropout", "embedding", "layer_norm", "linear", "normalize", "one_hot", "rms_norm"]
+
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input · weightᵀ + bias."""

@@ -11,6 +11,11 @@ from ...ops import LogSigmoidFunctor, layers
 from ...ops.indexing import CheckRange
 from ...ops.matmul import autocast_state
 
+__all__ = [
+    "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "huber_loss", "kl_div", "l1_loss",
+    "mse_loss", "nll_loss", "smooth_l1_loss",
+]  # fmt: skip
+
 _MOST_EXACT_CLASSES = 1 << 24  # labels are compared in the kernel's float type
 
 
