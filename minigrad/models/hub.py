@@ -49,6 +49,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
+def read_optional(source: StrPath, name: str, revision: str | None) -> dict[str, Any]:
+    """The JSON object in a file that a model may lack."""
+    try:
+        return read_json(find(source, name, revision=revision))
+    except FileNotFoundError:
+        return {}
+
+
+def write_json(path: Path, settings: dict[str, Any]) -> None:
+    """Replace a file by a JSON object. What JSON has no form for is written as text."""
+    write_text(path, json.dumps(settings, indent=2, ensure_ascii=False, default=str))
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace a file by `text` in one step."""
     with replacing(path) as draft:

@@ -1,48 +1,82 @@
-"""Loading and saving BERT weights in the Hugging Face layout."""
+"""What all models share: initial weights, and loading and saving in the Hugging Face layout."""
 
-import json
 import re
 import warnings
 from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import Any, ClassVar, Self
 
-from .._files import StrPath
+from .._files import StrPath, is_ours
 from ..backend.dtypes import DType, float32
+from ..backend.random import get_rng_state, set_rng_state
 from ..core.functions import equal
 from ..core.tensor import Tensor
-from ..nn import Embedding, LayerNorm, Linear, Module, init
+from ..nn import Embedding, LayerNorm, Linear, Module, RMSNorm, init
 from ..serialization import load, save
 from . import hub
-from .config import BertConfig
+from .blocks import Conv1D
+from .config import Config, read_config
 
-_WEIGHTS = "model.safetensors"
-_WORDS, _DECODER, _BIAS = "embeddings.word_embeddings.weight", "cls.predictions.decoder", "cls.predictions.bias"
-# A checkpoint is of no use without these. The pooler and the heads can be trained afresh.
-_BACKBONE = ("embeddings.", "encoder.")
+_Weights = dict[str, Tensor]
+_WEIGHTS, _GENERATION = "model.safetensors", "generation_config.json"
+# Older checkpoints store these, although they follow from the config.
+_CONSTANTS = re.compile(r"\.(position_ids|token_type_ids|inv_freq|attn\.(masked_)?bias)$")
+# Their heads have the same names and shapes, so only the config tells them apart.
+_CLASSIFIERS = re.compile("For(SequenceClassification|TokenClassification|MultipleChoice)$")
 
 
-class PretrainedBert(Module):
-    """What the BERT models share: their `config`, initial weights, loading and saving."""
+class Pretrained(Module):
+    """A model with a `config`. A family's bare model, which has no head, names its parts."""
 
-    def __init__(self, config: BertConfig) -> None:
+    config_class: ClassVar[type[Config]]
+    base_model_prefix: ClassVar[str]  # the attribute under which a model with a head has the bare one
+    _words: ClassVar[str]  # the word embeddings, within the bare model
+    _output: ClassVar[str]  # the layer that scores words, and may share their weight
+
+    def __init__(self, config: Any) -> None:
         super().__init__()
-        if not isinstance(config, BertConfig):
-            raise TypeError(f"{type(self).__name__} takes a BertConfig; to load {config!r}, use from_pretrained")
-        self.config = config
+        if getattr(config, "model_type", None) != self.config_class.model_type or not isinstance(config, Config):
+            wanted, given = self.config_class.__name__, type(config).__name__
+            raise TypeError(f"{type(self).__name__} takes a {wanted}, not a {given}; to load one, use from_pretrained")
+        self.config: Any = config
+
+    @property
+    def base_model(self) -> Any:
+        """The model without its head."""
+        return vars(self).get(self.base_model_prefix, self)
+
+    def get_input_embeddings(self) -> Any:
+        """The `Embedding` that turns `input_ids` into `inputs_embeds`."""
+        return attrgetter(self._words)(self.base_model)
+
+    def _tie(self) -> None:
+        if self.config.tie_word_embeddings:
+            self.get_submodule(self._output).weight = self.get_input_embeddings().weight
 
     def _initialize(self, modules: Iterable[Module], only: set[int] | None = None) -> None:
-        """Give the parameters of `modules`, or `only` those with these ids, BERT's initial values."""
-        for module in (module for module in modules if isinstance(module, Linear | Embedding | LayerNorm)):
+        """Give the parameters of `modules`, or `only` those with these ids, the initial values of transformers."""
+        for module in (each for each in modules if isinstance(each, Linear | Conv1D | Embedding | LayerNorm | RMSNorm)):
             for name, parameter in module.named_parameters():
                 if only is not None and id(parameter) not in only:
                     continue
-                if name == "bias" or isinstance(module, LayerNorm):
+                if parameter.ndim == 1:
                     init.constant_(parameter, name == "weight")
                 else:
                     init.normal_(parameter, std=self.config.initializer_range)
                 if isinstance(module, Embedding) and module.padding_idx is not None:
                     parameter.detach()[module.padding_idx] = 0
+
+    @classmethod
+    def _blank(cls, config: Config) -> Self:
+        """A model whose weights are about to be replaced. Only our own layers are sure to be initialised later."""
+        token, state = init._skipping.set(is_ours(cls.__module__)), get_rng_state()
+        try:
+            return cls(config)
+        finally:
+            init._skipping.reset(token)
+            set_rng_state(state)
 
     @classmethod
     def from_pretrained(
@@ -59,58 +93,90 @@ class PretrainedBert(Module):
         `overrides` replace settings of its config, such as `num_labels`. A head that the checkpoint lacks starts
         at random, with a warning; with `ignore_mismatched_sizes`, so does a head that it has in another size.
         """
-        config = BertConfig.from_pretrained(name_or_folder, revision=revision, **overrides)
-        stored = _with_ties(_read_weights(name_or_folder, revision), config, name_or_folder)
-        token = init._skipping.set(True)
-        try:
-            model = cls(config)
-        finally:
-            init._skipping.reset(token)
-        fresh = model._adopt(stored, name_or_folder, ignore_mismatched_sizes)
+        source = name_or_folder
+        model = cls._blank(cls.config_class.from_pretrained(source, revision=revision, **overrides))
+        stored = _read_weights(source, revision, f"{cls.base_model_prefix}.")
+        # A checkpoint is of no use without these. The pooler, the heads and a subclass's layers can be trained afresh.
+        parts = (model if is_ours(cls.__module__) else cls._architecture()._blank(model.config)).base_model
+        backbone = tuple(f"{name}." for name, _ in parts.named_children() if name != "pooler")
+        fresh = model._adopt(stored, backbone, source, dtype, ignore_mismatched_sizes)
         model._initialize(model.modules(), only=set(map(id, fresh.values())))
         if fresh:
-            message = f"{name_or_folder} has no fitting weights for {_listed(fresh)}; they are random until trained"
+            message = f"{source} has no fitting weights for {_listed(fresh)}; they are random until trained"
             warnings.warn(message, stacklevel=2)
-        if unused := [name for name in stored if name.startswith(_BACKBONE)]:
-            warnings.warn(
-                f"{cls.__name__} does not use the weights {_listed(unused)} of {name_or_folder}", stacklevel=2
-            )
+        if unused := [name for name in stored if name.startswith(backbone)]:
+            warnings.warn(f"{cls.__name__} does not use the weights {_listed(unused)} of {source}", stacklevel=2)
+        ours = model._architecture().__name__
+        if _CLASSIFIERS.search(ours) and not any(name.startswith("classifier") for name in fresh):
+            for other in map(str, read_config(source, revision).get("architectures") or ()):
+                if (task := _CLASSIFIERS.search(other)) and not ours.endswith(task[0]):
+                    message = f"{source} has the head of a {other}; in a {ours} it is as good as random until trained"
+                    warnings.warn(message, stacklevel=2)
+        if hasattr(model, "generation_config"):
+            stated = hub.read_optional(source, _GENERATION, revision).items()
+            model.generation_config = SimpleNamespace(**{name: x for name, x in stated if name not in overrides})
         return model.to(dtype).eval()
 
-    def _adopt(self, stored: dict[str, Tensor], source: StrPath, ignore_mismatched_sizes: bool) -> dict[str, Tensor]:
+    @classmethod
+    def _architecture(cls) -> Any:
+        """The library's class that this model is, or derives from."""
+        return next(kind for kind in cls.__mro__ if is_ours(kind.__module__))
+
+    def _adopt(
+        self, stored: _Weights, backbone: tuple[str, ...], source: StrPath, dtype: DType, lenient: bool
+    ) -> _Weights:
         """Move the tensors that fit out of `stored` into the model. Returns the parameters that got none."""
-        fresh: dict[str, Tensor] = {}
+        output, prefix = stored.get(f"{self._output}.weight"), f"{self.base_model_prefix}."
+        tied = self.config.tie_word_embeddings
+        if tied and output is not None and not equal(stored.setdefault(f"{self._words}.weight", output), output):
+            problem = f"its config ties {self._output} to the word embeddings, but their weights differ"
+            raise ValueError(f"cannot load {source}: {problem}; pass tie_word_embeddings=False")
+        # A shared parameter may be stored under any of its names.
+        names = [(name.removeprefix(prefix), x) for name, x in self.named_parameters(remove_duplicate=False)]
+        values = {id(parameter): stored.pop(key) for key, parameter in names if key in stored}
+        fresh: _Weights = {}
         for name, parameter in self.named_parameters():
-            key = name.removeprefix("bert.")
-            value = stored.pop(key, None)
+            value, needed = values.pop(id(parameter), None), name.removeprefix(prefix).startswith(backbone)
             if value is not None and value.shape == parameter.shape:
                 if not value.is_floating_point():
                     raise ValueError(f"cannot load {source}: {name} is {value.dtype}; quantised weights do not load")
-                parameter.data = value
-            elif value is not None and (key.startswith(_BACKBONE) or not ignore_mismatched_sizes):
-                advice = "" if key.startswith(_BACKBONE) else "; pass ignore_mismatched_sizes=True for a new head"
+                parameter.data = value.to(dtype)  # one at a time, so that memory never holds the model twice
+            elif value is not None and (needed or not lenient):
+                advice = "" if needed else "; pass ignore_mismatched_sizes=True for a new head"
                 shapes = f"{name} has shape {value.shape}, but the config needs {parameter.shape}"
                 raise ValueError(f"cannot load {source}: {shapes}{advice}")
             else:
                 fresh[name] = parameter
-        if missing := [name for name in fresh if name.removeprefix("bert.").startswith(_BACKBONE)]:
+        if missing := [name for name in fresh if name.removeprefix(prefix).startswith(backbone)]:
             raise ValueError(f"cannot load {source}: it lacks the weights {_listed(missing)}")
         return fresh
 
     def save_pretrained(self, save_directory: StrPath) -> None:
         """Write config.json and model.safetensors into a folder, for `from_pretrained` here or in transformers."""
-        state, dtype = self.state_dict(), next(self.parameters()).dtype
-        if self.config.tie_word_embeddings:
-            state = {name: value for name, value in state.items() if not name.startswith(_DECODER)}
-        settings = {**self.config.to_dict(), "architectures": [type(self).__name__], "dtype": str(dtype)}
-        text, folder = json.dumps(settings, indent=2, ensure_ascii=False), Path(save_directory)
+        state, distinct = self.state_dict(), dict(self.named_parameters())
+        settings = {**self.config.to_dict(), "architectures": [self._architecture().__name__]}
+        settings["dtype"] = str(next(self.parameters()).dtype)
+        if f"{self._output}.weight" in state:  # the weights say whether they are tied, whatever the config does
+            settings["tie_word_embeddings"] = f"{self._output}.weight" not in distinct
+        if settings["tie_word_embeddings"]:
+            state = {name: x for name, x in state.items() if name in distinct or not name.startswith(self._output)}
+        folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
         save(state, folder / _WEIGHTS)
-        hub.write_text(folder / "config.json", text)
+        hub.write_json(folder / "config.json", settings)
+        if hasattr(self, "generation_config"):
+            tokens = {name: value for name, value in settings.items() if name.endswith("_token_id")}
+            hub.write_json(folder / _GENERATION, tokens | vars(self.generation_config))
+        # After the writing, since a warning may be raised, and trained weights must not be lost to it.
+        wanted = self._architecture()._blank(self.config_class.from_pretrained(folder)).named_parameters()
+        unfit = [name for name, x in wanted if name not in state or state[name].shape != x.shape]
+        if unfit := [name for name in unfit if "pooler." not in name]:
+            message = f"{folder} will not load as it was: its config needs {_listed(unfit)}, which the model lacks"
+            warnings.warn(f"{message} or has in another shape", stacklevel=2)
 
 
-def _read_weights(source: StrPath, revision: str | None) -> dict[str, Tensor]:
-    """A checkpoint's tensors under today's names, without the "bert." prefix."""
+def _read_weights(source: StrPath, revision: str | None, prefix: str) -> _Weights:
+    """A checkpoint's tensors under today's names, without the family's prefix."""
     try:
         paths = [hub.find(source, _WEIGHTS, _WEIGHTS + ".index.json", revision=revision)]
     except FileNotFoundError as error:
@@ -126,23 +192,8 @@ def _read_weights(source: StrPath, revision: str | None) -> dict[str, Tensor]:
         if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
             raise ValueError(f"{path} holds nested state, not just a model's weights")
         for name, value in tensors.items():
-            name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name.removeprefix("bert.")))
-            stored[name] = value
-    for constant in ("embeddings.position_ids", "embeddings.token_type_ids"):
-        stored.pop(constant, None)
-    return stored
-
-
-def _with_ties(stored: dict[str, Tensor], config: BertConfig, source: StrPath) -> dict[str, Tensor]:
-    """A tied weight may be stored under either of its names, or both. Give it the one that the models look for."""
-    if _DECODER + ".bias" in stored:
-        stored[_BIAS] = stored[_DECODER + ".bias"]
-    decoder = stored.get(_DECODER + ".weight")
-    if config.tie_word_embeddings and decoder is not None and not equal(stored.setdefault(_WORDS, decoder), decoder):
-        raise ValueError(
-            f"cannot load {source}: its config ties the decoder to the word embeddings, but their weights differ; "
-            "pass tie_word_embeddings=False"
-        )
+            if not _CONSTANTS.search(name):
+                stored[re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name.removeprefix(prefix)))] = value
     return stored
 
 

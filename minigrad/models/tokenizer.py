@@ -1,28 +1,29 @@
 """A model's tokenizer, from the `tokenizers` library."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from .._files import StrPath
 from . import hub
-from .config import BertConfig
+from .auto import AutoModel
+from .decoder import DecoderConfig
+
+_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
 
 
 def load_tokenizer(name_or_folder: StrPath, *, max_length: int | None = None, revision: str | None = None) -> Any:
     """The `tokenizers.Tokenizer` of a model. Whatever its file says, it pads a batch to its longest text.
 
-    It cuts texts at `max_length` tokens, or at as many as the model takes if that is fewer.
+    A decoder's pads on the left, as `generate` needs. It cuts texts at `max_length` tokens, or at as many as the model
+    takes if that is fewer.
     """
     tokenizers = hub.require("tokenizers")
-    most = BertConfig.from_pretrained(name_or_folder, revision=revision).max_position_embeddings
+    config = AutoModel._find(name_or_folder, revision).config_class.from_pretrained(name_or_folder, revision=revision)
+    most = config._most_tokens
     if max_length is not None and max_length < 3:
         raise ValueError(f"max_length must be at least 3, for a word and the marks around it, not {max_length}")
     path = hub.find(name_or_folder, "tokenizer.json", "vocab.txt", revision=revision)
-    try:
-        settings = hub.read_json(hub.find(name_or_folder, "tokenizer_config.json", revision=revision))
-    except FileNotFoundError:
-        settings = {}
+    settings = hub.read_optional(name_or_folder, "tokenizer_config.json", revision)
     try:
         if path.suffix == ".txt":
             wordpiece = tokenizers.BertWordPieceTokenizer(
@@ -36,8 +37,11 @@ def load_tokenizer(name_or_folder: StrPath, *, max_length: int | None = None, re
             tokenizer = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower
         raise ValueError(f"cannot read the tokenizer {path}: {error}") from None
-    pad = "<pad>" if tokenizer.token_to_id("[PAD]") is None else "[PAD]"
-    tokenizer.enable_padding(pad_id=tokenizer.token_to_id(pad) or 0, pad_token=pad)
+    # Most decoders have no mark for padding, and use that for the end of a text.
+    marks = ["[PAD]", "<pad>", str(settings.get("pad_token")), *_ENDS]
+    pad = next((mark for mark in marks if tokenizer.token_to_id(mark) is not None), tokenizer.id_to_token(0))
+    side = "left" if isinstance(config, DecoderConfig) else "right"
+    tokenizer.enable_padding(direction=side, pad_id=tokenizer.token_to_id(pad), pad_token=pad)
     tokenizer.enable_truncation(min(most, max_length or most))
     return tokenizer
 
@@ -45,16 +49,18 @@ def load_tokenizer(name_or_folder: StrPath, *, max_length: int | None = None, re
 def save_tokenizer(tokenizer: Any, save_directory: StrPath) -> None:
     """Write a tokenizer into a model's folder, for `load_tokenizer` or transformers' `AutoTokenizer`."""
     # Without a class named here, transformers would assume BERT's defaults and lower-case a cased model's text.
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
-    }
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    types = [] if tokenizer.token_to_id("[SEP]") is None else ["token_type_ids"]  # which GPT-2 would add as words
+    settings["model_input_names"] = ["input_ids", *types, "attention_mask"]
+    if tokenizer.padding:
+        settings |= {"pad_token": tokenizer.padding["pad_token"], "padding_side": tokenizer.padding["direction"]}
     for token in tokenizer.get_added_tokens_decoder().values():
-        if (role := token.content.strip("[]<>").lower()) in ("pad", "unk", "cls", "sep", "mask"):
+        role = "eos" if token.content in _ENDS else token.content.strip("[]<>").lower()
+        if role in ("pad", "unk", "cls", "sep", "mask", "eos"):
             settings[f"{role}_token"] = token.content
     if tokenizer.truncation:
         settings["model_max_length"] = tokenizer.truncation["max_length"]
     folder = Path(save_directory)
     folder.mkdir(parents=True, exist_ok=True)
     hub.write_text(folder / "tokenizer.json", tokenizer.to_str())
-    hub.write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=2))
+    hub.write_json(folder / "tokenizer_config.json", settings)

@@ -1,6 +1,6 @@
 """The blocks of BERT. Their parts have the names that Hugging Face checkpoints use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..backend.checks import ShapeError
@@ -13,6 +13,16 @@ from .module import Module
 from .transformer import check_heads, merge_heads, split_heads
 
 Activation = str | Callable[..., Any]
+
+
+def self_attention(x: Tensor, projections: Iterable[Module], heads: int, mask: Tensor | None, dropout: float) -> Tensor:
+    """Attention among the tokens of `x`, with the layers that make its queries, keys and values."""
+    if mask is not None and mask.ndim != 4:
+        if mask.shape != x.shape[:-1]:
+            raise ShapeError(f"an attention_mask of shape {mask.shape} does not fit input {x.shape}")
+        mask = mask.bool()[..., None, None, :]
+    query, key, value = (split_heads(project(x), heads) for project in projections)
+    return merge_heads(F.scaled_dot_product_attention(query, key, value, mask, dropout))
 
 
 class BertOutput(Module):
@@ -75,14 +85,8 @@ class BertAttention(Module):
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """`attention_mask` is (batch, tokens), non-zero for real tokens, or a 4-D mask as attention takes it."""
-        if attention_mask is not None and attention_mask.ndim != 4:
-            if attention_mask.shape != x.shape[:-1]:
-                raise ShapeError(f"an attention_mask of shape {attention_mask.shape} does not fit input {x.shape}")
-            attention_mask = attention_mask.bool()[..., None, None, :]
-        query, key, value = (split_heads(project(x), self.num_heads) for project in self.self.values())
         dropout = self.attention_dropout if self.training else 0.0
-        context = F.scaled_dot_product_attention(query, key, value, attention_mask, dropout)
-        return self.output(merge_heads(context), x)
+        return self.output(self_attention(x, self.self.values(), self.num_heads, attention_mask, dropout), x)
 
 
 class BertLayer(BertMLP):

@@ -1,7 +1,16 @@
 import pytest
 
 import minigrad as mg
-from minigrad.models import BertConfig
+
+_SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 12}
+SMALL = {
+    "bert": _SIZES | {"intermediate_size": 24},
+    "roberta": _SIZES | {"intermediate_size": 24, "pad_token_id": 0},
+    "distilbert": {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24, "max_position_embeddings": 12},
+    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 48, "eos_token_id": None},
+    "llama": _SIZES | {"intermediate_size": 24, "max_position_embeddings": 48, "eos_token_id": None},
+}
+SMALL["llama"] |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 @pytest.fixture
@@ -14,8 +23,7 @@ def make():
     """Builds a small model in which every weight matters: BERT's own start has zero biases and tiny matrices."""
 
     def build(kind, **settings):
-        sizes = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-        model = kind(BertConfig(**sizes, intermediate_size=24, max_position_embeddings=12, **settings))
+        model = kind(kind.config_class(**{"vocab_size": 50} | SMALL[kind.config_class.model_type] | settings))
         for parameter in model.parameters():
             parameter.detach().add_(0.3 * mg.randn_like(parameter))
         return model.eval()

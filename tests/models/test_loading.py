@@ -138,7 +138,7 @@ def test_bad_weights(saved, tmp_path, change, message):
         ("hidden_size", "16", "hidden_size must be a whole number of at least 1, not '16'"),
         ("layer_norm_eps", None, "layer_norm_eps must be a number"),
         ("tie_word_embeddings", "false", "must be a bool"),
-        ("id2label", {"1": "a", "2": "b"}, "must name the labels 0 to 1"),
+        ("id2label", {"a": 0, "b": 1}, "id2label must have numbers as its keys"),
         ("id2label", ["a"], "id2label must be a dict"),
     ],
 )

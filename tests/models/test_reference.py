@@ -5,11 +5,12 @@ import pytest
 
 import minigrad as mg
 from minigrad import models
-from minigrad.models import BertForMaskedLM, BertForSequenceClassification, BertModel
+from minigrad.models import BertForMaskedLM, BertForSequenceClassification, BertModel, GPT2LMHeadModel, LlamaForCausalLM
 from minigrad.models.config import HIDDEN_ACTS
-from tests.models.downloads import MINILM, TINY, downloaded
+from tests.models.downloads import DISTILBERT, GPT2, MINILM, NER, ROBERTA, SMOLLM, TINY, downloaded, large
 
 TOLERANCE = 1e-4
+SPARE = {"cls.predictions.bias", "lm_head.bias"}
 
 
 def error(ours, theirs, scale=None):
@@ -22,23 +23,24 @@ def compare(torch, ours, theirs, batch):
     """The largest errors of the outputs and of the gradients, each relative to its tensor's largest element."""
     got = ours(**batch, output_hidden_states=True)
     wanted = theirs.eval()(**{name: torch.tensor(x.numpy()) for name, x in batch.items()}, output_hidden_states=True)
-    assert {name for name, value in vars(got).items() if value is not None} == set(wanted.keys())
-    pairs = [*zip(got.hidden_states, wanted.hidden_states, strict=True), *zip(got[:-1], wanted[:-1], strict=True)]
+    names = [name for name in wanted.keys() if name not in ("hidden_states", "cache", "past_key_values")]  # noqa: SIM118
+    assert {name for name, value in vars(got).items() if value is not None} == {*names, "hidden_states"}
+    pairs = [*zip(got.hidden_states, wanted.hidden_states, strict=True), *((got[name], wanted[name]) for name in names)]
     if "labels" in batch:
         got.loss.backward()
         wanted.loss.backward()
     else:
-        weights = [mg.randn_like(x) for x in got[:2]]
-        sum((x * w).sum() for x, w in zip(got[:2], weights)).backward()
-        sum((x * torch.tensor(w.numpy())).sum() for x, w in zip(wanted[:2], weights)).backward()
+        weights = [mg.randn_like(x) for x in got[:-1]]
+        sum((x * w).sum() for x, w in zip(got[:-1], weights)).backward()
+        sum((wanted[name] * torch.tensor(w.numpy())).sum() for name, w in zip(names, weights)).backward()
     grads = {name: p.grad for name, p in theirs.named_parameters(remove_duplicate=False) if p.grad is not None}
     mine = dict(ours.named_parameters(remove_duplicate=False))
     # Untied, transformers keeps a spare copy of the decoder's bias that it never uses.
-    assert mine.keys() - grads.keys() <= {"cls.predictions.bias"}
+    assert {name for name, p in mine.items() if p.grad is not None} - grads.keys() <= SPARE
     errors = []
     for name, grad in grads.items():
         # Softmax ignores a shift, so a key bias's gradient is zero but for rounding, and has no scale of its own.
-        scale = grads[name.replace("key.bias", "query.bias")].abs().max().item()
+        scale = grads[name.replace("key.bias", "query.bias").replace("k_lin.bias", "q_lin.bias")].abs().max().item()
         errors.append(error(mine[name].grad, grad, scale))
     return np.max([error(*pair) for pair in pairs]), np.max(errors)
 
@@ -51,6 +53,10 @@ def reloaded(transformers, model, folder):
 
 
 MASKED = [[-100, 4, -100, 9, -100, -100], [-100, 17, -100, -100, -100, -100], [-100] * 6]
+TAGS = [[0, 1, 1, 0, 1, -100], [1, 0, 1, -100, -100, -100], [0, 0, 1, 1, -100, -100]]
+NEXT = [[2, 7, 7, 31, 49, 3], [2, 11, 3, -100, -100, -100], [2, 5, 9, 3, -100, -100]]
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3["original_max_position_embeddings"] = 16
 
 
 @pytest.mark.parametrize(
@@ -64,12 +70,58 @@ MASKED = [[-100, 4, -100, 9, -100, -100], [-100, 17, -100, -100, -100, -100], [-
         (BertForSequenceClassification, {"num_labels": 1}, [0.5, -1.0, 2.0]),
         (BertForSequenceClassification, {}, [[1.0, 0.0], [1.0, 1.0], [0.0, 0.0]]),
         (BertForSequenceClassification, {"problem_type": "regression"}, [[1.0, 3.0], [1.0, 1.0], [0.0, 0.0]]),
+        (BertModel, {"pad_token_id": -1}, None),
+        (models.BertForTokenClassification, {}, TAGS),
+        (models.RobertaModel, {"pad_token_id": 2}, None),
+        (models.RobertaForMaskedLM, {"hidden_act": "relu"}, MASKED),
+        (models.RobertaForMaskedLM, {"tie_word_embeddings": False}, MASKED),
+        (models.RobertaForSequenceClassification, {"num_labels": 3}, [2, 0, 1]),
+        (models.RobertaForTokenClassification, {}, TAGS),
+        (models.DistilBertModel, {}, None),
+        (models.DistilBertForMaskedLM, {"activation": "relu"}, MASKED),
+        (models.DistilBertForSequenceClassification, {"num_labels": 3}, [2, 0, 1]),
+        (models.DistilBertForTokenClassification, {}, TAGS),
+        (models.GPT2Model, {"n_inner": 8, "layer_norm_epsilon": 0.1}, None),
+        (GPT2LMHeadModel, {}, NEXT),
+        (GPT2LMHeadModel, {"tie_word_embeddings": False, "activation_function": "relu"}, NEXT),
+        (models.LlamaModel, {"num_key_value_heads": None, "rms_norm_eps": 0.1, "pad_token_id": 7}, None),
+        (LlamaForCausalLM, {}, NEXT),
+        (LlamaForCausalLM, {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}, NEXT),
+        (LlamaForCausalLM, {"head_dim": 12, "rope_theta": 50.0, "rope_scaling": LLAMA3}, NEXT),
     ],
 )
 def test_transformers_loads_ours_and_agrees(torch, transformers, make, batch, tmp_path, kind, settings, labels):
     ours = make(kind, **settings)
     batch |= {} if labels is None else {"labels": mg.tensor(labels)}
-    assert np.max(compare(torch, ours, reloaded(transformers, ours, tmp_path), batch)) < TOLERANCE
+    if ours.config.model_type not in ("bert", "roberta"):
+        del batch["token_type_ids"]
+    theirs = reloaded(transformers, ours, tmp_path / "ours")
+    assert np.max(compare(torch, ours, theirs, batch)) < TOLERANCE
+    theirs.save_pretrained(tmp_path / "theirs")
+    assert mg.equal(kind.from_pretrained(tmp_path / "theirs")(**batch)[0], ours(**batch)[0])
+
+
+BARE = [BertModel, models.RobertaModel, models.DistilBertModel, models.GPT2Model, models.LlamaModel]
+
+
+@pytest.mark.parametrize("kind", BARE)
+def test_inputs_embeds_without_a_mask(torch, transformers, make, batch, tmp_path, kind):
+    ours = make(kind)
+    theirs = reloaded(transformers, ours, tmp_path)
+    assert error(ours.get_input_embeddings().weight, theirs.get_input_embeddings().weight) == 0
+    assert np.max(compare(torch, ours, theirs, {"inputs_embeds": mg.randn(2, 5, 16)})) < TOLERANCE
+
+
+@pytest.mark.parametrize("kind", BARE)
+def test_defaults_and_initial_weights_are_transformers(torch, transformers, make, kind):
+    defaults = getattr(transformers, kind.config_class.__name__)()
+    ours = kind.config_class().to_dict()
+    unset = {"num_key_value_heads", "head_dim", "rope_theta", "rope_scaling"}  # they follow from others there
+    assert {name: getattr(defaults, name) for name in ours.keys() - unset} == {n: ours[n] for n in ours.keys() - unset}
+    config = make(kind).config
+    theirs = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config.to_dict())).state_dict()
+    for name, weight in models.AutoModel.from_config(config).state_dict().items():
+        assert weight.norm().item() == pytest.approx(theirs[name].norm().item(), rel=0.45), name
 
 
 @pytest.mark.parametrize("name", HIDDEN_ACTS)
@@ -112,6 +164,41 @@ def test_real_checkpoints_on_a_padded_batch(torch, transformers, name, kind):
     )
     print(f"{name}: outputs within {errors[0]:.1e}, gradients within {errors[1]:.1e}")
     assert np.max(errors) < TOLERANCE
+
+
+@large
+@pytest.mark.parametrize(
+    ("name", "auto"),
+    [
+        (ROBERTA, "AutoModelForMaskedLM"),
+        (DISTILBERT, "AutoModelForSequenceClassification"),
+        (NER, "AutoModelForTokenClassification"),
+        (GPT2, "AutoModelForCausalLM"),
+        (SMOLLM, "AutoModelForCausalLM"),
+    ],
+)
+def test_real_checkpoints_of_each_family(torch, transformers, tmp_path, name, auto):
+    texts = ["The cat sat on the mat, tired of the naïve dog.", "Hello, Paris!", "A b c d e f"]
+    tokenizer = models.load_tokenizer(downloaded(name))
+    encoded = tokenizer.encode_batch(texts)
+    ids, mask = mg.tensor([text.ids for text in encoded]), mg.tensor([text.attention_mask for text in encoded])
+    wanted = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    assert [row[real.bool()].tolist() for row, real in zip(ids, mask)] == wanted
+    ours, theirs = (
+        getattr(models, auto).from_pretrained(name),
+        getattr(transformers, auto).from_pretrained(name).float(),
+    )
+    assert type(ours).__name__ == type(theirs).__name__
+    labels = (
+        mg.tensor([0, 1, 1]) if "Sequence" in auto else (ids % 9 if "Token" in auto else ids).where(mask == 1, -100)
+    )
+    errors = compare(torch, ours, theirs, {"input_ids": ids, "attention_mask": mask, "labels": labels})
+    print(f"{name}: outputs within {errors[0]:.1e}, gradients within {errors[1]:.1e}")
+    assert np.max(errors) < TOLERANCE
+    models.save_tokenizer(tokenizer, tmp_path)
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True)
+    assert (saved["input_ids"], saved["attention_mask"]) == (ids.tolist(), mask.tolist())
+    assert ("token_type_ids" in saved) == (name in (DISTILBERT, NER))
 
 
 def test_transformers_reads_a_saved_cased_tokenizer(transformers, make, tmp_path):

@@ -1,0 +1,73 @@
+"""Pieces that the families of models share."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from ..backend.checks import ShapeError
+from ..core.creation import arange, empty, zeros
+from ..core.tensor import Tensor
+from ..nn import Embedding, Module, Parameter
+from ..nn import functional as F
+
+
+@dataclasses.dataclass
+class ModelOutput:
+    """What a model returns; a field that it does not give is None. An index counts only those that it gives."""
+
+    loss: Any = None
+    logits: Any = None
+    last_hidden_state: Any = None
+    pooler_output: Any = None
+    hidden_states: tuple[Tensor, ...] | None = None
+
+    def __getitem__(self, key: int | slice | str) -> Any:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return given[key] if isinstance(key, str) else tuple(given.values())[key]
+
+
+class Conv1D(Module):
+    """A linear layer whose weight is (in_features, out_features), as GPT-2 stores it. The model initialises it."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.weight, self.bias = Parameter(empty(in_features, out_features)), Parameter(zeros(out_features))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight.T, self.bias)
+
+
+def check_ids(input_ids: object) -> None:
+    """Refuse what is no batch of tokens."""
+    if not isinstance(input_ids, Tensor):
+        raise TypeError(f"input_ids must be a tensor, not {type(input_ids).__name__}; use minigrad.tensor")
+    if input_ids.ndim != 2 or not input_ids.shape[1]:
+        raise ShapeError(f"input_ids must have shape (batch, tokens), not {input_ids.shape}")
+
+
+def embed(words: Embedding, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    """The tokens' vectors, from whichever of the two was given."""
+    if (input_ids is None) == (inputs_embeds is None):
+        raise ValueError("give either input_ids or inputs_embeds")
+    if inputs_embeds is None:
+        check_ids(input_ids)
+        return words(input_ids)  # type: ignore[arg-type]
+    if inputs_embeds.shape[2:] != (words.embedding_dim,):
+        raise ShapeError(f"inputs_embeds must be (batch, tokens, {words.embedding_dim}), not {inputs_embeds.shape}")
+    return inputs_embeds
+
+
+def default_positions(x: Tensor, most: int) -> Tensor:
+    """0, 1, 2 and so on for the tokens of `x`, of which there may be `most`."""
+    if x.shape[1] > most:
+        raise ShapeError(f"the input has {x.shape[1]} tokens, but the model takes at most {most}; truncate it")
+    return arange(x.shape[1], device=x.device)
+
+
+def run_layers(layers: Iterable[Module], x: Tensor, *args: Any, keep: bool) -> ModelOutput:
+    """`x` through each layer in turn. With `keep`, `hidden_states` has it before and after each."""
+    states = [x]
+    for layer in layers:
+        states = [*(states if keep else ()), layer(states[-1], *args)]
+    return ModelOutput(last_hidden_state=states[-1], hidden_states=tuple(states) if keep else None)
