@@ -21,13 +21,13 @@ class Checkpoint:
             state = {name: part.state_dict() for name, part in self.parts.items()}
             mg.save({**state, "rng": mg.get_rng_state(), "losses": losses, "settings": self.settings}, self.path)
 
-    def restore(self):
-        """Load everything, and return the losses: one for each step that is done."""
+    def restore(self, unstated=None):
+        """Load everything, and return the losses so far. `unstated` has the settings that older files may lack."""
         state = mg.load(self.path)
         if not isinstance(state, dict) or state.keys() != {*self.parts, "rng", "losses", "settings"}:
             raise ValueError(f"{self.path} is not a checkpoint of this example")
         for name, value in self.settings.items():
-            if (saved := state["settings"].get(name)) != value:
+            if (saved := {**(unstated or {}), **state["settings"]}.get(name)) != value:
                 raise ValueError(f"{self.path} is from a run with {name} {saved}, but this one has {value}")
         for name, part in self.parts.items():
             part.load_state_dict(state[name])

@@ -118,6 +118,7 @@ def test_refusals_leave_the_file_alone(tmp_path, unbroken, monkeypatch):
         (path.read_bytes(), ["--resume"], "not a checkpoint of this example"),
         (whole, [], "exists: add --resume"),
         (whole, ["--resume", "--steps", 31], "--steps 30, but this one has 31"),
+        (whole, ["--resume", "--length", 40], "--length 32, but this one has 40"),
         (whole, ["--resume", "--text", tmp_path / "other.txt"], "text checksum"),
         (whole[:-1], ["--resume"], "truncated"),
         (whole, ["--resume", "--checkpoint", tmp_path / "none"], "No such file"),
@@ -127,3 +128,17 @@ def test_refusals_leave_the_file_alone(tmp_path, unbroken, monkeypatch):
         with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
             main(arguments(path, *more)[1:])
         assert path.read_bytes() == contents
+
+
+def test_a_run_that_the_first_release_began_ends_as_it_did_there(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    import train_transformer as example
+
+    monkeypatch.setattr(example, "LAYERS", 1)  # the fixture's, to keep it small
+    monkeypatch.setattr(example, "WIDTH", 8)
+    path, text = tmp_path / "run.safetensors", tmp_path / "text.txt"
+    path.write_bytes((SCRIPT.parents[1] / "tests/fixtures/transformer-example-v1.safetensors").read_bytes())
+    text.write_text("to be or not to be " * 100)
+    assert steps_done(path) == 10
+    example.main(["--steps", "20", "--text", str(text), "--checkpoint", str(path), "--resume"])
+    assert mg.load(path)["losses"][-3:].tolist() == pytest.approx([1.913925, 1.929718, 1.921669], abs=1e-5)

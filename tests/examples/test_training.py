@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+import minigrad as mg
+
 TEXT = "Le café “Zoë” serves crêpes — for €5.\nIt opens at nine.\n" * 30
 
 
@@ -28,7 +30,39 @@ def test_the_transformer_learns_and_plots(example, capsys):
     loss, baseline = re.fullmatch(r"held-out loss (\S+)  accuracy \S+  unigram baseline (\S+)", lines[-1]).groups()
     assert float(loss) < float(baseline) / 2
     assert any(line.startswith("filled") for line in lines)
+    assert "2 layers of width 128" in lines[0] and f"text.txt, {len(TEXT):,} characters" in lines[1]
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_train_save_and_fill_a_mask(example, capsys):
+    pytest.importorskip("tokenizers", reason="needs the 'pretrained' extra")
+    Path("text.txt").write_text(TEXT, encoding="cp1252")
+    arguments = ["--steps", "150", "--text", "text.txt", "--encoding", "cp1252", "--length", "24", "--save", "mine"]
+    example("train_transformer").main(arguments)
+    for sentence, wanted in [
+        ("It op[MASK]ns", "e"),
+        ("Le caf[MASK] “Zoë” serves crê", "é"),
+        ("✗ opens[MASK]at", "' '"),
+    ]:
+        capsys.readouterr()
+        example("fill_mask").main([sentence, "--model", "mine", "--top", "1"])
+        assert capsys.readouterr().out.rpartition(" ")[0] == wanted
+    with pytest.raises(SystemExit, match="25 tokens, but the model takes at most 24"):
+        example("fill_mask").main(["e" * 24 + "[MASK]", "--model", "mine"])
+    with pytest.raises(SystemExit, match="already holds a model"):
+        example("train_transformer").main(arguments)
+
+
+@pytest.mark.parametrize("length", [1, 7, 32])
+def test_the_saved_bert_scores_as_the_trained_model_does(example, length):
+    pytest.importorskip("tokenizers", reason="needs the 'pretrained' extra")
+    model, ids = example("train_transformer").MaskedLanguageModel(5), mg.randint(6, (3, length))
+    for parameter in model.parameters():
+        parameter.detach().add_(0.1 * mg.randn_like(parameter))
+    example("character_bert").save_as_bert(model, "abcde", "mine")
+    saved = mg.models.AutoModelForMaskedLM.from_pretrained("mine")
+    assert mg.allclose(saved(ids).logits.log_softmax(-1)[..., :5], model(ids).log_softmax(-1), atol=1e-4)
+    assert mg.models.load_tokenizer("mine").encode("ba[MASK]z").ids == [1, 0, 5, 6]
 
 
 def test_the_default_text_repeats_no_paragraph(example):

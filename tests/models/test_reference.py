@@ -184,9 +184,10 @@ def test_real_checkpoints_of_each_family(torch, transformers, tmp_path, name, au
     ids, mask = mg.tensor([text.ids for text in encoded]), mg.tensor([text.attention_mask for text in encoded])
     wanted = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
     assert [row[real.bool()].tolist() for row, real in zip(ids, mask)] == wanted
-    ours, theirs = (
-        getattr(models, auto).from_pretrained(name),
-        getattr(transformers, auto).from_pretrained(name).float(),
+    # PyTorch's float32 cross-entropy over 50,000 words is itself off by 3e-4 in the gradients, so it runs in float64.
+    ours, theirs = getattr(models, auto).from_pretrained(name), getattr(transformers, auto).from_pretrained(name)
+    theirs.double().loss_function = lambda logits, labels, **_: torch.nn.functional.cross_entropy(
+        logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
     )
     assert type(ours).__name__ == type(theirs).__name__
     labels = (

@@ -1,0 +1,104 @@
+"""Time a generated token beside transformers, in alternating processes, and measure the memory that loading takes."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
+ENGINES = [("minigrad", "float32"), ("minigrad", "bfloat16"), ("transformers", "float32"), ("transformers", "bfloat16")]
+PROMPT, NEW = 16, 32
+
+
+def resident(field):
+    """In bytes; Linux only."""
+    with open("/proc/self/status") as status:
+        return next(1024 * int(line.split()[1]) for line in status if line.startswith(field))
+
+
+def timed(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def work(name, engine, dtype):
+    """Load a model, then answer each batch size on the input with the seconds that one token takes."""
+    if engine == "minigrad":
+        import huggingface_hub.file_download  # noqa: F401  (its memory is not the loader's)
+
+        import minigrad as library
+        from minigrad.models import AutoModelForCausalLM
+    else:
+        import torch as library
+        from transformers import AutoModelForCausalLM
+    (library.ones(4) * 2).to(library.bfloat16)  # nor is the compiler's
+    before = resident("VmRSS")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(library, dtype))
+    size = sum(parameter.numel() for parameter in model.parameters()) * (4 if dtype == "float32" else 2)
+    print(json.dumps({"size": size, "peak": resident("VmHWM") - before}), flush=True)
+    for line in sys.stdin:
+        ids = library.arange(1000, 1000 + int(line) * PROMPT).view(-1, PROMPT)
+        settings = {"attention_mask": library.ones_like(ids), "pad_token_id": 0, "eos_token_id": 3}  # never written
+
+        def generate(count, ids=ids, settings=settings):
+            assert model.generate(ids, max_new_tokens=count, **settings).shape[1] == PROMPT + count
+
+        print((timed(lambda: generate(1 + NEW)) - timed(lambda: generate(1))) / NEW, flush=True)  # less the prompt's
+
+
+def bandwidth():
+    """Bytes a second that the fastest of NumPy's and our own ways to read 512 MiB once attains."""
+    import minigrad as mg
+
+    matrix, vector = mg.ones(1 << 17, 1024), mg.ones(1024)
+    ways = [lambda: matrix.numpy() @ vector.numpy(), lambda: matrix @ vector, lambda: matrix.amax(-1)]
+    return 4 * matrix.numel() / min(timed(way) for way in ways for _ in range(8))
+
+
+def measure(name, rounds, limit):
+    with ExitStack() as stack:
+        workers, loads = {}, {}
+        for engine in ENGINES:
+            command = [sys.executable, __file__, name, "--worker", *engine]
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            workers[engine] = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+            loads[engine] = json.loads(workers[engine].stdout.readline())
+
+        def ask(engine, batch):
+            time.sleep(0.05)  # lets the other engine's threads stop spinning
+            print(batch, file=workers[engine].stdin, flush=True)
+            return float(workers[engine].stdout.readline())
+
+        print(f"\n{name}\n{'':22}  batch  ms a token  of transformers' float32  of the bandwidth")
+        for batch in (1, 2):
+            warm = [{engine: ask(engine, batch) for engine in ENGINES} for _ in range(1 + rounds)][1:]
+            for engine in ENGINES:
+                seconds = statistics.median(times[engine] for times in warm)
+                ratio = statistics.median(times[engine] / times["transformers", "float32"] for times in warm)
+                share = loads[engine]["size"] / seconds / limit
+                print(f"{' '.join(engine):22}  {batch:5}  {1000 * seconds:10.1f}  {ratio:24.2f}  {share:16.0%}")
+        for engine in ENGINES[:2]:
+            size, peak = loads[engine]["size"], loads[engine]["peak"]
+            print(f"loading in {engine[1]}: {peak / 1e6:.0f} MB at the peak, {peak / size:.2f} times the weights")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS, help="Hugging Face names, or folders")
+    parser.add_argument("--rounds", type=int, default=5, help="the medians are over this many")
+    parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        return work(args.models[0], *args.worker)
+    limit = bandwidth()
+    print(f"memory is read at {limit / 1e9:.0f} GB/s; {NEW} greedy tokens follow a prompt of {PROMPT}")
+    for name in args.models:
+        measure(name, args.rounds, limit)
+
+
+if __name__ == "__main__":
+    main()
