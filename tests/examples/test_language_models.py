@@ -29,7 +29,7 @@ def example(monkeypatch, tmp_path):
     for name, config in CONFIGS.items():
         models.AutoModelForCausalLM.from_config(config).save_pretrained(name)
         models.save_tokenizer(tokenizer, name)
-    Path("text.txt").write_text("café olé, " * 100, encoding="utf-8")
+    Path("text.txt").write_text("zoë: 5€." * 100, encoding="utf-8")
     return importlib.import_module
 
 
@@ -42,8 +42,8 @@ def test_lora_learns_a_text_that_its_saved_model_goes_on_with(example, capsys, n
     assert before > 5 and after < 2.5
     tuned, original = map(models.AutoModel.from_pretrained, ("tuned", name))
     assert mg.equal(tuned.get_input_embeddings().weight, original.get_input_embeddings().weight)
-    example("generate").main(["café o", "--model", "tuned", "--temperature", "0", "--max-new-tokens", "12"])
-    assert capsys.readouterr().out == "café olé, café o\n"  # each é comes as two tokens
+    example("generate").main(["zo", "--model", "tuned", "--temperature", "0", "--max-new-tokens", "12"])
+    assert capsys.readouterr().out == "zoë: 5€.zo\n"  # ë and € come as several tokens, and the last one is unfinished
 
 
 def test_a_seed_repeats_a_sample(example, capsys):
