@@ -1,44 +1,80 @@
 """Data-parallel training over MPI. In a process that `mpiexec` did not start, all of it works as a job of one."""
 
 import atexit
+import enum
 import hashlib
 import math
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from .backend import dtypes, threads
-from .core.creation import from_numpy
+from .backend.arrays import Array, Backend, Layout
+from .backend.cores import available_cores
+from .backend.replayed import replayed
+from .core.creation import full
 from .core.functions import cat
 from .core.grad_mode import no_grad
 from .core.tensor import Tensor
-from .nn.module import Module
+from .formula.value import where
+from .ops.fused import fused
+from .ops.indexing import Refuse
+from .ops.inplace import edit
+from .ops.op import Op
 
 __all__ = [
-    "all_reduce", "average_gradients", "barrier", "broadcast", "broadcast_parameters",
-    "get_local_rank", "get_rank", "get_world_size", "init_process_group",
+    "ReduceOp", "all_reduce", "average_gradients", "barrier", "broadcast", "broadcast_parameters",
+    "destroy_process_group", "get_local_rank", "get_rank", "get_world_size", "init_process_group", "is_available",
+    "is_initialized",
 ]  # fmt: skip
 
 _BUCKET_BYTES = 1 << 25
+_MESSAGE_BYTES = 1 << 30  # Open MPI counts a message's elements in 32 bits
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # what MPICH's and Open MPI's launchers set
 
 _mpi: Any = None  # the module mpi4py.MPI
 _world: Any = None  # our own communicator; None in a job of one
 _local_rank = 0
+_initialized = False
 
 
-def init_process_group() -> None:
+class ReduceOp(enum.StrEnum):
+    """PyTorch's names for the reductions of `all_reduce`."""
+
+    SUM, AVG, MIN, MAX = "sum", "avg", "min", "max"
+
+
+class _Model(Protocol):
+    def parameters(self) -> Iterable[Tensor]: ...
+    def buffers(self) -> Iterable[Tensor]: ...
+
+
+def init_process_group(
+    backend: str | None = None, init_method: str | None = None, *, world_size: int = -1, rank: int = -1
+) -> None:
     """Join the job that `mpiexec` started, and take a share of this machine's cores. A second call does nothing.
 
-    From here on, a rank that raises an exception or leaves early ends the whole job.
+    From here on, a rank that raises an exception or leaves early ends the whole job. Whatever `backend` and
+    `init_method` name, MPI does the work. `world_size` and `rank` are only checked.
     """
+    global _initialized
+    if _world is None and _launched():
+        _join()
+    expected = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", 1)) if _world is None else _world.size
+    if expected != get_world_size() or rank not in (-1, get_rank()):
+        raise RuntimeError(
+            f"init_process_group: {expected} processes are expected, but this is rank {get_rank()} of "
+            f"{get_world_size()}; start the script with mpiexec -n {expected}, and not with torchrun or spawn"
+        )
+    _initialized = True
+
+
+def _join() -> None:
     global _mpi, _world, _local_rank
-    if _world is not None or not _launched():
-        return
     try:
         from mpi4py import MPI
     except ImportError as error:
@@ -62,7 +98,24 @@ def init_process_group() -> None:
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
     rivals = sum(bool(cores & others) for others in machine.allgather(cores))
     if "OMP_NUM_THREADS" not in os.environ:
-        threads.set_num_threads(max(1, min(threads.get_num_threads(), threads.available_cores() // rivals)))
+        threads.set_num_threads(max(1, min(threads.get_num_threads(), available_cores() // rivals)))
+
+
+def destroy_process_group() -> None:
+    """Wait for the other ranks. MPI itself is left when the process exits."""
+    global _initialized
+    barrier()
+    _initialized = False
+
+
+def is_available() -> bool:
+    """True: even without MPI there is the job of one."""
+    return True
+
+
+def is_initialized() -> bool:
+    """Whether `init_process_group` has been called, and `destroy_process_group` not since."""
+    return _initialized
 
 
 def get_rank() -> int:
@@ -83,7 +136,7 @@ def get_world_size() -> int:
 def barrier() -> None:
     """Wait until every rank has come here."""
     if _joined():
-        _meet("barrier")
+        _meet("barrier", b"", ())
 
 
 @no_grad()
@@ -94,10 +147,10 @@ def all_reduce(tensor: Tensor, op: str = "sum") -> None:
     if op == "avg" and not tensor.is_floating_point():
         raise TypeError(f"all_reduce: 'avg' needs a floating-point tensor, not {tensor.dtype}")
     if _joined():
-        _meet(f"all_reduce with {op!r}", [tensor])
+        _meet(f"all_reduce with '{op}'", _digest([tensor]), ())
         # MPI has no arithmetic on halves or booleans.
         wide = dtypes.int64 if tensor.dtype == dtypes.bool_ else dtypes.compute_dtype(tensor.dtype)
-        total = _reduced(tensor.to(wide).clone(), "sum" if op == "avg" else op)
+        total = edit(tensor.to(wide).clone(), _Exchange("sum" if op == "avg" else op))
         tensor.copy_(total / _world.size if op == "avg" else total)
 
 
@@ -107,40 +160,59 @@ def broadcast(tensor: Tensor, src: int = 0) -> None:
     if not 0 <= src < get_world_size():
         raise ValueError(f"broadcast: there is no rank {src} among {get_world_size()}")
     if _joined():
-        _meet(f"broadcast from rank {src}", [tensor])
-        host = np.array(tensor.numpy(force=True), order="C")
-        _world.Bcast(host.reshape(-1).view(np.uint8), root=src)
-        tensor.copy_(from_numpy(host))
+        _meet(f"broadcast from rank {src}", _digest([tensor]), ())
+        tensor.copy_(edit(tensor.clone(), _Exchange(src)))
 
 
-def broadcast_parameters(module: Module, src: int = 0) -> None:
+def broadcast_parameters(module: _Model, src: int = 0) -> None:
     """Give every rank the parameters and buffers of rank `src`."""
     for tensor in (*module.parameters(), *module.buffers()):
         broadcast(tensor, src)
 
 
 @no_grad()
-def average_gradients(parameters: Iterable[Tensor], weight: float = 1.0) -> None:
+def average_gradients(parameters: Iterable[Tensor], weight: float | Tensor = 1.0) -> None:
     """Replace each `.grad` by its mean over the ranks. Call it between `backward` and the optimizer's step.
 
-    Where the ranks' losses are means over different numbers of items, give that number as `weight`.
-    A gradient that only some ranks have counts as zero on the others; one that none has stays None.
+    Where the ranks' losses are means over different numbers of items, give that number as `weight`; in a
+    compiled step, as a tensor. A gradient that only some ranks have counts as zero on the others; one that
+    none has stays None.
     """
-    if not 0 <= weight < math.inf:
-        raise ValueError(f"average_gradients: weight must be a finite number of at least 0, not {weight}")
+    wrong = "average_gradients: weight must be a finite number of at least 0"
+    if isinstance(weight, Tensor):
+        Refuse(ValueError, wrong)(~(weight.isfinite() & (weight >= 0)))
+    elif not 0 <= weight < math.inf:
+        raise ValueError(f"{wrong}, not {weight}")
     if not _joined():
         return
     parameters = list(parameters)
-    notes = _meet("average_gradients", parameters, (float(weight), [p.grad is not None for p in parameters]))
-    weights, have = zip(*notes)
-    share = float(weight) / sum(weights) if weight else 0.0
-    for bucket in _buckets([p for p, *flags in zip(parameters, *have) if any(flags)]):
+    anywhere = _meet("average_gradients", _digest(parameters), tuple(p.grad is not None for p in parameters))
+    _expect(anywhere, tuple(list(anywhere)))  # noqa: C414
+    own = weight.double().cpu().reshape(()) if isinstance(weight, Tensor) else full((), weight, dtype=dtypes.float64)
+    share = where(own == 0, 0, own / edit(own.clone(), _Exchange("sum")))
+    for bucket in _buckets([p for p, found in zip(parameters, anywhere) if found]):
         wide = dtypes.compute_dtype(bucket[0].dtype)
+        grads, factor = (
+            [p.new_zeros(p.shape) if p.grad is None else p.grad for p in bucket],
+            share.to(bucket[0].device, wide),
+        )
+        flat = cat([grad.to(wide).reshape(-1) for grad in grads])
         # A mean over no items has NaN gradients, and multiplying by zero would not remove them.
-        grads = [p.new_zeros(p.shape) if p.grad is None or not share else p.grad for p in bucket]
-        flat = _reduced(cat([grad.to(wide).reshape(-1) for grad in grads]).mul_(share), "sum")
+        edit(edit(flat, _WEIGH, factor), _Exchange("sum"))
         for p, grad, part in zip(bucket, grads, flat.split([p.numel() for p in bucket])):
             p.grad = grad.copy_(part.reshape(p.shape))
+
+
+_WEIGH = fused(lambda x, factor: where(factor == 0, 0, x * factor), "weigh")
+
+
+@replayed
+def _expect(now: tuple[bool, ...], recorded: tuple[bool, ...]) -> None:
+    if now != recorded:
+        raise RuntimeError(
+            "average_gradients: other ranks now have gradients for other parameters than when this step was "
+            "compiled; call it outside the compiled function"
+        )
 
 
 def _buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -158,11 +230,24 @@ def _buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         yield bucket
 
 
-def _reduced(scratch: Tensor, op: str) -> Tensor:
-    """Reduce a contiguous tensor that may be overwritten. It goes through the host, as few MPIs can read a GPU."""
-    host = scratch.numpy(force=True)
-    _world.Allreduce(_mpi.IN_PLACE, host.reshape(-1), getattr(_mpi, op.upper()))
-    return from_numpy(host).to(scratch.device)
+class _Exchange(Op):
+    """In place on a contiguous tensor: a reduction over the ranks, by its name, or a broadcast, by its source."""
+
+    how: str | int
+
+    def infer(self, x: Layout) -> Layout:
+        return x
+
+    def run(self, backend: Backend, out: Array, x: Array) -> None:
+        host = backend.to_host(out).reshape(-1)  # few MPIs can read a GPU
+        step = _MESSAGE_BYTES // host.itemsize
+        for piece in np.split(host, range(step, host.size, step)):
+            if isinstance(self.how, str):
+                _world.Allreduce(_mpi.IN_PLACE, piece, getattr(_mpi, self.how.upper()))
+            else:
+                _world.Bcast(piece.view(np.uint8), root=self.how)
+        if not isinstance(out, np.ndarray):
+            out[...] = backend.from_host(host.reshape(out.shape))
 
 
 def _launched_size() -> int:
@@ -180,26 +265,30 @@ def _joined() -> bool:
     return _world is not None
 
 
-def _meet(step: str, tensors: Iterable[Tensor] = (), note: Any = None) -> list[Any]:
-    """Make sure that every rank is at the same step with like tensors, and return the `note` of each.
+def _digest(tensors: Iterable[Tensor]) -> bytes:
+    return hashlib.sha256(repr([(x.shape, x.dtype.char) for x in tensors]).encode()).digest()
+
+
+@replayed
+def _meet(step: str, digest: bytes, flags: tuple[bool, ...]) -> tuple[bool, ...]:
+    """Make sure that every rank is at the same step with like tensors, and tell which flags any of them has set.
 
     Left to itself, MPI would wait for ever or mix unrelated numbers.
     """
-    layout = hashlib.sha256(repr([(x.shape, x.dtype.char) for x in tensors]).encode()).digest()
-    steps, layouts, notes = zip(*_world.allgather((step, layout, note)))
+    steps, layouts, notes = zip(*_world.allgather((step, digest, flags)))
     for rank in range(1, _world.size):
         if steps[rank] != steps[0]:
             raise RuntimeError(f"the ranks are out of step: rank 0 is at {steps[0]}, and rank {rank} at {steps[rank]}")
         if layouts[rank] != layouts[0]:
             raise RuntimeError(f"{step}: the tensors of ranks 0 and {rank} differ in number, shape or dtype")
-    return list(notes)
+    return tuple(map(any, zip(*notes)))
 
 
 def _leave() -> None:
     """Exiting is a step too. Python calls no hook for `sys.exit`, so this is how the others learn of one."""
     if not _mpi.Is_finalized():
         try:
-            _meet("its exit")
+            _meet("its exit", b"", ())
         except RuntimeError as error:
             _abort(str(error))
 

@@ -21,7 +21,7 @@ _T = TypeVar("_T", bound=Operand)
 _ADD, _CLONE = PRIMITIVE_OPS["add"], Copy()
 
 
-def _walk(roots: Sequence[Edge], seeds: Sequence[Operand], targets: set[Edge] | None, retain: bool) -> dict[Edge, Any]:
+def walk(roots: Sequence[Edge], seeds: Sequence[Any], targets: set[Edge] | None, retain: bool) -> dict[Edge, Any]:
     """The gradients at `targets`, or else at every result that has an owner, from `seeds` at `roots`."""
     useful = None if targets is None else _needs_for(roots, targets)
     wanted = {node for node, _ in targets or ()}
@@ -128,23 +128,28 @@ def gradients(
     targets: Sequence[Edge] | None,
     retain_graph: bool | None,
     create_graph: bool,
+    then: dict[Callable[[], object], None] | None = None,
 ) -> dict[Edge, Any]:
-    """Walk the tape, and return the gradients as tensors that share memory with nothing."""
+    """Walk the tape, and return the gradients as tensors that share memory with nothing.
+
+    `then` collects what `after_backward` is given meanwhile.
+    """
     if len(outputs) != len(grads):
         raise ValueError(f"backward: {len(outputs)} outputs but {len(grads)} gradients for them")
     roots = [edge_of(f"backward: output {index}", output) for index, output in enumerate(outputs)]
-    retain, before = create_graph if retain_graph is None else retain_graph, (mode.recording, mode.differentiating)
-    mode.recording = bool(create_graph)
+    retain = create_graph if retain_graph is None else retain_graph
+    before = mode.recording, mode.differentiating, mode.then
+    mode.recording, mode.then = bool(create_graph), then
     try:
         seeds = list(map(_seed, outputs, grads))
-        found = _walk(roots, seeds, None if targets is None else set(targets), retain)
+        found = walk(roots, seeds, None if targets is None else set(targets), retain)
         uses = Counter([grad._memory for grad in found.values()])
         for edge, grad in found.items():
             is_ours = grad._origin is None and uses[grad._memory] == 1 and not grad._memory.lent
             if create_graph or not (is_ours and grad._layout.contiguous):
                 found[edge] = apply(_CLONE, (grad,))
     finally:
-        mode.recording, mode.differentiating = before
+        mode.recording, mode.differentiating, mode.then = before
     return found
 
 
@@ -157,7 +162,8 @@ def accumulate(
 ) -> None:
     """Add gradients to `.grad`. Nothing is added until the whole walk has succeeded."""
     named = None if inputs is None else {edge_of(f"backward: input {i}", x): x for i, x in enumerate(inputs)}
-    found = gradients(outputs, grads, None if named is None else list(named), retain_graph, create_graph)
+    then: dict[Callable[[], object], None] = {}
+    found = gradients(outputs, grads, None if named is None else list(named), retain_graph, create_graph, then)
     before, mode.recording = mode.recording, bool(create_graph)
     try:
         for (node, result), grad in found.items():
@@ -173,6 +179,14 @@ def accumulate(
                     apply(_ADD, (owner._grad, grad), (owner._grad,))
     finally:
         mode.recording = before
+    for callback in then:
+        callback()
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """For a hook: call this once when the running pass has filled `.grad`, if it is one that does and it succeeds."""
+    if mode.then is not None:
+        mode.then[callback] = None
 
 
 def _seed(output: Operand, grad: Operand | None) -> Operand:

@@ -6,7 +6,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import distributed as dist
-from minigrad.backend.threads import available_cores
+from minigrad.backend.cores import available_cores
 from tests.mpi import run_ranks
 
 START = """
@@ -22,22 +22,31 @@ JOB = (
     + """
 dist.init_process_group()
 dist._BUCKET_BYTES = 1000  # several buckets, and tensors that are larger than one
+dist._MESSAGE_BYTES = 400  # and messages that go in pieces
 results = {"place": (rank, dist.get_local_rank(), size), "threads": mg.get_num_threads()}
 
-for name, cut in {"halves": 4, "uneven": 7, "all on one": 8}.items():
+for name, cut in {"halves": 4, "uneven": 7, "all on one": 8, "compiled": 3}.items():
     mg.manual_seed(rank)
     model = nn.Sequential(nn.BertLayer(16, 2, dropout=0.0), nn.Flatten(), nn.Linear(80, 3))
     dist.broadcast_parameters(model)
     optimizer = mg.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def train(x, y):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        weight = {"halves": {}, "compiled": {"weight": (y >= 0).sum()}}.get(name, {"weight": len(x)})
+        dist.average_gradients(model.parameters(), **weight)
+        optimizer.step()
+
+    # One rank replays while the other runs plainly.
+    train = mg.compile(train, fullgraph=True, disable=name != "compiled" or rank == size - 1)
     mg.manual_seed(5)
     for step in range(5):
         x, y = mg.randn(8, 5, 16), mg.randint(3, (8,))
         if size > 1:
             x, y = (whole.split([cut, 8 - cut])[rank] for whole in (x, y))
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), y).backward()
-        dist.average_gradients(model.parameters(), **({} if name == "halves" else {"weight": len(x)}))
-        optimizer.step()
+        train(x, y)
+    assert not hasattr(train, "_explain") or "exchange" in str(mg.autograd.explain(train))
     results[name] = mg.cat([p.flatten() for p in model.parameters()])
 
 dtypes = [mg.bfloat16, mg.float16, mg.float64, mg.float32, mg.float32]
@@ -66,7 +75,7 @@ def test_two_ranks_match_one_process(tmp_path):
     assert status == 0, errors
     subprocess.run([sys.executable, "-c", JOB], cwd=tmp_path, check=True)
     alone, *ranks = (mg.load(tmp_path / name) for name in ("0-of-1", "0-of-2", "1-of-2"))
-    for name in ("halves", "uneven", "all on one"):
+    for name in ("halves", "uneven", "all on one", "compiled"):
         assert mg.equal(ranks[0][name], ranks[1][name])
         print(name, (ranks[0][name] - alone[name]).abs().max().item())
         np.testing.assert_allclose(ranks[0][name], alone[name], rtol=0, atol=2e-6)
@@ -117,6 +126,17 @@ def test_a_launched_process_never_trains_alone(monkeypatch):
         dist.average_gradients([])
     with pytest.raises(ImportError, match=r"\.\[mpi\]"):
         dist.init_process_group()
+
+
+def test_pytorchs_arguments(monkeypatch):
+    dist.init_process_group("nccl", world_size=1, rank=0)
+    assert dist.is_initialized()
+    dist.all_reduce(mg.ones(1), op=dist.ReduceOp.AVG)
+    dist.destroy_process_group()
+    assert not dist.is_initialized()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="mpiexec -n 2"):
+        dist.init_process_group("gloo")
 
 
 def test_bad_arguments():

@@ -104,11 +104,18 @@ class KernelText(NamedTuple):
     code: str
 
     def __str__(self) -> str:
-        return f"{self.primitives}\n\n{self.code}"
+        return f"{self.primitives}\n\n{self.code}".rstrip()
 
 
 def explain(formula: Callable[..., Any], *args: Any, backward: bool = False, **kwargs: Any) -> KernelText:
-    """The forward or backward kernel that a functor, or a function as `fuse` takes it, runs for `args`."""
+    """The forward or backward kernel that a functor, or a function as `fuse` takes it, runs for `args`.
+
+    For a compiled function or module it is the plan: each launch with the ops that it fused, and the memory.
+    """
+    compiled = getattr(formula, "forward", formula)
+    if hasattr(compiled, "_explain"):
+        owner = [compiled.__self__] if inspect.ismethod(compiled) and (args or kwargs) else []
+        return KernelText(compiled._explain([*owner, *args], kwargs), "")
     if not isinstance(formula, Functor):
         formula, tensors = _Call.of(formula._function if isinstance(formula, fuse) else formula, args, kwargs)
         args = tuple(tensors)

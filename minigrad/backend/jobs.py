@@ -103,7 +103,8 @@ def shifted(launch: Launch, position: int, offset: int) -> Launch:
     """`Jobs` for which the array at `position` starts `offset` bytes further on. Any other launch is left as it is."""
     if not isinstance(launch, Jobs):
         return launch
-    return replace(launch, jobs=[job.moved(lambda at: (at, offset if at == position else 0)) for job in launch.jobs])
+    jobs = [job.moved(lambda at: (at, offset if at == position else 0)) for job in launch.jobs]
+    return Jobs(jobs, launch.scratch, launch.integers)
 
 
 def _in_turn(steps: Sequence[tuple[Launch, Sequence[int]]], arrays: tuple[Array, ...]) -> None:

@@ -3,17 +3,27 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 _Args = TypeVarTuple("_Args")
 _R = TypeVar("_R")
 
 
+class _Recorder(Protocol):
+    """What `compile` must hear of besides ops."""
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Make the call of a `replayed` function."""
+
+    def made(self, x: Any) -> None:
+        """A tensor was made from data."""
+
+    def read(self) -> None:
+        """Python is about to read a tensor's values."""
+
+
 class _Listening(threading.local):
-    #: While `compile` records in this thread, it makes the calls of `replayed` functions.
-    call: Callable[[Callable[..., Any], tuple[Any, ...]], Any] | None = None
-    #: Told whenever Python reads a tensor's values.
-    read: Callable[[], None] | None = None
+    recorder: _Recorder | None = None
 
 
 listening = _Listening()
@@ -28,6 +38,6 @@ def replayed(function: Callable[[*_Args], _R]) -> Callable[[*_Args], _R]:
 
     @functools.wraps(function)
     def call(*args: *_Args) -> _R:
-        return function(*args) if listening.call is None else listening.call(function, args)
+        return function(*args) if listening.recorder is None else listening.recorder.call(function, args)
 
     return call

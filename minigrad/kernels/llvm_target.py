@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import numpy as np
@@ -21,6 +22,15 @@ from .spec import Spec
 # Chunks do not depend on the number of threads, so neither do the results.
 _CHUNK_ELEMENTS = 1 << 14
 _FEWEST_ROWS_IN_PARTIAL_SUM = 32
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KernelJobs(Jobs):
+    """The jobs of one kernel, with what they were prepared from. By that `compile` can fuse it with others."""
+
+    spec: Spec
+    args: Sequence[Layout]
+    outs: Sequence[Layout]
 
 
 def _variant(spec: Spec, loops: Loops) -> Variant:
@@ -62,7 +72,7 @@ def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence
     code, brief = _compile(_variant(spec, loops)), loops.rows * loops.columns <= _CHUNK_ELEMENTS
     count, read = len(args) + len(outs), {step.value for step in spec.program.steps if step.op in ("number", "word")}
     integers = [position for position in read if args[position].dtype not in FLOATS]
-    run = Jobs([Job(code, plan.tobytes(), row_blocks * column_blocks, brief, in_place(count))], (), integers)
+    launch: Launch = Jobs([Job(code, plan.tobytes(), row_blocks * column_blocks, brief, in_place(count))], (), integers)
 
     positions, buffers, finishes = list(range(count)), [], []
     for place, y in loops.summed.items():
@@ -70,7 +80,10 @@ def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence
             buffers.append(dense(loops.buffer_shape(place, row_blocks), spec.dtype, backend))
             positions[place] = -len(buffers)
             finishes.append((_finish(buffers[-1], outs[place - len(args)]), (positions[place], place)))
-    return sequence([(run, positions), *finishes], buffers) if finishes else run
+    launch = sequence([(launch, positions), *finishes], buffers) if finishes else launch
+    if not isinstance(launch, Jobs):
+        return launch
+    return KernelJobs(launch.jobs, launch.scratch, integers, spec=spec, args=args, outs=outs)
 
 
 def _finish(parts: Layout, total: Layout) -> Launch:

@@ -230,6 +230,12 @@ class _Slope(Functor):
         return args[0]._array.trace.slope(self.functor.forward, args, "xy".index(self.by))
 
 
+def forget_traces() -> None:
+    """Have each formula's code run again when it is next called."""
+    for key in [key for key, binding in _bindings.copy().items() if binding is not None]:
+        _bindings.pop(key, None)
+
+
 def setting(name: str, value: Any) -> float:
     """A built-in's fixed number."""
     if isinstance(value, Operand) and (value._layout.traced or value.requires_grad):

@@ -94,6 +94,9 @@ class View(Op, eq=False):
 class Observer:
     """Watches the ops of one thread, be they forward, backward or an update: see `observing`."""
 
+    #: Whether it must see even the ops that are hidden from the others.
+    stays = False
+
     def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
         """Called after each op, with its node if the tape recorded it."""
 
@@ -113,6 +116,8 @@ class _Mode(threading.local):
         self.observers: tuple[Observer, ...] = ()
         #: For observers: the node whose backward is running.
         self.differentiating: Node | None = None
+        #: What to call when the running backward pass has filled `.grad`.
+        self.then: dict[Callable[[], object], None] | None = None
         #: Takes over the ops on tensors that only stand for a formula's values.
         self.tracer: Callable[[Op, Sequence[Any], Sequence[Operand]], Any] = _left_over
 
@@ -124,7 +129,7 @@ mode = _Mode()
 def observing(*observers: Observer, instead: bool = False) -> Iterator[None]:
     """Show every op that this thread applies inside the block to `observers`, besides or `instead` of the others."""
     before = mode.observers
-    mode.observers = observers if instead else before + observers
+    mode.observers = (*(each for each in before if each.stays or not instead), *observers)
     try:
         yield
     finally:

@@ -37,6 +37,7 @@ class Memory:
     version = 0  # counts every edit
     history = 0  # counts the edits that the tape recorded
     lent = False  # whether a user handed it to a backward pass, so that it cannot become a `.grad`
+    foreign = False  # whether tensors with another `Memory` may lie in the same bytes
 
 
 class Differentiable(Protocol):
@@ -136,7 +137,11 @@ class Operand(Value):
 
     @classmethod
     def _wrap(cls, array: Array) -> Self:
-        return wrap(array, layout_of(array), Memory(), None)
+        x = wrap(array, layout_of(array), Memory(), None)
+        x._memory.foreign = getattr(array, "base", None) is not None
+        if listening.recorder is not None:
+            listening.recorder.made(x)
+        return x
 
     def _alias(self, edge: Edge | None) -> Self:
         return wrap(self._array, self._layout, self._memory, edge)
@@ -172,8 +177,8 @@ class Operand(Value):
 
     def _exposed(self) -> Array:
         """The array, for code that is no op."""
-        if listening.read is not None:
-            listening.read()
+        if listening.recorder is not None:
+            listening.recorder.read()
         return self._array
 
     def item(self) -> Any:

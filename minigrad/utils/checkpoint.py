@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from ..backend.arrays import Array, Backend, Layout
 from ..backend.checks import InplaceError
 from ..backend.dtypes import float64
 from ..backend.random import get_rng_state, set_rng_state
@@ -20,7 +21,7 @@ from ..formula.symbol import Symbol
 from ..formula.value import where
 from ..ops.fused import fused
 from ..ops.matmul import autocast_state
-from ..ops.op import Observer, View, mode, observing
+from ..ops.op import Observer, Op, View, mode, observing
 from ..ops.operand import Differentiable, Memory, Node, Saved, wrap
 
 __all__ = ["checkpoint"]
@@ -61,18 +62,16 @@ class _Entry(NamedTuple):
     """A recorded op: its name, its tensors' dtypes and shapes, its numbers, and which want a gradient."""
 
     name: str
-    args: list[str]
+    args: list[str | float]
     needs: tuple[bool, ...]
 
     @classmethod
     def of(cls, node: Node, args: Sequence[Any]) -> _Entry:
         known = [x for x in args if isinstance(x, Tensor | int | float)]
-        return cls(
-            node.name(), [f"{x.dtype} {x.shape}" if isinstance(x, Tensor) else repr(x) for x in known], node.needs
-        )
+        return cls(node.name(), [f"{x.dtype} {x.shape}" if isinstance(x, Tensor) else x for x in known], node.needs)
 
     def __str__(self) -> str:
-        return f"{self.name}({', '.join(self.args)})"
+        return f"{self.name}({', '.join(map(str, self.args))})"
 
 
 class _Log(Observer):
@@ -143,7 +142,7 @@ class _Replay(_Log):
                 "activations cannot be computed again; edit a .clone(), or make the edit after backward"
             )
         log, rng_state, autocast = _Log(), get_rng_state(), autocast_state.dtypes
-        others = [each for each in mode.observers if not isinstance(each, _Log)]
+        others = [each for each in mode.observers if not isinstance(each, _Log) and not each.stays]
         try:
             set_rng_state(self.rng_state or rng_state)
             autocast_state.dtypes = self.autocast
@@ -153,7 +152,7 @@ class _Replay(_Log):
             set_rng_state(rng_state)
             autocast_state.dtypes = autocast
         for first, second in zip(self.entries, [*log.entries, "nothing"]):
-            if first != second:
+            if repr(first) != repr(second):  # as text, NaN equals NaN
                 raise RuntimeError(
                     f"checkpoint: the function first ran {first}, but now runs {second}. It must do the same "
                     "both times: was it frozen or switched to eval in between, or is preserve_rng_state off?"
@@ -167,11 +166,23 @@ class _Replay(_Log):
         """The gradients are right exactly if the nodes get back what they gave away."""
         pairs = [(index, *pair) for index, first in self.digests.items() for pair in zip(first, log.digests[index])]
         with observing(instead=True):
-            differ = stack([(a != b).to(pairs[0][1].device) for _, a, b in pairs]).tolist()
-        if True in differ:
+            differ = stack([(a - b).to(pairs[0][1].device) for _, a, b in pairs])
+            _Compare(tuple(self.entries[index].name for index, *_ in pairs))(differ)
+
+
+class _Compare(Op):
+    """Raises unless the difference between each entry's two digests is zero."""
+
+    entries: tuple[str, ...]
+
+    def infer(self, differences: Layout) -> tuple[Layout, ...]:
+        return ()
+
+    def run(self, backend: Backend, out: tuple[()], differences: Array) -> None:
+        for index in backend.to_host(differences).nonzero()[0]:
             raise RuntimeError(
-                f"checkpoint: {self.entries[pairs[differ.index(True)][0]]} now has other values than at first. The "
-                "function must compute the same both times: does it read state that it updates, or that has changed?"
+                f"checkpoint: {self.entries[index]} now has other values than at first. The function must "
+                "compute the same both times: does it read state that it updates, or that has changed?"
             )
 
 

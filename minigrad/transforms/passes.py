@@ -1,0 +1,166 @@
+"""From recorded steps to fewer tasks: drop what nothing reads, merge what is computed twice, and fuse kernels."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+from ..backend import memory
+from ..backend.arrays import NUMBER_LAYOUTS, Launch, Layout
+from ..backend.host import HOST
+from ..backend.jobs import Jobs
+from ..kernels import kernel
+from ..kernels.llvm_target import KernelJobs
+from ..ops.op import Op
+from ..ops.shape import Full
+from .fusing import Kernel, Walk, spliced
+from .recording import Argument, Fixed, Ref, Step
+
+
+@dataclass(frozen=True)
+class Task:
+    """A step, or a kernel that does the work of several, whose ops `names` lists."""
+
+    names: tuple[str, ...]
+    step: Step | None = None
+    launch: Launch | None = None
+    kernel: Kernel | None = None
+
+    @cached_property
+    def reads(self) -> list[int]:
+        args = [*(self.step.args if self.step else ()), *(self.kernel.args if self.kernel else ())]
+        return [x.buffer for x in args if isinstance(x, Ref | Walk)]
+
+    @cached_property
+    def writes(self) -> list[int]:
+        return [y.buffer for y in (self.kernel or self.step).outs]  # type: ignore[union-attr]
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it needs no Python. Only such a task is sure to do nothing but write its outputs."""
+        return self.kernel is not None or isinstance(self.launch, Jobs)
+
+    def prepared(self) -> tuple[Launch, Sequence[Argument]]:
+        """The launch, and what it takes."""
+        if self.kernel is None:
+            assert self.step is not None and self.launch is not None
+            return self.launch, (*self.step.args, *self.step.outs)
+        spec, args, outs = self.kernel.placed()
+        return kernel.prepare(spec, HOST, _layouts(args), [y.layout for y in outs]), (*args, *outs)
+
+
+def optimized(steps: Sequence[Step], layouts: Sequence[Layout], kept: Collection[int]) -> list[Task]:
+    """Tasks that leave in the buffers `kept` what the steps do."""
+    tasks = _alive(_tasks(_merged(steps, layouts, kept)), kept)
+    return _alive(_fused(tasks, kept), kept)
+
+
+def _layouts(args: Iterable[Argument]) -> tuple[Layout, ...]:
+    def layout(x: Argument) -> Layout:
+        return x.layout if isinstance(x, Ref) else NUMBER_LAYOUTS[type(x.value) if isinstance(x, Fixed) else float]
+
+    return tuple(map(layout, args))
+
+
+def _merged(steps: Sequence[Step], layouts: Sequence[Layout], kept: Collection[int]) -> list[Step]:
+    """Without the steps that repeat an earlier one."""
+    writes = Counter(y.buffer for step in steps for y in step.outs)
+    last_read = {x.buffer: index for index, step in enumerate(steps) for x in step.args if isinstance(x, Ref)}
+    edits: Counter[int] = Counter()
+    same: dict[int, int] = {}
+    earlier: dict[object, Step] = {}
+    result = []
+    for index, step in enumerate(steps):
+        args = tuple(x._replace(buffer=same.get(x.buffer, x.buffer)) if isinstance(x, Ref) else x for x in step.args)
+        step = replace(step, args=args)
+        if step.outs and all(writes[y.buffer] == 1 and y.buffer not in kept for y in step.outs):
+            key = step.op, args, tuple(edits[x.buffer] for x in args if isinstance(x, Ref)), _layouts(step.outs)
+            first = earlier.get(key)
+            # Keeping a large result for longer would undo what `checkpoint` saves.
+            if first and all(
+                nbytes(y.layout) < memory.SMALLEST or last_read.get(y.buffer, 0) > index for y in first.outs
+            ):
+                same.update((y.buffer, old.buffer) for y, old in zip(step.outs, first.outs))
+                continue
+            earlier[key] = step
+        edits.update(y.buffer for y in step.outs)
+        result.append(step)
+    return result
+
+
+def nbytes(layout: Layout) -> int:
+    """The size of a gapless array."""
+    return layout.size * layout.dtype.itemsize
+
+
+def _tasks(steps: Sequence[Step]) -> list[Task]:
+    prepare = cache(lambda op, inputs, outputs: op.prepare(HOST, inputs, outputs))
+    tasks = []
+    for step in steps:
+        if not isinstance(step.op, Op):
+            tasks.append(Task((), step))
+        elif step.args or not isinstance(step.op, Full):
+            launch = prepare(step.op, _layouts(step.args), _layouts(step.outs))
+            if isinstance(launch, KernelJobs):
+                given = zip((*step.args, *step.outs), (*launch.args, *launch.outs))
+                seen = [x._replace(layout=layout) if isinstance(x, Ref) else x for x, layout in given]
+                made = Kernel.of(launch.spec, seen[: len(step.args)], seen[len(step.args) :])  # type: ignore[arg-type]
+                tasks.append(Task((step.op.name,), kernel=made))
+            else:
+                tasks.append(Task((step.op.name,), step, launch))
+    return tasks
+
+
+def _alive(tasks: Sequence[Task], kept: Collection[int]) -> list[Task]:
+    """Without the results that nothing reads."""
+    wanted, result = set(kept), []
+    for task in reversed(tasks):
+        indices = [index for index, buffer in enumerate(task.writes) if buffer in wanted]
+        if indices or not task.is_native:
+            if task.kernel is not None and len(indices) < len(task.writes):
+                task = replace(task, kernel=task.kernel.giving(indices))
+            wanted.update(task.reads)
+            result.append(task)
+    return result[::-1]
+
+
+def _fused(tasks: Sequence[Task], kept: Collection[int]) -> list[Task]:
+    """Each kernel joins the last task that it must wait for, or else a sibling just before it."""
+    result: list[Task] = []
+    last_write: dict[int, int] = {}
+    last_use: dict[int, int] = {}
+    floor = 0  # nothing moves across a return to Python, which may raise
+    for task in tasks:
+        place = len(result)
+        if task.kernel is not None:
+            waits = [last_write.get(x, -1) for x in task.reads] + [last_use.get(y, -1) for y in task.writes]
+            is_sibling = place > floor and _are_siblings(result[-1], task, kept)
+            for index in dict.fromkeys([max(waits), *[place - 1] * is_sibling]):
+                if index >= floor and (joined := _joined(result[index], task)):
+                    place, result[index] = index, joined
+                    break
+        if place == len(result):
+            result.append(task)
+            floor = len(result) if task.launch is not None and not task.is_native else floor
+        last_write.update(dict.fromkeys(task.writes, place))
+        last_use.update({buffer: max(place, last_use.get(buffer, 0)) for buffer in (*task.reads, *task.writes)})
+    return result
+
+
+def _are_siblings(first: Task, second: Task, kept: Collection[int]) -> bool:
+    """Whether two kernels read the same array, or the results of both may be about to meet in a third."""
+    if (
+        first.kernel is None
+        or second.kernel is None
+        or math.prod(first.kernel.domain) != math.prod(second.kernel.domain)
+    ):
+        return False
+    return not set(first.reads).isdisjoint(second.reads) or not any(y in kept for y in first.writes + second.writes)
+
+
+def _joined(first: Task, second: Task) -> Task | None:
+    both = first.kernel and second.kernel and spliced(first.kernel, second.kernel)
+    return None if both is None else replace(first, names=first.names + second.names, kernel=both)

@@ -1,0 +1,258 @@
+"""The part of the tape that a recorded call leaves for a later backward pass.
+
+A replay puts one node in its place. That node's backward makes the recorded nodes again around the replay's arrays
+and walks them, and this is itself a function that is recorded and replayed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import tape
+from ..autograd.function import Call
+from ..backend.devices import layout_of
+from ..backend.jobs import Place
+from ..ops.op import Inputs, Op, mode
+from ..ops.operand import Edge, Kept, Memory, Needs, Node, Operand, Saved, wrap
+from .recording import Given, Rebased, Recorder, Ref, window
+from .template import Template
+
+
+class _Tensor(NamedTuple):
+    """A hole for one of the call's tensors itself, by its number."""
+
+    number: int
+
+
+class _Memory(NamedTuple):
+    buffer: int
+    version: int
+
+
+class _Boundary(NamedTuple):
+    """A hole for an edge that leaves the part. Its `position` is None if no gradient goes there."""
+
+    position: int | None
+
+
+@dataclass
+class Part:
+    """The nodes between the tensors `outputs` and the tensors `sources`. Both are given by their numbers."""
+
+    outputs: dict[Edge, int] = field(default_factory=dict)
+    sources: dict[Edge, int] = field(default_factory=dict)
+    nodes: dict[Node, None] = field(default_factory=dict)
+
+    @property
+    def is_freed(self) -> bool:
+        return any(node.saved is None for node in self.nodes)
+
+    @property
+    def has_users_code(self) -> bool:
+        return any(
+            node.hooks or isinstance(node.op, Call) or not isinstance(node.saved, list | tuple) for node in self.nodes
+        )
+
+
+def parts_of(recording: Recorder, tensors: Mapping[Edge, int]) -> list[Part]:
+    """The tape behind the edges of the call's tensors, cut at each of them: a user may ask for the gradient there."""
+    levels: dict[Edge, int] = {}
+    parts: list[Part] = []
+    outputs = [edge for edge in tensors if edge[0].age < recording.age and edge[0].op is not None]
+    for output in sorted(outputs, key=lambda edge: -edge[0].age):
+        nodes, sources, stack = {output[0]: None}, {}, [output[0]]
+        while stack:
+            for edge in filter(None, stack.pop().edges):
+                if edge in tensors:
+                    sources[edge] = tensors[edge]
+                elif edge[0].age > recording.age:
+                    recording.refuse("a result depends on a tensor that compile cannot see", "pass it as an argument")
+                elif edge[0] not in nodes:
+                    nodes[edge[0]] = None
+                    stack.append(edge[0])
+        level = levels[output] = max((levels.get(edge, -1) for edge in sources), default=-1) + 1
+        parts += [Part()] * (level == len(parts))
+        parts[level].outputs[output] = tensors[output]
+        parts[level].sources |= sources
+        parts[level].nodes |= nodes
+    live = [part for part in parts if not part.is_freed]
+    if any(node.op and any(owner() is not None for _, owner in node.owners) for part in live for node in part.nodes):
+        recording.refuse("retain_grad is called for a backward pass outside", "return the tensor and call it on that")
+    special = [part for part in live if part.has_users_code]
+    if any(not a.nodes.keys().isdisjoint(b.nodes) for a in special for b in live if a is not b) or _share_code(special):
+        cause = "hooks, Functions or checkpoints lie both before and after a result that other results depend on"
+        recording.refuse(cause, "return it detached, or compile the backward pass with it")
+    return parts
+
+
+def _share_code(parts: Sequence[Part]) -> bool:
+    """Whether closures may pass something from one part's backward to another's, as a module's backward hooks do."""
+    return sum(any(isinstance(node.op, Call) and node.op.name == "_Tap" for node in part.nodes) for part in parts) > 1
+
+
+class Suspended:
+    """A part, without the arrays of the call that it was recorded in."""
+
+    def __init__(self, part: Part, recording: Recorder, existing: Container[int], inputs: Mapping[int, int]) -> None:
+        self.outputs, self.sources = list(part.outputs.values()), list(part.sources.values())
+        self.template: Template | None = None
+        self.buffers: set[int] = set()
+        if part.is_freed:
+            return
+        positions = {edge: position for position, edge in enumerate(part.sources)}
+        refs: dict[int, Ref] = {}
+        roots = [list(edge) for edge in part.outputs]
+
+        def hole(value: Any) -> object:
+            if type(value) is tuple and len(value) == 2 and type(value[0]) is Node:
+                return _Boundary(positions.get(value)) if value in positions or value[0] not in part.nodes else None
+            if type(value) is tuple and len(value) == 5 and isinstance(value[3], Memory):  # what a node has saved
+                refs[id(value[1])] = recording.ref(wrap(*value[1:4], None))
+            elif isinstance(value, np.ndarray):
+                return refs.get(id(value))
+            elif isinstance(value, Memory) and (buffer := recording.buffer(value)) is not None:
+                return _Memory(buffer, value.version)
+            return _Tensor(inputs[id(value)]) if id(value) in inputs else recording.given(value)
+
+        def reduce(value: Any) -> Any:
+            if isinstance(value, Operand):
+                refs[id(value._array)] = recording.ref(value)
+                return (
+                    wrap,
+                    (value._array, value._layout, value._memory, None),
+                    (None, {"_edge": value._current_edge()}),
+                    None,
+                    None,
+                    _set_slots,
+                )
+            if isinstance(value, Node):
+                state = {name: getattr(value, name) for name in Node.__slots__[1:]}
+                return Node, (), (None, state | {"owners": ()})
+            return None
+
+        # The oldest node comes first, so that pickling never goes deep.
+        nodes = sorted(part.nodes, key=attrgetter("age"), reverse=True)
+        self.template = Template((nodes, roots), existing, hole, reduce)
+        holes = self.template.holes
+        self.buffers = {
+            x.buffer for x in holes if isinstance(x, Ref) or (type(x) is _Memory and x.buffer < recording.inputs)
+        }
+        self.tensors = sorted({x.number for x in holes if type(x) is _Tensor})
+        self.numbers = sorted({x.number for x in holes if type(x) is Given})
+
+    def place(self, places: Mapping[int, Place], compile: Callable[..., Callable[..., Any]]) -> None:
+        """Learn where the replay keeps each buffer, and how to compile the backward pass."""
+        if self.template is not None:
+            self.places = {buffer: places[buffer] for buffer in self.buffers}
+            self.kept = sorted({position for position, _ in self.places.values()})
+            self.compiled = compile(self.backward, self.template.shared)
+
+    def record(
+        self, tensors: Sequence[Operand], values: Sequence[Any], memory: Callable[[int], Memory], first: int
+    ) -> None:
+        """Put the node of one replay on the tape. The given numbers start at `values[first]`."""
+        edges = [tensors[source]._current_edge() for source in self.sources]
+        if self.template is None:
+            node = Node.of(_FREED, (), edges)
+            node.saved = None
+        else:
+            numbers, own = [values[first + index] for index in self.numbers], [tensors[index] for index in self.tensors]
+            node = Node.of(_Backward(self, edges, own, numbers), (), [*edges, *[None] * len(self.kept)])
+            saved: list[Saved] = []
+            for position, at in enumerate(self.kept, len(edges)):
+                saved.append((position, values[at], layout_of(values[at]), memory(at), memory(at).version))
+            node.saved = saved
+        node.results = len(self.outputs)
+        for result, output in enumerate(self.outputs):
+            tensors[output]._edge = node, result
+
+    def backward(
+        self,
+        kept: Sequence[Operand],
+        own: Sequence[Operand],
+        grads: Sequence[Operand | None],
+        needs: Needs,
+        *numbers: Any,
+    ) -> list[Operand | None]:
+        """The gradients of the sources that `needs` marks."""
+        return self.walk(kept, own, grads, needs, numbers)[0]
+
+    def walk(
+        self,
+        kept: Sequence[Operand],
+        own: Sequence[Operand],
+        grads: Sequence[Operand | None],
+        needs: Needs,
+        numbers: Sequence[Any],
+    ) -> tuple[list[Operand | None], list[Node]]:
+        """The gradients, and the leaves that stood for the sources."""
+        assert self.template is not None
+        holders, stubs = dict(zip(self.kept, kept)), [Node.of(None) for _ in self.sources]
+        known = dict(zip(map(_Tensor, self.tensors), own))
+        given = dict(zip(self.numbers, numbers))
+        memories: dict[_Memory, Memory] = {}
+
+        def fill(hole: Any) -> Any:
+            match hole:
+                case Ref(buffer, offset, layout):
+                    position, start = self.places[buffer]
+                    return window(holders[position]._array, start + offset, layout)
+                case _Memory(buffer, version):
+                    real = holders[self.places[buffer][0]]._memory if buffer in self.places else Memory()
+                    return memories.setdefault(hole, Rebased(real, version))
+                case _Boundary(position):
+                    return Node.of(None) if position is None else stubs[position], 0
+                case Given(number):
+                    return given[number]
+            return known[hole]
+
+        nodes, roots = self.template.filled(fill)
+        for node in nodes:
+            node.age = Node.of(None).age
+        targets = {(stub, 0) for stub, need in zip(stubs, needs) if need}
+        found = tape.walk(list(map(tuple, roots)), grads, targets, retain=mode.recording)
+        return [found.get((stub, 0)) for stub in stubs], stubs
+
+
+def _set_slots(x: Operand, state: tuple[None, dict[str, Any]]) -> None:
+    x._edge = state[1]["_edge"]
+
+
+class _Backward(Op, eq=False):
+    """The node of one replay."""
+
+    part: Suspended
+    edges: Sequence[Edge | None]
+    tensors: Sequence[Operand]
+    numbers: Sequence[Any]
+
+    @property
+    def name(self) -> str:
+        return "compiled"
+
+    def vjp(self, grad: Sequence[Operand | None], kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
+        part, arrays, rest = self.part, tuple(kept.values()), [None] * len(kept)
+        if not mode.recording:
+            return [*part.compiled((arrays, self.tensors, grad, needs), {}, self.numbers), *rest]
+        # For a higher derivative the nodes themselves are needed, and they must lead on to the real sources.
+        grads, stubs = part.walk(arrays, self.tensors, grad, needs, self.numbers)
+        for stub, edge in zip(stubs, self.edges):
+            stub.op, stub.edges, stub.needs = _PASS, [edge], (True,)
+        return [*grads, *rest]
+
+
+class _Pass(Op):
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Operand]:
+        return [grad]
+
+
+class _Compiled(Op):
+    """The node of a replay that has run its backward pass already."""
+
+
+_PASS, _FREED = _Pass(), _Compiled()
