@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from .locks import fork_safe
-from .replayed import replayed
+from .replayed import listening, replayed
 
 _WORD = (1 << 64) - 1
 _lock = fork_safe(threading.RLock())
@@ -27,8 +27,13 @@ class Generator:
     #: How often any generator has been used or set. By this a trace tells that it cannot be used again.
     _changes = 0
 
-    def __init__(self) -> None:
-        self.manual_seed(int.from_bytes(os.urandom(8)) >> 1)
+    def __init__(self, device: object = None) -> None:
+        """One generator serves every device, whatever `device` names."""
+        self.seed()
+
+    def seed(self) -> int:
+        """Restart from a seed that the system draws, and return it."""
+        return self.manual_seed(int.from_bytes(os.urandom(8)) >> 1).initial_seed()
 
     def manual_seed(self, seed: int) -> Self:
         """Restart from `seed`."""
@@ -37,6 +42,8 @@ class Generator:
 
     def initial_seed(self) -> int:
         """The seed in use."""
+        if listening.recorder is not None:
+            listening.recorder.refuse("the seed is read", "read it outside")
         return self._seed
 
     @replayed
@@ -79,6 +86,16 @@ def sampler(seed: int) -> "np.random.Generator":
 def manual_seed(seed: int) -> Generator:
     """Seed the default generator, which serves every device."""
     return default_generator.manual_seed(seed)
+
+
+def seed() -> int:
+    """Seed the default generator from the system, and return the seed."""
+    return default_generator.seed()
+
+
+def initial_seed() -> int:
+    """The default generator's seed."""
+    return default_generator.initial_seed()
 
 
 def get_rng_state() -> tuple[int, int]:

@@ -18,6 +18,9 @@ class _Recorder(Protocol):
     def made(self, x: Any) -> None:
         """A tensor was made from data."""
 
+    def refuse(self, cause: str, remedy: str) -> None:
+        """Note that the line now running cannot be replayed."""
+
     def read(self) -> None:
         """Python is about to read a tensor's values."""
 

@@ -18,6 +18,8 @@ from .recording import Argument, Fixed, Given, Ref
 # Larger kernels compile slowly, and a deep model would never meet the same one twice.
 _MOST_STEPS, _MOST_ARRAYS = 96, 16
 _SHORT_ROW = 16
+#: The buffer of an epilogue's first argument, the product, which is never stored.
+PRODUCT = -1
 _READS = ("load", "number", "word")
 _ALONG_ROWS = REDUCTIONS | {"column", "columns"}
 
@@ -82,10 +84,16 @@ class Kernel:
         sums = any(map(self.is_summed, range(len(self.outs))))
         return all(self.wide) and not sums and self.program.ops.isdisjoint(_ALONG_ROWS)
 
+    @property
+    def is_epilogue(self) -> bool:
+        return bool(self.args) and isinstance(self.args[0], Walk) and self.args[0].buffer == PRODUCT
+
+    def _first_args(self) -> dict[Walk | Given | Fixed, int]:
+        return {self.args[0]: 0} if self.is_epilogue else {}
+
     def giving(self, indices: Sequence[int]) -> Kernel:
         """The kernel for some of the outputs, which takes only what they need."""
-        args: dict[Walk | Given | Fixed, int] = {}
-        lines = [self.program.outputs[index] for index in indices]
+        args, lines = self._first_args(), [self.program.outputs[index] for index in indices]
         values = self._evaluate(lines, args, {})
         outs, wide = (tuple(each[index] for index in indices) for each in (self.outs, self.wide))
         return Kernel(Program(values), self.domain, self.dtype, tuple(args), outs, wide)  # type: ignore[arg-type]
@@ -110,6 +118,8 @@ class Kernel:
         if domain == self.domain:
             return self
         size, steps = math.prod(self.domain), self.program.steps
+        if self.is_epilogue and (math.prod(domain), domain[-1]) != (size, self.domain[-1]):
+            return None
         is_total = len(steps) == 2 and steps[1].op == "sum" and size == self.domain[-1] and len(self.outs) == 1
         if size == math.prod(domain):
             shape, wide = domain, self.wide
@@ -140,6 +150,8 @@ def spliced(first: Kernel, second: Kernel) -> Kernel | None:
 def _pays(joined: Kernel, *parts: Kernel) -> bool:
     if sum(isinstance(x, Walk) for x in (*joined.args, *joined.outs)) > _MOST_ARRAYS:
         return False
+    if joined.is_epilogue:
+        return joined.is_elementwise  # it sees a tile at a time
     # A kernel that works on rows gives each a vector of its own, and never shares one among threads.
     *outer, columns = joined.domain
     rows, size = math.prod(outer), math.prod(joined.domain)
@@ -154,7 +166,7 @@ def _spliced(a: Kernel, b: Kernel) -> Kernel | None:
         for y, x in ((y, x) for y in written for x in others if isinstance(x, Walk) and x.buffer == y.buffer):
             if x != y or y not in whole or y.dtype in INTEGERS:
                 return None
-    args: dict[Walk | Given | Fixed, int] = {}
+    args = a._first_args()
     outs = dict(zip(a.outs, zip(a._evaluate(a.program.outputs, args, {}), a.wide)))
     # A value is rounded as storing would have rounded it.
     known = {

@@ -10,19 +10,21 @@ from functools import cache, cached_property
 
 from ..backend import memory
 from ..backend.arrays import NUMBER_LAYOUTS, Launch, Layout
+from ..backend.dtypes import float32
 from ..backend.host import HOST
 from ..backend.jobs import Jobs
 from ..kernels import kernel
 from ..kernels.llvm_target import KernelJobs
+from ..ops.matmul import Matmul
 from ..ops.op import Op
 from ..ops.shape import Full
-from .fusing import Kernel, Walk, spliced
+from .fusing import PRODUCT, Kernel, Walk, spliced
 from .recording import Argument, Fixed, Ref, Step
 
 
 @dataclass(frozen=True)
 class Task:
-    """A step, or a kernel that does the work of several, whose ops `names` lists."""
+    """A step, or a kernel that does the work of several, whose ops `names` lists. A product is both, step and epilogue."""
 
     names: tuple[str, ...]
     step: Step | None = None
@@ -45,11 +47,15 @@ class Task:
 
     def prepared(self) -> tuple[Launch, Sequence[Argument]]:
         """The launch, and what it takes."""
-        if self.kernel is None:
-            assert self.step is not None and self.launch is not None
+        if self.step is not None and self.launch is not None and len(self.names) == 1:
             return self.launch, (*self.step.args, *self.step.outs)
+        assert self.kernel is not None
         spec, args, outs = self.kernel.placed()
-        return kernel.prepare(spec, HOST, _layouts(args), [y.layout for y in outs]), (*args, *outs)
+        if self.step is None:
+            return kernel.prepare(spec, HOST, _layouts(args), _layouts(outs)), (*args, *outs)
+        factors = self.step.args[:2]
+        launch = self.step.op.prepare_with(spec, *_layouts(factors), _layouts(args[1:]), _layouts(outs))
+        return launch, (*factors, *args[1:], *outs)
 
 
 def optimized(steps: Sequence[Step], layouts: Sequence[Layout], kept: Collection[int]) -> list[Task]:
@@ -110,8 +116,15 @@ def _tasks(steps: Sequence[Step]) -> list[Task]:
                 made = Kernel.of(launch.spec, seen[: len(step.args)], seen[len(step.args) :])  # type: ignore[arg-type]
                 tasks.append(Task((step.op.name,), kernel=made))
             else:
-                tasks.append(Task((step.op.name,), step, launch))
+                tasks.append(Task((step.op.name,), step, launch, _epilogue(step) if isinstance(launch, Jobs) else None))
     return tasks
+
+
+def _epilogue(step: Step) -> Kernel | None:
+    if not isinstance(step.op, Matmul) or not step.outs[0].layout.size:
+        return None
+    product = Ref(PRODUCT, 0, step.outs[0].layout.like(dtype=float32))
+    return Kernel.of(step.op.epilogue(_layouts(step.args), _layouts(step.outs)), [product, *step.args[2:]], step.outs)
 
 
 def _alive(tasks: Sequence[Task], kept: Collection[int]) -> list[Task]:
@@ -135,7 +148,7 @@ def _fused(tasks: Sequence[Task], kept: Collection[int]) -> list[Task]:
     floor = 0  # nothing moves across a return to Python, which may raise
     for task in tasks:
         place = len(result)
-        if task.kernel is not None:
+        if task.step is None:
             waits = [last_write.get(x, -1) for x in task.reads] + [last_use.get(y, -1) for y in task.writes]
             is_sibling = place > floor and _are_siblings(result[-1], task, kept)
             for index in dict.fromkeys([max(waits), *[place - 1] * is_sibling]):
@@ -154,6 +167,7 @@ def _are_siblings(first: Task, second: Task, kept: Collection[int]) -> bool:
     """Whether two kernels read the same array, or the results of both may be about to meet in a third."""
     if (
         first.kernel is None
+        or first.step is not None
         or second.kernel is None
         or math.prod(first.kernel.domain) != math.prod(second.kernel.domain)
     ):
@@ -162,5 +176,7 @@ def _are_siblings(first: Task, second: Task, kept: Collection[int]) -> bool:
 
 
 def _joined(first: Task, second: Task) -> Task | None:
+    if first.step is not None and any(isinstance(x, Ref) and x.buffer in second.writes for x in first.step.args[:2]):
+        return None  # the product reads its factors until its last tile
     both = first.kernel and second.kernel and spliced(first.kernel, second.kernel)
     return None if both is None else replace(first, names=first.names + second.names, kernel=both)

@@ -130,7 +130,7 @@ class Schedule:
         lines = []
         for task in self.tasks:
             if task.names:
-                kind = "kernel" if task.kernel else "native" if task.is_native else "python"
+                kind = "kernel" if task.step is None else "native" if task.is_native else "python"
                 shapes = [task.kernel.domain] if task.kernel else [y.layout.shape for y in task.step.outs]  # type: ignore[union-attr]
                 lines.append(f"{kind} {' '.join(map(str, shapes))}: {', '.join(task.names)}")
         ops, (apart, arena, results) = sum(len(task.names) for task in self.tasks), self.sizes
