@@ -56,6 +56,10 @@ class Word:
         """The smaller of the two."""
         return self.ir.choose(self < limit, self, limit)
 
+    def at_least(self, limit: Word | int) -> Word:
+        """The larger of the two."""
+        return self.ir.choose(self > limit, self, limit)
+
 
 def spelled(x: Word | int) -> str:
     """A word or a constant as a value of `Vectors`."""

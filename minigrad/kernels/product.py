@@ -113,7 +113,7 @@ def _multiply(ir: Routine) -> None:
     how = ir.fields(address, Method)
     packs_a, packs_b = how.pack_a > 0, how.pack_b > 0
     a_buffer, b_buffer = ir.stack(how.depth * how.a_pitch), ir.stack(how.depth * how.b_pitch)
-    with ir.range(0, ir.choose(k > 0, k, 1), how.depth) as front:  # an empty sum still has to be stored
+    with ir.range(0, k.at_least(1), how.depth) as front:  # an empty sum still has to be stored
         depth, a_block = (k - front).at_most(how.depth), a + front * how.a_across
         with ir.when(packs_a):
             ir.call(how.pack_a, a_block, how.a_across, how.a_down, depth, m, a_buffer, how.a_pitch)
@@ -128,7 +128,7 @@ def _multiply(ir: Routine) -> None:
 
 
 def multiply(ir: Routine, how: Word, *args: Word | int) -> None:
-    """Multiply by the `Method` at an address. The arguments are a, b, c, m, n, k, and one that if positive adds to c."""
+    """Multiply by the `Method` at an address. It takes a, b, c, m, n, k, and a positive word to add to c."""
     ir.call(ir.words(how, 1)[0], how, *args)
 
 

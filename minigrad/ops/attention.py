@@ -1,23 +1,25 @@
 """Scaled dot-product attention, a cache-sized tile of scores at a time.
 
-Backward computes each tile again, so memory grows with the length of the sequence, not with its square.
+Backward computes each tile again, so memory grows with the length of the sequence, not with its square. On the CPU
+this is native code; the loops here serve GPUs, float64 and the NumPy target.
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from ..backend.arrays import Array, Backend, Launch, Layout, Shape
 from ..backend.devices import layout_of
-from ..backend.dtypes import HALVES, bool_, float32
+from ..backend.dtypes import HALVES, float32, float64
+from ..backend.jobs import sequence
 from ..formula.derive import gradients
 from ..formula.symbol import Symbol, call
-from ..formula.value import where
+from ..kernels import attention, kernel
+from . import online_softmax
 from .fused import Fused, fused
 from .indexing import Arange
-from .layers import column_of, dropout, softmax_primitive
+from .layers import dropout, softmax_primitive
 from .matmul import Matmul
 from .op import Inputs, Op, mode
 from .operand import Kept, Needs, Operand
@@ -33,10 +35,7 @@ def _formulas(causal: bool, drops: bool) -> tuple[Fused, Fused]:
     def attention_weights(scores: Symbol, query: Symbol, offset: Symbol, mask: Symbol, *numbers: Symbol) -> Symbol:
         """Scores to weights: scale, mask, softmax and dropout. A query that sees no key gets zeros."""
         scale, *keys = numbers
-        x = scores * scale
-        if causal:
-            x = where(column_of(x) <= query, x, -math.inf)
-        x = call(_SOFTMAX, [where(mask, x, -math.inf) if mask.dtype == bool_ else x + mask])
+        x = call(_SOFTMAX, [online_softmax.logits(scores, query, mask, scale, causal)])
         return (dropout.function(x, *keys, offset) if drops else x).to(scores.dtype)
 
     def attention_slopes(scores: Symbol, grad: Symbol, *rest: Symbol) -> tuple[Symbol, Symbol]:
@@ -70,23 +69,20 @@ class Attention(Op):
         return _laid_out_like(q, v.shape[-1])
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        tiled, layouts = self._tiled(backend), (*inputs, *outputs)
-        if backend.multiplies_halves or inputs[0].dtype not in HALVES:
-            return tiled
+        layouts, dtype, mask = [*inputs, *outputs], inputs[0].dtype, inputs[_MASK]
+        if dtype != float64 and kernel.compiles_for(backend, (dtype, mask.dtype)):
+            stages = online_softmax.stages(
+                self.causal, self.drops, mask.dtype if mask.backend else None, len(outputs) > 1
+            )
+            # The results are sums, which grow in place.
+            sums = [y if y.dtype == float32 and y.strides[-1] == 4 else y.like(dtype=float32) for y in outputs]
+            launch: Launch = attention.prepare(stages, self.causal, inputs, sums)
+            return _through_copies(backend, launch, layouts, [*inputs, *sums], len(inputs))
+        if backend.multiplies_halves or dtype not in HALVES:
+            return self._tiled(backend)
         # This device has no products for halves, so the tiles work on float32 copies and scores are not rounded.
-        wide = {i: x.like(dtype=float32) for i, x in enumerate(layouts) if x.dtype in HALVES and i != _MASK}
-        widen = {i: copier(backend, layouts[i], x) for i, x in wide.items() if i < len(inputs)}
-        narrow = {i: copier(backend, x, layouts[i]) for i, x in wide.items() if i >= len(inputs)}
-
-        def launch(arrays: tuple[Array, ...]) -> None:
-            copies = tuple(wide[i].allocator()() if i in wide else x for i, x in enumerate(arrays))
-            for i, copy in widen.items():
-                copy((arrays[i], copies[i]))
-            tiled(copies)
-            for i, copy in narrow.items():
-                copy((copies[i], arrays[i]))
-
-        return launch
+        wide = [x.like(dtype=float32) if x.dtype in HALVES and i != _MASK else x for i, x in enumerate(layouts)]
+        return _through_copies(backend, self._tiled(backend), layouts, wide, len(inputs))
 
     def _tiled(self, backend: Backend) -> Launch:
         weigh = _in_place(_formulas(self.causal, self.drops)[0], backend, 1)
@@ -158,6 +154,17 @@ class AttentionBackward(Attention):
                 backend.matmul(slopes, keys, dq[tile.queries])
 
         return launch
+
+
+def _through_copies(
+    backend: Backend, launch: Launch, given: Sequence[Layout], taken: Sequence[Layout], reads: int
+) -> Launch:
+    """A launch for the layouts `given`, from one for those `taken`. The first `reads` of them are its inputs."""
+    differ = [position for position, x in enumerate(given) if x is not taken[position]]
+    places = [~differ.index(position) if position in differ else position for position in range(len(given))]
+    before = [(copier(backend, given[i], taken[i]), (i, places[i])) for i in differ if i < reads and given[i].size]
+    after = [(copier(backend, taken[i], given[i]), (places[i], i)) for i in differ if i >= reads and given[i].size]
+    return sequence([*before, (launch, places), *after], [taken[i] for i in differ]) if differ else launch
 
 
 def _in_place(op: Fused, backend: Backend, count: int) -> Callable[..., object]:

@@ -10,6 +10,8 @@ from ...ops.attention import Attention
 from ...ops.layers import draw_dropout
 from ...ops.matmul import autocasted, check_same_dtype
 
+_NAME = "scaled_dot_product_attention"
+
 
 def attend(
     query: Tensor,
@@ -22,22 +24,21 @@ def attend(
     need_weights: bool = False,
 ) -> tuple[Tensor, Any]:
     """Attention's result, and its weights if they are needed."""
-    name = "scaled_dot_product_attention"
     operands = query, key, value = autocasted(query, key, value)
-    check_same_dtype(name, *operands)
+    check_same_dtype(_NAME, *operands)
     if query.dtype not in FLOATS:
-        raise DTypeError(f"{name}: expected floating-point operands, got {query.dtype}")
+        raise DTypeError(f"{_NAME}: expected floating-point operands, got {query.dtype}")
     if min(x.ndim for x in operands) < 2 or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
-        raise ShapeError(f"{name}: query {query.shape}, key {key.shape} and value {value.shape} do not fit")
-    batch = broadcast(f"{name} (batch axes)", *(x.shape[:-2] for x in operands))
+        raise ShapeError(f"{_NAME}: query {query.shape}, key {key.shape} and value {value.shape} do not fit")
+    batch = broadcast(f"{_NAME} (batch axes)", *(x.shape[:-2] for x in operands))
     scores = (*batch, query.shape[-2], key.shape[-2])
     if mask is not None and mask.dtype not in FLOATS | {bool_}:
-        raise DTypeError(f"{name}: the mask must be bool or floating-point, not {mask.dtype}; use .bool()")
-    if mask is not None and broadcast(f"{name} (mask and scores)", mask.shape, scores) != scores:
-        raise ShapeError(f"{name}: a mask of shape {mask.shape} does not fit scores of shape {scores}")
+        raise DTypeError(f"{_NAME}: the mask must be bool or floating-point, not {mask.dtype}; use .bool()")
+    if mask is not None and broadcast(f"{_NAME} (mask and scores)", mask.shape, scores) != scores:
+        raise ShapeError(f"{_NAME}: a mask of shape {mask.shape} does not fit scores of shape {scores}")
     args: list[Any] = [x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in operands]
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
-    drawn = draw_dropout(name, dropout_p)
+    drawn = draw_dropout(_NAME, dropout_p)
     op = Attention(bool(causal), drops=drawn[0] > 0)
     args += [True if mask is None else mask, scale, *drawn]
     if need_weights or (mask is not None and mask.requires_grad):
@@ -61,6 +62,20 @@ def scaled_dot_product_attention(
     A bool mask is true where a query may look; a float mask is added. With `enable_gqa`, groups of query
     heads share a key and value head.
     """
-    if enable_gqa:
-        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
-    return attend(query, key, value, attn_mask, dropout_p, is_causal, scale)[0]
+    if not enable_gqa:
+        return attend(query, key, value, attn_mask, dropout_p, is_causal, scale)[0]
+    heads = [x.shape[-3] if x.ndim > 2 else 0 for x in (query, key, value)]
+    if 0 in heads or heads[0] % heads[1] or heads[0] % heads[2]:
+        raise ShapeError(
+            f"{_NAME}: with enable_gqa the heads (axis -3) of key {key.shape} and value "
+            f"{value.shape} must divide those of query {query.shape}"
+        )
+    # A group of query heads gets an axis of its own, along which its key and value are broadcast and not copied.
+    groups = math.lcm(*heads[1:])
+    key, value = (x if n == groups else x.repeat_interleave(groups // n, -3) for x, n in zip((key, value), heads[1:]))
+    if attn_mask is not None and attn_mask.ndim > 2:
+        if attn_mask.shape[-3] not in (1, heads[0]):
+            raise ShapeError(f"{_NAME}: a mask of shape {attn_mask.shape} does not fit {heads[0]} heads")
+        attn_mask = attn_mask.unflatten(-3, (1, 1) if attn_mask.shape[-3] == 1 else (groups, -1))
+    grouped = query.unflatten(-3, (groups, -1)), key.unsqueeze(-3), value.unsqueeze(-3)
+    return attend(*grouped, attn_mask, dropout_p, is_causal, scale)[0].flatten(-4, -3)
