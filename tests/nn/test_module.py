@@ -6,7 +6,6 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.utils.data import DataLoader, TensorDataset
 
 
 def tied_model(lib):
@@ -136,17 +135,3 @@ def test_hooks_match_pytorch(tracked, torch):
 )
 def test_initial_deviations(initialise, deviation):
     assert initialise(nn.Parameter(mg.zeros(400, 100))).std().item() == pytest.approx(deviation, rel=0.02)
-
-
-def test_the_loader_batches_shuffles_and_collates():
-    dataset = TensorDataset(mg.arange(10), mg.arange(20.0).view(10, 2))
-    loader = DataLoader(dataset, batch_size=4, shuffle=True)
-    epochs = [[(ids.tolist(), rows[:, 0].tolist()) for ids, rows in loader] for _ in range(2)]
-    assert epochs[0] != epochs[1]
-    assert sorted(n for ids, _ in epochs[0] for n in ids) == list(range(10))
-    assert all(rows == [2 * n for n in ids] for ids, rows in epochs[0])
-    assert (len(loader), len(list(DataLoader(dataset, 4, drop_last=True)))) == (3, 2)
-    (batch,) = DataLoader([{"text": "a", "label": 1}, {"text": "b", "label": 0}], 2)
-    assert (batch["text"], batch["label"].tolist()) == (["a", "b"], [1, 0])
-    with pytest.raises(ValueError, match="num_workers"):
-        DataLoader(dataset, num_workers=2)

@@ -1,0 +1,165 @@
+"""Batching."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from ...backend.dtypes import int64
+from ...backend.random import Generator, default_generator
+from ...core.creation import tensor
+from ...core.functions import stack
+from ...core.tensor import Tensor
+from .dataset import Dataset as Dataset
+from .dataset import IterableDataset, Subset, TensorDataset
+from .sampler import BatchSampler, RandomSampler, SequentialSampler
+from .workers import Exhausted, Workers
+
+_Sample = TypeVar("_Sample", covariant=True)
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Stack tensors, arrays and numbers, also inside tuples, lists and dicts. Strings stay a list."""
+    first = batch[0]
+    if isinstance(first, Tensor | np.ndarray):
+        return stack([x if isinstance(x, Tensor) else tensor(x) for x in batch])
+    if isinstance(first, str | bytes):
+        return list(batch)
+    if isinstance(first, int | float | np.generic):
+        return tensor(list(batch))
+    if isinstance(first, Mapping):
+        return {key: default_collate([sample[key] for sample in batch]) for key in first}
+    if not isinstance(first, Sequence) or len({len(sample) for sample in batch}) > 1:
+        raise TypeError(f"cannot batch samples of type {type(first).__name__} or of unequal length; pass collate_fn")
+    fields = [default_collate(field) for field in zip(*batch)]
+    return type(first)(*fields) if hasattr(first, "_fields") else fields
+
+
+def _convert(sample: Any) -> Any:
+    """A sample that is not batched, with its arrays as tensors."""
+    if isinstance(sample, np.ndarray | np.generic) and sample.dtype.kind not in "OUS":
+        return tensor(sample)
+    if isinstance(sample, dict):
+        return {key: _convert(value) for key, value in sample.items()}
+    return [*map(_convert, sample)] if type(sample) in (list, tuple) else sample
+
+
+class _Fetch:
+    """Makes a batch from a list of indices, or for a stream from the number of the epoch."""
+
+    def __init__(self, loader: "DataLoader[Any]") -> None:
+        self.dataset, self.collate = loader.dataset, loader.collate_fn
+        self.batch_size, self.drop_last = loader.batch_size, loader.drop_last
+        self.batched, self.epoch = loader.batch_sampler is not None, None
+
+    def __call__(self, task: Any) -> Any:
+        dataset = self.dataset
+        if isinstance(dataset, IterableDataset):
+            if task != self.epoch:
+                items = BatchSampler(dataset, self.batch_size, self.drop_last) if self.batch_size else dataset
+                self.epoch, self.stream = task, map(self.collate, items)
+            return next(self.stream, Exhausted)
+        if not self.batched:
+            return self.collate(dataset[task])
+        while type(dataset) is Subset:
+            dataset, task = dataset.dataset, [dataset.indices[index] for index in task]
+        whole = type(dataset).__getitem__ is TensorDataset.__getitem__ and self.collate is default_collate
+        if whole and all(isinstance(x, Tensor) for x in dataset.tensors):
+            index = tensor(np.fromiter(map(operator.index, task), int64))
+            return [x[index].contiguous() for x in dataset.tensors]
+        several = getattr(dataset, "__getitems__", None)
+        return self.collate(several(task) if several else [dataset[index] for index in task])
+
+
+class DataLoader(Generic[_Sample]):
+    """Iterates over a dataset in batches, with `shuffle` in a new order each time.
+
+    `num_workers` processes make the batches, and deliver them in order. `pin_memory` changes nothing.
+    """
+
+    # A loader that the first release pickled lacks these.
+    _sampler = _batch_sampler = None
+    _idle: Workers | None = None
+    num_workers = _epochs = 0
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], object] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+    ) -> None:
+        orders = [bool(shuffle), sampler is not None, batch_sampler is not None, isinstance(dataset, IterableDataset)]
+        if sum(orders) > 1:
+            raise ValueError("DataLoader: only one of shuffle, sampler, batch_sampler and a stream can set the order")
+        if batch_sampler is not None and (batch_size != 1 or drop_last):
+            raise ValueError("DataLoader: a batch_sampler leaves no choice of batch_size or drop_last")
+        if num_workers < 0 or timeout < 0 or (prefetch_factor is not None and prefetch_factor < 1):
+            raise ValueError("DataLoader: num_workers and timeout must be at least 0, and prefetch_factor at least 1")
+        self.dataset, self.shuffle, self.drop_last, self.generator = dataset, bool(shuffle), drop_last, generator
+        self.batch_size = batch_size if batch_sampler is None else None
+        self._sampler, self._batch_sampler, self.pin_memory = sampler, batch_sampler, pin_memory
+        default = _convert if self.batch_sampler is None else default_collate
+        self.collate_fn = collate_fn or default
+        self.num_workers, self.worker_init_fn, self.timeout = num_workers, worker_init_fn, timeout
+        self.multiprocessing_context, self.prefetch_factor = multiprocessing_context, prefetch_factor or 2
+        self.persistent_workers = persistent_workers
+
+    @property
+    def sampler(self) -> Any:
+        """The order of the samples."""
+        if self._sampler is not None:
+            return self._sampler
+        return (
+            RandomSampler(self.dataset, generator=self.generator) if self.shuffle else SequentialSampler(self.dataset)
+        )
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The indices of each batch; None if samples are not batched."""
+        if self.batch_size is None:
+            return self._batch_sampler
+        return BatchSampler(self.sampler, self.batch_size, self.drop_last)
+
+    def _order(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
+    def __len__(self) -> int:
+        return len(self._order())
+
+    def __iter__(self) -> Iterator[Any]:
+        self._epochs += 1
+        tasks = itertools.repeat(self._epochs) if isinstance(self.dataset, IterableDataset) else self._order()
+        if self.num_workers:
+            return self._in_workers(tasks)
+        fetch = _Fetch(self)
+        # A generator, unlike `map`, does not take a dataset's stray StopIteration for the end.
+        return itertools.takewhile(lambda batch: batch is not Exhausted, (fetch(task) for task in tasks))
+
+    def _in_workers(self, order: Iterable[Any]) -> Iterator[Any]:
+        source = self.generator or default_generator
+        before, tasks = source.get_state(), iter(order)
+        first = list(itertools.islice(tasks, 1))
+        # A shuffle has moved the generator on already. Leaving it there gives the batches that no workers would give.
+        seed = source._next_word() if source.get_state() == before else hash(source.get_state())
+        workers, self._idle = self._idle or Workers(self, _Fetch(self), seed), None
+        try:
+            yield from workers.map(itertools.chain(first, tasks), self.prefetch_factor, self.timeout)
+            self._idle = workers if self.persistent_workers else None
+        finally:
+            if self._idle is not workers:
+                workers.stop()
