@@ -1,0 +1,119 @@
+"""Mixed precision: `autocast`, and the scaler that keeps float16 gradients from underflowing."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from .backend.dtypes import finfo, float16, float32
+from .core.functions import stack
+from .core.grad_mode import no_grad
+from .core.tensor import Tensor
+from .formula.symbol import Symbol
+from .formula.value import where
+from .ops.fused import fused
+from .ops.matmul import autocast
+
+__all__ = ["GradScaler", "autocast"]
+
+
+@fused
+def _count_nonfinite(x: Symbol) -> Symbol:
+    return where(x.isfinite(), 0.0, 1.0).sum(-1, keepdim=True)
+
+
+class GradScaler:
+    """Scales the loss up and the gradients down again. A step that overflows is skipped, and lowers the scale.
+
+    It works on whatever device the tensors are. If it is not `enabled`, it only passes calls on.
+    """
+
+    def __init__(
+        self,
+        device: str = "cuda",
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        if isinstance(device, int | float) or (enabled and not 0 < backoff_factor < 1 < growth_factor):
+            raise ValueError("GradScaler: the device comes first, and 0 < backoff_factor < 1 < growth_factor must hold")
+        self._enabled = enabled
+        self._state = {"scale": float(init_scale), "growth_factor": growth_factor, "backoff_factor": backoff_factor}
+        self._state |= {"growth_interval": growth_interval, "_growth_tracker": 0}
+        # For each optimizer since the last update: whether its gradients overflowed, and whether it has had its turn.
+        self._overflowed: dict[int, bool] = {}
+        self._stepped: set[int] = set()
+
+    def scale(self, outputs: Any) -> Any:
+        """A loss, or a list or tuple of them, times the scale."""
+        if not self._enabled:
+            return outputs
+        if isinstance(outputs, Tensor):
+            return outputs._wide() * self._state["scale"]
+        return (tuple if isinstance(outputs, tuple) else list)(map(self.scale, outputs))
+
+    @no_grad()
+    def unscale_(self, optimizer: Any) -> None:
+        """Divide the gradients by the scale now, in order to clip or read them before `step`."""
+        if not self._enabled:
+            return
+        if id(optimizer) in self._overflowed:
+            raise RuntimeError(
+                "GradScaler: this optimizer's gradients are already unscaled; call update() after step()"
+            )
+        grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if any(grad.dtype == float16 for grad in grads):
+            raise ValueError("GradScaler: float16 gradients would underflow; keep weights in float32 and use autocast")
+        inverse = 1 / self._state["scale"] if self._state["scale"] else math.inf
+        counts = [_count_nonfinite(grad.mul_(inverse)).sum() for grad in grads]
+        self._overflowed[id(optimizer)] = bool(counts and stack(counts).sum())
+
+    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Unscale the gradients if that is still to do, and call `optimizer.step` if they are all finite."""
+        if not self._enabled:
+            return optimizer.step(*args, **kwargs)
+        if "closure" in kwargs or any(map(callable, args)):
+            raise RuntimeError("GradScaler: a closure's gradients would not be unscaled")
+        if id(optimizer) in self._stepped:
+            raise RuntimeError("GradScaler: step() was already called for this optimizer; call update() after it")
+        if id(optimizer) not in self._overflowed:
+            self.unscale_(optimizer)
+        self._stepped.add(id(optimizer))
+        return None if self._overflowed[id(optimizer)] else optimizer.step(*args, **kwargs)
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        """End an iteration: lower the scale after an overflow, and raise it after `growth_interval` without one."""
+        if not self._enabled:
+            return
+        state = self._state
+        if new_scale is not None:
+            state["scale"] = float(new_scale)
+        elif not self._overflowed:
+            raise RuntimeError("GradScaler: update() must follow step()")
+        elif any(self._overflowed.values()):
+            state.update(scale=state["scale"] * state["backoff_factor"], _growth_tracker=0)
+        else:
+            state["_growth_tracker"] = (state["_growth_tracker"] + 1) % state["growth_interval"]
+            if not state["_growth_tracker"] and state["scale"] * state["growth_factor"] <= finfo(float32).max:
+                state["scale"] *= state["growth_factor"]
+        self._overflowed, self._stepped = {}, set()
+
+    def get_scale(self) -> float:
+        """The factor on the loss."""
+        return self._state["scale"] if self._enabled else 1.0
+
+    def is_enabled(self) -> bool:
+        """Whether it scales at all."""
+        return self._enabled
+
+    def state_dict(self) -> dict[str, float]:
+        """The scale and how it changes; nothing if it is not enabled."""
+        return dict(self._state) if self._enabled else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, float]) -> None:
+        """Take over what `state_dict` returned."""
+        if self._enabled:
+            if missing := self._state.keys() - state_dict.keys():
+                raise RuntimeError(f"GradScaler: the state lacks {sorted(missing)}; was its scaler disabled?")
+            self._state = {name: state_dict[name] for name in self._state}
