@@ -2,21 +2,24 @@
 
 import typing as _typing
 
-from . import activations, containers, layers, losses, module, transformer
+from . import activations, channels, containers, layers, losses, module, transformer, windows
 from . import functional as functional
 from . import init as init
+from . import parallel as parallel
 from . import utils as utils
 from .activations import *
 from .bert import BertAttention as BertAttention
 from .bert import BertLayer as BertLayer
 from .bert import BertMLP as BertMLP
+from .channels import *
 from .containers import *
 from .layers import *
 from .losses import *
 from .module import *
 from .transformer import *
+from .windows import *
 
 if not _typing.TYPE_CHECKING:  # type checkers follow the stars, but cannot read a computed list
-    __all__ = ["BertAttention", "BertLayer", "BertMLP", "functional", "init", "utils"]
-    for _part in (activations, containers, layers, losses, module, transformer):
+    __all__ = ["BertAttention", "BertLayer", "BertMLP", "functional", "init", "parallel", "utils"]
+    for _part in (activations, channels, containers, layers, losses, module, transformer, windows):
         __all__ += _part.__all__

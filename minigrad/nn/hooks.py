@@ -49,19 +49,19 @@ def _tapped(values: tuple[Any, ...], watch: Callable[[tuple[Any, ...]], Any]) ->
     return tuple(tapped.get(index, x) for index, x in enumerate(values))
 
 
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """Tuples, lists, dicts and dataclasses rebuilt, with `change` applied in order to all else that they hold."""
     if isinstance(value, tuple | list):
-        items = [_mapped(item, change) for item in value]
+        items = [mapped(item, change) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, MutableMapping):
         value = copy.copy(value)
         for key in list(value):
-            value[key] = _mapped(value[key], change)
+            value[key] = mapped(value[key], change)
     elif dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace):
         value = copy.copy(value)
         for name in vars(value) if isinstance(value, SimpleNamespace) else [x.name for x in dataclasses.fields(value)]:
-            object.__setattr__(value, name, _mapped(getattr(value, name), change))
+            object.__setattr__(value, name, mapped(getattr(value, name), change))
     else:
         return change(value)
     return value
@@ -75,7 +75,7 @@ def leaves(value: Any) -> tuple[Any, ...]:
         found.append(leaf)
         return leaf
 
-    _mapped(value, note)
+    mapped(value, note)
     return tuple(found)
 
 
@@ -117,4 +117,4 @@ def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if not any(isinstance(x, Tensor) for x in held):
         warnings.warn(f"{type(module).__name__}'s backward hooks cannot run: no tensor in its output", stacklevel=3)
     tapped = iter(_tapped(held, at_outputs))
-    return _mapped(output, lambda _: next(tapped))
+    return mapped(output, lambda _: next(tapped))

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
+from ..backend.checks import ShapeError
 from ..core.creation import empty, ones, zeros
 from ..core.tensor import Tensor
 from ..ops.layers import draw_dropout
@@ -12,7 +13,7 @@ from . import init
 from .module import Module, Parameter
 from .stateless import Stateless, refuse_input
 
-__all__ = ["Dropout", "Embedding", "Flatten", "Identity", "LayerNorm", "Linear", "RMSNorm"]
+__all__ = ["Dropout", "Embedding", "Flatten", "Identity", "LayerNorm", "Linear", "RMSNorm", "Unflatten"]
 
 
 class Identity(Module):
@@ -30,6 +31,13 @@ class Flatten(Stateless, function=Tensor.flatten):
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         super().__init__(start_dim=start_dim, end_dim=end_dim)
+
+
+class Unflatten(Stateless, function=Tensor.unflatten):
+    """Splits the axis `dim` into several."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        super().__init__(dim=dim, sizes=tuple(unflattened_size))
 
 
 class Linear(Module):
@@ -61,19 +69,41 @@ class Linear(Module):
 class Embedding(Module):
     """A table of vectors, looked up by id. The row `padding_idx` starts at zero and is not trained."""
 
+    # The first release's pickles lack these.
+    max_norm: float | None = None
+    norm_type, scale_grad_by_freq, sparse = 2.0, False, False
+
     def __init__(
         self,
         num_embeddings: int,
         embedding_dim: int,
         padding_idx: int | None = None,
-        *,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
-        self.weight = Parameter(empty(num_embeddings, embedding_dim, device=device, dtype=dtype))
-        self.reset_parameters()
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse, shape = scale_grad_by_freq, sparse, (num_embeddings, embedding_dim)
+        self.weight = Parameter(empty(shape, device=device, dtype=dtype) if _weight is None else _weight, not _freeze)
+        if self.weight.shape != shape:
+            raise ShapeError(f"Embedding: the weight has shape {self.weight.shape}, not {shape}")
+        if _weight is None:
+            self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *options: Any, **named: Any) -> Self:
+        """A table over the memory of a matrix. The other arguments are the constructor's, from `padding_idx` on."""
+        if embeddings.ndim != 2:
+            raise ShapeError(f"Embedding.from_pretrained: expected a matrix, got shape {embeddings.shape}")
+        named |= {"_weight": embeddings, "_freeze": freeze}
+        return cls(len(embeddings), embeddings.shape[1], *options, **named)
 
     def reset_parameters(self) -> None:
         """Draw the table from the standard normal distribution."""
@@ -82,19 +112,34 @@ class Embedding(Module):
             self.weight.detach()[self.padding_idx] = 0
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input, self.weight, self.padding_idx)
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        return F.embedding(input, self.weight, self.padding_idx, *options)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
 
 
-class _Norm(Module):
-    def __init__(self, shape: int | Sequence[int], eps: Any, affine: bool, device: Any, dtype: Any) -> None:
+class Affine(Module):
+    """The base of the norms: a weight of ones and a bias of zeros, either of which may be None."""
+
+    def __init__(self, shape: Sequence[int], affine: bool, bias: bool, device: Any, dtype: Any) -> None:
         super().__init__()
-        self.normalized_shape = (shape,) if isinstance(shape, int) else tuple(shape)
-        self.eps, self.elementwise_affine = eps, affine
-        self.weight = Parameter(ones(self.normalized_shape, device=device, dtype=dtype)) if affine else None
+        self.weight = Parameter(ones(shape, device=device, dtype=dtype)) if affine else None
+        self.bias = Parameter(zeros(shape, device=device, dtype=dtype)) if affine and bias else None
+
+    def reset_parameters(self) -> None:
+        """Return to ones and zeros."""
+        for name, parameter in self._members(Parameter):
+            if name in ("weight", "bias"):
+                init.constant_(parameter, float(name == "weight"))
+
+
+class _Norm(Affine):
+    def __init__(self, shape: int | Sequence[int], eps: Any, affine: bool, bias: bool, device: Any, dtype: Any) -> None:
+        shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        super().__init__(shape, affine, bias, device, dtype)
+        self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, affine
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
@@ -112,9 +157,7 @@ class LayerNorm(_Norm):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
-        shifts = elementwise_affine and bias
-        self.bias = Parameter(zeros(self.normalized_shape, device=device, dtype=dtype)) if shifts else None
+        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -131,7 +174,7 @@ class RMSNorm(_Norm):
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+        super().__init__(normalized_shape, eps, elementwise_affine, False, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)

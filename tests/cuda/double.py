@@ -262,6 +262,7 @@ class Machine:
         self.expose("asarray", self.asarray)
         self.expose("flip", self.viewed(np.flip))
         self.expose("broadcast_to", self.viewed(_writable_broadcast))
+        self.expose("lib.stride_tricks.as_strided", self.viewed(np.lib.stride_tricks.as_strided))
         self.expose("may_share_memory", lambda a, b: np.may_share_memory(a._values, b._values))
         self.expose("add.at", self.add_at)
 

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from ...backend.checks import DTypeError, ShapeError
-from ...backend.dtypes import INTEGERS, compute_dtype, finfo
+from ...backend.dtypes import INTEGERS, compute_dtype, finfo, float32
 from ...core.creation import arange
 from ...core.tensor import Tensor
+from ...formula.primitives import Primitive
+from ...formula.value import where
 from ...ops import layers
-from ...ops.fused import Fused
-from ...ops.indexing import CheckRange, Take
+from ...ops.fused import Fused, primitive_op
+from ...ops.indexing import AddAt, CheckRange, Take
 from ...ops.inplace import edit
 from ...ops.layers import draw_dropout
 from ...ops.matmul import LINEAR, autocasted
@@ -24,13 +26,38 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return apply(LINEAR, autocasted(input, weight) if bias is None else autocasted(input, weight, bias))
 
 
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` that the ids in `input` name. The row `padding_idx` gets no gradient."""
+_gradient_over = primitive_op(Primitive("gradient_over", lambda g, out, x, n: [g / n], body=lambda x, n: x, covers=1))
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` that the ids in `input` name. The row `padding_idx` gets no gradient.
+
+    Rows that are read and exceed `max_norm` are scaled down in place. `scale_grad_by_freq` averages a row's gradients.
+    """
+    if sparse:
+        raise ValueError("embedding: there are no sparse gradients; pass sparse=False")
     if weight.ndim != 2:
         raise ShapeError(f"embedding: the weight must be a matrix, got shape {weight.shape}")
     if padding_idx is not None and not -len(weight) <= padding_idx < len(weight):
         raise IndexError(f"embedding: padding_idx {padding_idx} is out of range for {len(weight)} rows")
-    return Take((0,), "embedding", None if padding_idx is None else padding_idx % len(weight))(weight, input)
+    take = Take((0,), "embedding", None if padding_idx is None else padding_idx % len(weight))
+    if max_norm is not None:
+        rows = take(weight.detach(), input)
+        norms = rows._wide().norm(norm_type, -1, keepdim=True)
+        weight.detach()[input] = rows * where(norms > max_norm, max_norm / (norms + 1e-7), 1)
+    rows = take(weight, input)
+    if scale_grad_by_freq:
+        counts = AddAt((0,), "embedding", (len(weight),))(input.new_ones(input.shape, dtype=float32), input)
+        return _gradient_over(rows, counts[input].unsqueeze(-1))
+    return rows
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

@@ -1,0 +1,270 @@
+"""Convolution and pooling. Results are contiguous, with the channels first."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ...backend.arrays import Shape
+from ...backend.checks import ShapeError
+from ...core.creation import arange
+from ...core.functions import stack
+from ...core.tensor import Tensor, check_tensors
+from ...formula.symbol import Symbol
+from ...formula.value import where
+from ...ops.fused import fused
+from ...ops.indexing import Slice, Unslice
+from ...ops.matmul import Matmul, autocasted, check_same_dtype
+from ...ops.windows import Windows
+
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "conv1d", "conv2d", "max_pool1d",
+    "max_pool2d",
+]  # fmt: skip
+
+#: One number for all the axes of an image or a sequence, or one for each.
+Ints: TypeAlias = int | Sequence[int]
+_MOST_OPERANDS = 8  # for one kernel; a longer window is reduced as a row
+
+
+def pad(x: Tensor, margins: Sequence[int], mode: str = "constant", value: float = 0) -> Tensor:
+    if mode != "constant":
+        raise ValueError(f"padding_mode {mode!r} is not supported")
+    pairs = [(0, 0)] * (x.ndim - len(margins) // 2) + list(zip(margins[::2], margins[1::2]))[::-1]
+    inner = Slice(tuple((before, before + n, 1) for (before, _), n in zip(pairs, x.shape)))
+    frame = Unslice(inner, tuple(n + sum(pair) for pair, n in zip(pairs, x.shape)))
+    return frame(x).masked_fill(frame(x.new_ones(()).expand(x.shape)) == 0, value) if value else frame(x)
+
+
+def for_each_axis(name: str, value: Ints, count: int, least: int = 1) -> Shape:
+    """A setting as a tuple with an entry for each axis."""
+    values = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+    if len(values) not in (1, count) or min(values) < least:
+        raise ValueError(f"{name} must be one integer of at least {least}, or {count} of them; got {value}")
+    return values * (count // len(values))
+
+
+def _check_input(op: str, input: Tensor, count: int) -> None:
+    check_tensors(op, input=input)
+    if input.ndim not in (count + 1, count + 2):
+        axes = "channels, length" if count == 1 else "channels, height, width"
+        raise ShapeError(f"{op}: expected an input of ({axes}) or a batch of them, got shape {input.shape}")
+
+
+def padded(x: Tensor, padding: Ints | str, kernel: Shape, stride: Shape, dilation: Shape, mode: str) -> Tensor:
+    """The input of a convolution with its margins."""
+    if padding == "same" and max(stride) == 1:
+        margins = [(d * (k - 1) // 2, (d * (k - 1) + 1) // 2) for k, d in zip(kernel, dilation)]
+    elif isinstance(padding, str) and padding != "valid":
+        raise ValueError(f"padding must be numbers, 'valid', or at stride 1 'same'; got {padding!r} at {stride}")
+    else:
+        margins = [(n, n) for n in for_each_axis("padding", 0 if isinstance(padding, str) else padding, len(kernel), 0)]
+    return pad(x, sum(margins[::-1], ()), mode) if any(map(any, margins)) else x
+
+
+def convolve(
+    count: int, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Ints, padding: Any, dilation: Ints, groups: int
+) -> Tensor:
+    """The convolution over `count` axes: one product of the weights with a column for each window."""
+    op = f"conv{count}d"
+    _check_input(op, x, count)
+    if x.ndim == count + 1:
+        return convolve(count, x[None], weight, bias, stride, padding, dilation, groups)[0]
+    if weight.ndim != x.ndim or x.shape[1] != weight.shape[1] * groups or len(weight) % groups:
+        raise ShapeError(f"{op}: input of shape {x.shape} does not fit weight of shape {weight.shape}, groups={groups}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ShapeError(f"{op}: bias of shape {bias.shape} does not fit weight of shape {weight.shape}")
+    x, weight, *biases = operands = autocasted(x, weight, *[] if bias is None else [bias])
+    check_same_dtype(op, *operands)
+    kernel, outs = weight.shape[2:], len(weight) // groups
+    strides, dilations = for_each_axis("stride", stride, count), for_each_axis("dilation", dilation, count)
+    # The copy is made for one axis after another, so that only the first and smallest has short rows.
+    windows = padded(x, padding, kernel, strides, dilations, "constant").transpose(0, 1)
+    for back, (size, step, gap) in enumerate(list(zip(kernel, strides, dilations))[::-1], 1):
+        windows = Windows((windows.ndim - back,), (size,), (step,), (gap,))(windows)
+        windows = windows.permute(0, -1, *range(1, windows.ndim - 1))
+        windows = windows.contiguous() if size > 1 else windows
+    places, depth = windows.shape[-count - 1 :], math.prod(weight.shape[1:])
+    columns = windows.reshape(groups, depth, math.prod(places))
+    rows = Matmul()(weight.reshape(groups, outs, depth), columns, *(b.reshape(groups, outs, 1) for b in biases))
+    return rows.view(len(weight), *places).transpose(0, 1).contiguous()
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slide a weight of (out_channels, in_channels / groups, size) along (batch, in_channels, length)."""
+    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`conv1d` over height and width."""
+    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+class _Pooling:
+    """The windows of a pooling over the last `count` axes, and the margins that they reach into."""
+
+    def __init__(self, x: Tensor, count: int, size: Ints, stride: Any, padding: Ints, dilation: Ints, ceil: bool):
+        _check_input(f"pool{count}d", x, count)
+        self.axes, self.sizes = tuple(range(x.ndim - count, x.ndim)), for_each_axis("kernel_size", size, count)
+        self.strides = self.sizes if stride in (None, (), []) else for_each_axis("stride", stride, count)
+        self.dilations, margins = (
+            for_each_axis("dilation", dilation, count),
+            for_each_axis("padding", padding, count, 0),
+        )
+        #: As `pad` takes them: the margins asked for, and what the last windows of `ceil_mode` need beyond those.
+        self.margins: list[int] = []
+        self.beyond: list[int] = []
+        for length, k, step, d, margin in zip(x.shape[-count:], self.sizes, self.strides, self.dilations, margins):
+            if margin > k // 2:
+                raise ValueError(f"padding {padding} must be at most half of kernel_size {size}")
+            room = length + 2 * margin - d * (k - 1) - 1
+            self.margins[:0] = margin, margin
+            self.beyond[:0] = 0, -room % step if ceil and room + -room % step < length + margin else 0
+
+    def padded(self, x: Tensor, value: float) -> Tensor:
+        margins = list(map(operator.add, self.margins, self.beyond))
+        return pad(x, margins, value=value) if any(margins) else x
+
+    def reduced(self, x: Tensor, few: Any, many: Any) -> Tensor:
+        """Reduce one axis after another, so that the first of equal maxima is the first in reading order."""
+        for axis, size, stride, dilation in reversed(list(zip(self.axes, self.sizes, self.strides, self.dilations))):
+            windows = Windows((axis,), (size,), (stride,), (dilation,))(x)
+            if size > _MOST_OPERANDS:
+                x = many(windows)
+            else:
+                x = few(*windows.permute(-1, *range(x.ndim)).contiguous().split(1)).squeeze(0)
+        return x
+
+
+@fused
+def _first_maximum(*xs: Symbol) -> Symbol:
+    return reduce(lambda best, x: where((x > best) | x.isnan(), x, best), xs)
+
+
+@fused
+def _total(*xs: Symbol) -> Symbol:
+    return reduce(operator.add, xs)
+
+
+def _max_pool(x: Tensor, pooling: _Pooling, return_indices: bool) -> Any:
+    lowest = -math.inf if x.is_floating_point() else np.iinfo(x.dtype).min
+    if not return_indices:
+        return pooling.reduced(pooling.padded(x, lowest), _first_maximum, lambda windows: windows.max(-1).values)
+    image, windows = (
+        x.shape[pooling.axes[0] :],
+        Windows(pooling.axes, pooling.sizes, pooling.strides, pooling.dilations),
+    )
+    values, chosen = windows(pooling.padded(x, lowest)).flatten(x.ndim).max(-1, True)
+    positions = pooling.padded(arange(math.prod(image), device=x.device).view(image).expand(x.shape), 0)
+    return values.squeeze(-1), windows(positions).flatten(x.ndim).gather(-1, chosen).squeeze(-1)
+
+
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window along the last axis. The first of equal ones gets the gradient."""
+    return _max_pool(input, _Pooling(input, 1, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`max_pool1d` over the last two axes."""
+    return _max_pool(input, _Pooling(input, 2, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
+
+
+def _avg_pool(x: Tensor, pooling: _Pooling, count_include_pad: bool, divisor: int | None) -> Tensor:
+    def totals(values: Tensor) -> Tensor:
+        return pooling.reduced(values, _total, lambda windows: windows.sum(-1))
+
+    x = x._real()
+    wide = x._wide()
+    counts: Any = divisor or math.prod(pooling.sizes)
+    if not divisor and (any(pooling.beyond) or not count_include_pad):
+        counted = wide.new_ones((1,) * pooling.axes[0] + x.shape[pooling.axes[0] :])
+        counts = totals(pad(pad(counted, pooling.margins, value=float(count_include_pad)), pooling.beyond))
+    return (totals(pooling.padded(wide, 0)) / counts).to(x.dtype)
+
+
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window along the last axis."""
+    return _avg_pool(input, _Pooling(input, 1, kernel_size, stride, padding, 1, ceil_mode), count_include_pad, None)
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """`avg_pool1d` over the last two axes."""
+    pooling = _Pooling(input, 2, kernel_size, stride, padding, 1, ceil_mode)
+    return _avg_pool(input, pooling, count_include_pad, divisor_override)
+
+
+def _adaptive_avg_pool(x: Tensor, count: int, output_size: Any) -> Tensor:
+    _check_input(f"adaptive_avg_pool{count}d", x, count)
+    if isinstance(output_size, Sequence) and len(output_size) == count:
+        output_size = [own if size is None else size for size, own in zip(output_size, x.shape[-count:])]
+    sizes = for_each_axis("output_size", output_size, count)
+    if max(sizes) == 1:
+        return x.mean(tuple(range(-count, 0)), keepdim=True)
+    result = x._wide()
+    for axis, size in enumerate(sizes, x.ndim - count):
+        bounds = [(n * x.shape[axis] // size, -(-(n + 1) * x.shape[axis] // size)) for n in range(size)]
+        if x.shape[axis] % size:
+            result = stack([result.narrow(axis, start, stop - start).mean(axis) for start, stop in bounds], axis)
+        else:
+            result = result.unflatten(axis, (size, x.shape[axis] // size)).mean(axis + 1)
+    return result.to(x.dtype)
+
+
+def adaptive_avg_pool1d(input: Tensor, output_size: Ints) -> Tensor:
+    """The means of `output_size` windows that together cover the last axis."""
+    return _adaptive_avg_pool(input, 1, output_size)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+    """`adaptive_avg_pool1d` over the last two axes. A size of None keeps an axis."""
+    return _adaptive_avg_pool(input, 2, output_size)

@@ -1,0 +1,100 @@
+"""Sliding windows, and their adjoint. Convolution and pooling are these and a product or a maximum."""
+
+import itertools
+import math
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..backend.arrays import Array, Backend, Launch, Layout, Shape
+from ..backend.checks import ShapeError
+from ..backend.dtypes import compute_dtype
+from ..backend.jobs import Jobs, sequence, shifted
+from ..kernels import kernel
+from ..kernels.program import Expr, Program
+from ..kernels.spec import Output, Spec
+from .fused import PRIMITIVE_OPS
+from .op import Inputs, Op, View
+from .operand import Kept, Needs, Operand
+from .shape import Grads, copier
+
+_SHORTEST_ROW = 8  # below this, a kernel spends its time on finding rows
+
+
+class Windows(View):
+    """Each of `axes` counts the windows along it, and a new axis at the end goes through the elements of one."""
+
+    axes: tuple[int, ...]
+    sizes: Shape
+    strides: Shape
+    dilations: Shape
+
+    def view(self, backend: Backend, x: Array) -> Array:
+        return self.of(backend.xp, x)
+
+    def of(self, xp: Any, x: Array) -> Array:
+        """The view, made with an array library."""
+        shape, steps = list(x.shape), list(x.strides)
+        for axis, size, stride, dilation in zip(self.axes, self.sizes, self.strides, self.dilations):
+            room = shape[axis] - dilation * (size - 1) - 1
+            if room < 0 or size < 0 or min(stride, dilation) < 1:
+                raise ShapeError(
+                    f"windows of size {self.sizes}, stride {self.strides} and dilation {self.dilations} "
+                    f"do not fit the axes {self.axes} of shape {x.shape}"
+                )
+            shape.append(size)
+            steps.append(steps[axis] * dilation)
+            shape[axis], steps[axis] = room // stride + 1, steps[axis] * stride
+        return xp.lib.stride_tricks.as_strided(x, tuple(shape), tuple(steps))
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return [Fold(self, inputs[0].shape)(grad).to(grad.dtype)]
+
+
+class Fold(Op):
+    """Zeros of `shape`, with each element of the operand added where `windows` reads it. Halves give float32."""
+
+    windows: Windows
+    shape: Shape
+
+    def infer(self, x: Layout) -> Layout:
+        return x.like(self.shape, compute_dtype(x.dtype))
+
+    def _passes(self) -> list[tuple[Any, ...]]:
+        """Keys for parts of the windows, within each of which no two elements share a place."""
+        of = self.windows
+        apart = [stride // math.gcd(stride, dilation) for stride, dilation in zip(of.strides, of.dilations)]
+        if min(apart[-1], of.sizes[-1]) < _SHORTEST_ROW:
+            apart[-1] = 1
+        parts = [[slice(start, start + n) for start in range(0, size, n)] for size, n in zip(of.sizes, apart)]
+        return [(..., *key) for key in itertools.product(*parts)]
+
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        (x,), (out,), of = inputs, outputs, self.windows
+        overlaps = any(step <= gap * (size - 1) for size, step, gap in zip(of.sizes, of.strides, of.dilations))
+        zero = Spec(Program([Expr("const", value=0)]), out.shape, out.dtype, (Output(out.shape, out.dtype, True),))
+        clear, spread = kernel.prepare(zero, backend, [], [out]), out.viewed(partial(of.of, np))
+        keys, adds = self._passes(), []
+        for part in map(operator.itemgetter, keys):
+            source, place, start = x.viewed(part), spread.viewed(part), spread.offset_of(part)
+            if overlaps:
+                add = shifted(PRIMITIVE_OPS["add"].prepare(backend, (source, place), (place,)), 2, start)
+            else:
+                add = copier(backend, source, place)
+            adds.append(shifted(shifted(add, 0, x.offset_of(part)), 1, start))
+        joined = sequence([(clear, (1,)), *((add, (0, 1, 1)[: 2 + overlaps]) for add in adds)])
+        if isinstance(joined, Jobs):
+            return joined
+
+        def launch(arrays: tuple[Array, ...]) -> None:
+            clear(arrays[1:])
+            places = of.view(backend, arrays[1])
+            for add, key in zip(adds, keys):
+                add((arrays[0][key], *[places[key]] * (1 + overlaps)))
+
+        return launch
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        return [self.windows(grad.to(inputs[0].dtype))]

@@ -1,0 +1,39 @@
+"""The op table's rows for convolution, pooling and the norms over channels."""
+
+import numpy as np
+
+from minigrad.nn import functional as F
+
+
+def windows(x, size, stride=1, margin=0, value=0):
+    x = np.pad(x, [(0, 0), (0, 0), (margin, margin), (margin, margin)], constant_values=value)
+    return np.lib.stride_tricks.sliding_window_view(x, size, (2, 3))[:, :, ::stride, ::stride]
+
+
+def standardised(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+ROWS = [
+    (
+        "conv2d",
+        lambda x, w, b: F.conv2d(x, w, b, 2, 1),
+        lambda x, w, b: np.einsum("nchwij,ocij->nohw", windows(x, (3, 2), 2, 1), w) + b[:, None, None],
+        *((2, 2, 3, 3), (2, 2, 3, 2), (2,)),
+    ),
+    ("max_pool2d", lambda x: F.max_pool2d(x, 2), lambda x: windows(x, (2, 2), 2).max((4, 5)), (1, 2, 4, 5)),
+    ("avg_pool2d", lambda x: F.avg_pool2d(x, 2, 1, 1), lambda x: windows(x, (2, 2), 1, 1).mean((4, 5)), (1, 2, 2, 3)),
+    (
+        "batch_norm",
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, True),
+        lambda x, w, b: standardised(x, (0, 2)) * w[:, None] + b[:, None],
+        *((3, 2, 2), (2,), (2,)),
+    ),
+    (
+        "group_norm",
+        lambda x, w: F.group_norm(x, 1, w),
+        lambda x, w: standardised(x, (1, 2)) * w[:, None],
+        (2, 2, 3),
+        (2,),
+    ),
+]
