@@ -15,7 +15,6 @@ import numpy as np
 import minigrad as mg
 from minigrad import ops
 from minigrad.nn import functional as F
-from minigrad.ops.layers import sum_of_squares
 from tests import window_table
 
 
@@ -125,6 +124,8 @@ row("remainder", lambda x, y: x % y, None, WIDE, np.array(-1.7))
 row("floor_divide", lambda x, y: x // y, None, WIDE, np.array(1.7))
 row("maximum", mg.maximum, np.maximum, (3, 7), (7,))
 row("minimum", mg.minimum, np.minimum, (3, 7), (3, 1))
+row("logaddexp", lambda x, y: x.logaddexp(y), np.logaddexp, (3, 7), (7,))
+row("alpha", lambda x, y: (x.add(y, alpha=3), x.sub(y, alpha=2)), lambda x, y: (x + 3 * y, x - 2 * y), (3, 7), (7,))
 row("clamp", lambda x, low: x.clamp(low, 0.9), lambda x, low: np.clip(x, low, 0.9), (3, 7), np.full(7, -0.4))
 row("where", mg.where, np.where, MASK, (3, 7), (7,))
 row("masked_fill", lambda x, m: x.masked_fill(m, 2), lambda x, m: np.where(m, 2, x), (3, 7), MASK)
@@ -172,8 +173,12 @@ row("amax", lambda x: (x.max(), x.amax(0), x.amin((1, 2))), lambda x: (x.max(), 
 row("max with indices", lambda x: (*x.max(1), *x.min(0)), lambda x: (x.max(1), x.argmax(1), x.min(0), x.argmin(0)))
 row("var", lambda x: (x.var(0), x.std(correction=0)), lambda x: (x.var(0, ddof=1), x.std()))
 row("norm", lambda x: (x.norm(), x.norm(1, 1)), lambda x: (np.linalg.norm(x), abs(x).sum(1)))
+row(
+    "p-norms",
+    lambda x: [x.norm(p, 0) for p in (3, 0.5, -2, math.inf, -math.inf, 0)],
+    lambda x: [np.linalg.norm(x, p, 0) for p in (3, 0.5, -2, math.inf, -math.inf, 0)],
+)
 row("cumsum", lambda x: x.cumsum(1), None)
-row("sum of squares", sum_of_squares, lambda x: (x * x).sum(-1, keepdims=True))
 row("logsumexp", lambda x: x.logsumexp((0, 2)), lambda x: np.log(np.exp(x).sum((0, 2))), (2, 3, 7))
 row("softmax", lambda x: (x.softmax(-1), x.softmax(0)), lambda x: (softmax(x), softmax(x, 0)))
 row("log_softmax", lambda x: x.log_softmax(-1), lambda x: np.log(softmax(x)))
@@ -267,6 +272,13 @@ row("noise", seeded(lambda x: x + mg.rand(3, 7).to(x)), lambda x: x + seeded(mg.
 # Losses
 row("cross_entropy", F.cross_entropy, lambda x, n: -np.log(softmax(x))[[0, 2], [6, 3]].mean(), (3, 7), IGNORING)
 row("soft labels", F.cross_entropy, lambda x, p: -(p * np.log(softmax(x))).sum(1).mean(), (3, 7), PROBABILITY)
+row(
+    "smoothed labels",
+    lambda x, n: F.cross_entropy(x, n, label_smoothing=0.3),
+    lambda x, n: -(np.log(softmax(x)) * (0.7 * np.eye(7)[n] + 0.3 / 7)).sum(1).mean(),
+    (3, 7),
+    LABELS,
+)
 row("nll_loss", F.nll_loss, lambda x, n: -x[ROWS, n].mean(), (3, 7), LABELS)
 row("mse_loss", F.mse_loss, lambda x, y: ((x - y) ** 2).mean(), (3, 7), (3, 7))
 row("l1_loss", F.l1_loss, lambda x, y: abs(x - y).mean(), (3, 7), (3, 7))
@@ -276,6 +288,13 @@ row(
     lambda x, y: np.where(abs(x - y) < 1, (x - y) ** 2 / 2, abs(x - y) - 0.5).mean(),
     (3, 7),
     (3, 7),
+)
+row(
+    "kl_div of logarithms",
+    lambda x, y: F.kl_div(x, -1.0 * y, log_target=True),
+    lambda x, y: (np.exp(-y) * (-y - x)).mean(),
+    (3, 7),
+    POSITIVE,
 )
 row("kl_div", F.kl_div, lambda x, p: (p * (np.log(p) - x)).mean(), (3, 7), PROBABILITY)
 row(

@@ -2,8 +2,12 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from .arrays import Shape
+from .dtypes import FLOATS, DType, bool_, uint8
 
 Dims = int | Sequence[int] | None
 
@@ -50,3 +54,16 @@ def broadcast(op: str, *shapes: Shape) -> Shape:
                 raise ShapeError(f"{op}: shapes {listed} cannot be broadcast together")
             result = tuple(b if a == 1 else a for a, b in pairs)
     return result
+
+
+def storable(op: str, value: Any, dtype: DType) -> Any:
+    """A number as a tensor of `dtype` would hold it. Anything else is returned as it is."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if dtype in FLOATS or not isinstance(value, int | float):
+        return value
+    if dtype == bool_:
+        return bool(value)
+    limits = np.iinfo(dtype)
+    if not (limits.min - 1 < value < limits.max + 1 or (dtype == uint8 and -256 < value < 0)):
+        raise DTypeError(f"{op}: {value} does not fit {dtype}, which holds {limits.min} to {limits.max}")
+    return int(value) % 256 if dtype == uint8 else int(value)

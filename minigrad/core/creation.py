@@ -6,12 +6,14 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
+from ..backend import dlpack
+from ..backend.checks import DTypeError, ShapeError
 from ..backend.devices import Device, backend_for
-from ..backend.dtypes import OF_NUMBER, DType, as_dtype, float32, int64
+from ..backend.dtypes import FLOATS, OF_NUMBER, DType, as_dtype, bool_, finfo, float32, int64
 from ..backend.random import Generator
 from ..ops import sampling
 from .grad_mode import no_grad
-from .tensor import Sizes, Tensor, filled, sizes
+from .tensor import Sizes, Tensor, check_tensors, filled, from_data, sizes
 
 
 class Options(TypedDict, total=False):
@@ -24,7 +26,8 @@ class Options(TypedDict, total=False):
 
 def tensor(data: Any, dtype: DType | None = None, device: Device = None, requires_grad: bool = False) -> Tensor:
     """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
-    return Tensor(data, dtype=dtype, device=device, requires_grad=requires_grad)
+    x = from_data(data, dtype, device)
+    return x.requires_grad_() if requires_grad else x
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
@@ -38,7 +41,8 @@ def from_numpy(array: np.ndarray) -> Tensor:
 def from_dlpack(source: Any) -> Tensor:
     """A tensor that shares the memory of another library's array, on the CPU or a GPU."""
     kind, index = source.__dlpack_device__()
-    array = backend_for(f"cuda:{index}" if kind == 2 else None).xp.from_dlpack(source)  # 2 is kDLCUDA
+    on_gpu = kind == 2  # kDLCUDA
+    array = backend_for(f"cuda:{index}").xp.from_dlpack(source) if on_gpu else dlpack.to_numpy(source)
     as_dtype(array.dtype)
     return Tensor._wrap(array)
 
@@ -126,6 +130,18 @@ def rand(
     return empty(*shape, size=size, **options).uniform_(generator=generator)
 
 
+def _whole(op: str, x: Tensor, low: int, high: int, options: Options) -> Tensor:
+    """Integers from `low` to below `high` as the options ask for them, if the dtype holds them all."""
+    dtype = as_dtype(_with_dtype(options, int64)["dtype"])
+    if dtype in FLOATS:
+        least, most = -(exact := int(2 / finfo(dtype).eps)), exact
+    else:
+        least, most = (0, 1) if dtype == bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if low < least or high - 1 > most:
+        raise DTypeError(f"{op}: {dtype} holds the integers from {least} to {most}, not {low} to {high - 1}")
+    return _finished(x, options)
+
+
 def randint(
     low: int = 0, high: Any = None, size: Any = None, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -136,41 +152,42 @@ def randint(
         low, high = 0, low
     if not isinstance(size, Sequence) or low >= high:
         raise ValueError(f"randint: expected low < high and a tuple as size, got {low}, {high} and {size!r}")
-    return _finished(sampling.draw(sampling.integers, sizes([size]), int64, generator, int(low), int(high)), options)
+    drawn = sampling.draw(sampling.integers, sizes([size]), int64, generator, int(low), int(high))
+    return _whole("randint", drawn, low, high, options)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """The integers below `n` in a random order."""
-    return _finished(sampling.draw(sampling.permutation, sizes([n]), int64, generator), options)
+    return _whole("randperm", sampling.draw(sampling.permutation, sizes([n]), int64, generator), 0, n, options)
 
 
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:
     """Indices drawn from each row of `input`, in proportion to its weights."""
+    check_tensors("multinomial", input=input)
+    if input.ndim not in (1, 2):
+        raise ShapeError(f"multinomial: expected a vector or a matrix of weights, got shape {input.shape}")
     weights = input.detach().double().cpu()
-    if weights.ndim not in (1, 2) or not (weights.isfinite() & (weights >= 0)).all():
-        raise ValueError(f"multinomial: expected a vector or matrix of finite weights >= 0, got {input}")
-    if ((weights > 0).sum(-1) < (1 if replacement else num_samples)).any():
-        raise ValueError(f"multinomial: a row has too few positive weights to draw {num_samples} from")
     shape = sizes([*weights.shape[:-1], num_samples])
     return sampling.draw(sampling.choices, shape, int64, generator, weights, bool(replacement)).to(input.device)
 
 
-def _like(input: Tensor, options: Options) -> Options:
-    return {**_with_dtype(options, input.dtype), "device": options.get("device") or input.device}
+def _like(input: Tensor, options: Options) -> dict[str, Any]:
+    check_tensors("making a tensor like another", input=input)
+    return {**_with_dtype(options, input.dtype), "size": input.shape, "device": options.get("device") or input.device}
 
 
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`empty` with the shape, dtype and device of `input`."""
-    return empty(input.shape, **_like(input, options))
+    return empty(**_like(input, options))
 
 
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
     """`full` with the shape, dtype and device of `input`."""
-    if input._layout.traced and not options and isinstance(fill_value, int | float):
+    if isinstance(input, Tensor) and input._layout.traced and not options and isinstance(fill_value, int | float):
         return input._constant(fill_value)
-    return full(input.shape, fill_value, **_like(input, options))
+    return full(**_like(input, options), fill_value=fill_value)
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -185,9 +202,9 @@ def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`randn` with the shape, dtype and device of `input`."""
-    return randn(input.shape, **_like(input, options))
+    return randn(**_like(input, options))
 
 
 def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`rand` with the shape, dtype and device of `input`."""
-    return rand(input.shape, **_like(input, options))
+    return rand(**_like(input, options))

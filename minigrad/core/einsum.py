@@ -76,4 +76,5 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         later = result + [label for _, labels in terms[index + 1 :] for label in labels]
         total = _contract(total, terms[index], later, size)
     x, labels = _keep(*total, result)
-    return x.permute([labels.index(label) for label in result])
+    x = x.permute([labels.index(label) for label in result])
+    return x.contiguous() if len(terms) > 1 else x

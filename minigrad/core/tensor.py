@@ -6,6 +6,7 @@ import copy
 import math
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Never, Self, overload
@@ -13,14 +14,14 @@ from typing import Any, NamedTuple, Never, Self, overload
 import numpy as np
 
 from .. import tape
-from ..backend import dtypes, naming
+from ..backend import dlpack, dtypes, naming
 from ..backend.arrays import Shape, dense
-from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
+from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of, storable
 from ..backend.devices import Device, backend_for
 from ..backend.dtypes import DType, as_dtype
 from ..backend.random import Generator
 from ..formula.value import Other
-from ..ops import activations, indexing, layers, sampling
+from ..ops import activations, indexing, layers, reductions, sampling
 from ..ops.fused import PRIMITIVE_OPS, fused
 from ..ops.indexing import Put, Slice, Take
 from ..ops.inplace import edit
@@ -28,7 +29,7 @@ from ..ops.matmul import matmul
 from ..ops.op import apply, described
 from ..ops.operand import Operand
 from ..ops.piecewise import HardshrinkFunctor, RoundFunctor
-from ..ops.reductions import Argsort, Cumsum, Position, along, reduce
+from ..ops.reductions import Argsort, Cumsum, Position, along, count_over, over, reduce
 from ..ops.shape import Copy, Expand, Full, Move, Permute, Split, reshape, summing, swap_axes
 
 #: Sizes or axes, given one by one or as one sequence.
@@ -59,26 +60,13 @@ def check_tensors(op: str, **arguments: object) -> None:
             raise TypeError(f"{op}: {name} must be a tensor, not {described(value)}")
 
 
-def _storable(op: str, value: Any, dtype: DType) -> Any:
-    """A number as a tensor of `dtype` would hold it. Anything else is returned as it is."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if dtype in dtypes.FLOATS or not isinstance(value, int | float):
-        return value
-    if dtype == dtypes.bool_:
-        return bool(value)
-    limits = np.iinfo(dtype)
-    if not (limits.min - 1 < value < limits.max + 1 or (dtype == dtypes.uint8 and -256 < value < 0)):
-        raise DTypeError(f"{op}: {value} does not fit {dtype}, which holds {limits.min} to {limits.max}")
-    return int(value) % 256 if dtype == dtypes.uint8 else int(value)
-
-
 def _to_host(data: Any) -> Any:
     if isinstance(data, Tensor):
         return data.detach().cpu().numpy()
     return [_to_host(item) for item in data] if isinstance(data, list | tuple) else data
 
 
-def _from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
+def from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
     """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
     if isinstance(data, Tensor):
         return data.detach().to(device=device, dtype=dtype).clone()
@@ -93,6 +81,9 @@ def _from_data(data: Any, dtype: DType | None, device: Device) -> Tensor:
         dtype = (
             dtypes.float32 if from_python else array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         )
+    elif as_dtype(dtype) in dtypes.INTEGERS and array.size and not isinstance(first, np.ndarray | Tensor):
+        for extreme in array.min(), array.max():
+            storable("tensor", extreme, as_dtype(dtype))
     with np.errstate(all="ignore"):
         return Tensor._wrap(backend_for(device).from_host(array.astype(as_dtype(dtype), copy=False)))
 
@@ -119,8 +110,14 @@ class Tensor(Operand):
     ) -> None:
         if more:
             raise TypeError(f"Tensor takes data, not sizes; use minigrad.empty{(data, *more)}")
-        self._share(_from_data(data, dtype, device))
+        self._share(from_data(data, dtype, device))
         self._edge = self._grad = self._origin = None
+        if dtype is None and not self.is_floating_point() and not isinstance(data, Tensor):
+            warnings.warn(
+                f"Tensor(data) makes {self.dtype} data here, where PyTorch takes integers as sizes or makes float32; "
+                "say which you mean with minigrad.empty(sizes) or minigrad.tensor(data, dtype)",
+                stacklevel=2,
+            )
         if requires_grad:
             self.requires_grad = True
 
@@ -226,20 +223,51 @@ class Tensor(Operand):
         """x rounded to `decimals` places, ties to even."""
         return RoundFunctor(decimals)(self)
 
+    def _as_float(self, op: str, dtype: DType | None) -> Self:
+        if dtype is not None and as_dtype(dtype) not in dtypes.FLOATS:
+            raise DTypeError(f"{op}: dtype must be a floating-point type, not {dtype}")
+        return self._as(dtype)
+
     def softmax(self, dim: int, dtype: DType | None = None) -> Self:
         """exp x over its sum along `dim`."""
-        return along(layers.softmax, self._as(dtype), dim)
+        return along(layers.softmax, self._as_float("softmax", dtype), dim)
 
     def log_softmax(self, dim: int, dtype: DType | None = None) -> Self:
         """The logarithm of `softmax`, without its underflow."""
-        return along(layers.log_softmax, self._as(dtype), dim)
+        return along(layers.log_softmax, self._as_float("log_softmax", dtype), dim)
 
     def logsumexp(self, dim: int | Sequence[int], keepdim: bool = False) -> Self:
         """ln of the sum of exp x over `dim`, without overflow."""
-        x, axes = self, axes_of("logsumexp", dim, self.ndim)
-        for axis in axes or (0,):
-            x = along(layers.logsumexp, x, axis)
-        return x if keepdim else x.squeeze(axes)
+        return over(layers.logsumexp, self, dim, keepdim)
+
+    def _freedom(self, dim: Dims, unbiased: bool, correction: float | None) -> float:
+        return float(max(count_over("var", self, dim) - (unbiased if correction is None else correction), 0))
+
+    def var(
+        self, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+    ) -> Self:
+        """The variance over `dim`, divided by the count less `correction` (by default 1)."""
+        if isinstance(dim, bool):
+            return self.var(None, dim, keepdim, correction=correction)
+        freedom = self._freedom(dim, unbiased, correction)
+        return over(reductions.var, self, dim, keepdim, freedom, 0.5 ** int(freedom).bit_length())
+
+    def std(
+        self, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
+    ) -> Self:
+        """The square root of `var`."""
+        if isinstance(dim, bool):
+            return self.std(None, dim, keepdim, correction=correction)
+        return over(reductions.std, self, dim, keepdim, self._freedom(dim, unbiased, correction))
+
+    def norm(
+        self, p: float | str | None = 2, dim: Dims = None, keepdim: bool = False, dtype: DType | None = None
+    ) -> Self:
+        """The p-norm over `dim`. "fro" is 2."""
+        if isinstance(p, str) and p != "fro":
+            raise ValueError(f"norm: p must be a number or 'fro', not {p!r}; there are no matrix decompositions")
+        op = reductions.norm(2.0 if p is None or p == "fro" else float(p))
+        return over(op, self._as_float("norm", dtype), dim, keepdim)
 
     def isclose(self, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Self:
         """Where |self - other| <= atol + rtol · |other|."""
@@ -273,7 +301,7 @@ class Tensor(Operand):
 
     def __dlpack__(self, **kwargs: Any) -> Any:
         self._refuse_in_formula("DLPack")
-        return self._exposed().__dlpack__(**kwargs)
+        return dlpack.export(self._exposed(), **kwargs)
 
     def __dlpack_device__(self) -> Any:
         self._refuse_in_formula("DLPack")
@@ -318,7 +346,8 @@ class Tensor(Operand):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Tensor.__init__(self, state["array"], device=state["device"], requires_grad=state["requires_grad"])
+        array = state["array"]
+        Tensor.__init__(self, array, dtype=array.dtype, device=state["device"], requires_grad=state["requires_grad"])
         self._grad = copy.deepcopy(state["grad"])
         self.__dict__.update(state["attributes"])
 
@@ -510,7 +539,7 @@ class Tensor(Operand):
         parts = []
         for part in key if isinstance(key, tuple) else (key,):
             if isinstance(part, list | tuple | range | np.ndarray | bool):
-                part = Tensor(part, dtype=None if np.size(part) else dtypes.int64)
+                part = from_data(part, None if np.size(part) else dtypes.int64, None)
             # One integer is read as a Python number, so it may stay where it is.
             moves = isinstance(part, Tensor) and not part.is_cuda and (part.ndim or part.dtype == dtypes.bool_)
             parts.append(part.to(self.device) if moves else part)
@@ -528,7 +557,7 @@ class Tensor(Operand):
             return
         view, indices = self._parse(key)
         if not isinstance(value, Tensor):
-            value = _storable("assignment", value, self.dtype)
+            value = storable("assignment", value, self.dtype)
             value = value if is_number and not indices else Tensor(value, dtype=self.dtype, device=self.device)
         if indices:
             edit(view, Put(tuple(indices)), value.to(self), *indices.values())
@@ -568,9 +597,9 @@ class Tensor(Operand):
         """`scatter_` on a copy."""
         return self.clone().scatter_(dim, index, src)
 
-    def flip(self, *dims: Sizes) -> Self:
+    def flip(self, *listed: Sizes, dims: Sequence[int] | None = None) -> Self:
         """A copy with the axes `dims` reversed."""
-        axes = axes_of("flip", sizes(dims), self.ndim) if sizes(dims) else ()
+        axes = (dims := sizes(listed, dims)) and axes_of("flip", dims, self.ndim)
         return self[tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(self.ndim))].clone()
 
     def repeat(self, *repeats: Sizes) -> Self:
@@ -607,11 +636,11 @@ class Tensor(Operand):
 
     def all(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """Whether every element over `dim` is non-zero."""
-        return (self == 0).sum(dim, keepdim) == 0
+        return self != 0 if dim in ((), []) else (self == 0).sum(dim, keepdim) == 0
 
     def any(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """Whether some element over `dim` is non-zero."""
-        return (self != 0).sum(dim, keepdim) != 0
+        return self != 0 if dim in ((), []) else (self != 0).sum(dim, keepdim) != 0
 
     def cumsum(self, dim: int, *, dtype: DType | None = None) -> Self:
         """Running sums along `dim`."""
@@ -664,7 +693,7 @@ class Tensor(Operand):
 
     def _order(self, dim: int, descending: bool, count: int) -> Self:
         order = along(Argsort(descending, count), self if self.ndim else self.view(1), dim)
-        return order.contiguous() if self.ndim else order.view(())
+        return order if self.ndim else order.view(())
 
     def sort(self, dim: int = -1, descending: bool = False, stable: bool = True) -> Selected:
         """(values, indices), sorted along `dim`."""
@@ -680,7 +709,7 @@ class Tensor(Operand):
 
     def copy_(self, src: Other, non_blocking: bool = False) -> Self:
         """Overwrite with `src`, broadcast and converted."""
-        return edit(self, _ASSIGN, src.to(self) if isinstance(src, Tensor) else _storable("fill", src, self.dtype))
+        return edit(self, _ASSIGN, src.to(self) if isinstance(src, Tensor) else storable("fill", src, self.dtype))
 
     def fill_(self, value: Other) -> Self:
         """Set every element to `value`."""
@@ -692,11 +721,13 @@ class Tensor(Operand):
 
     def add_(self, other: Other, *, alpha: float = 1) -> Self:
         """Add `alpha * other` in place."""
-        return edit(self, PRIMITIVE_OPS["add"], other if alpha == 1 else other * alpha)
+        if alpha == 1:
+            return edit(self, PRIMITIVE_OPS["add"], other)
+        return edit(self, PRIMITIVE_OPS["addcmul"], other, 1, alpha)
 
     def sub_(self, other: Other, *, alpha: float = 1) -> Self:
         """Subtract `alpha * other` in place."""
-        return edit(self, PRIMITIVE_OPS["sub"], other if alpha == 1 else other * alpha)
+        return edit(self, PRIMITIVE_OPS["sub"], other) if alpha == 1 else self.add_(other, alpha=-alpha)
 
     def mul_(self, other: Other) -> Self:
         """Multiply in place."""
@@ -724,10 +755,14 @@ class Tensor(Operand):
 
     def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Self:
         """Fill from a normal distribution."""
+        if not std >= 0:
+            raise ValueError(f"normal_: std must not be negative, not {std}")
         return self._fill_random(sampling.normal, generator, float(mean), float(std))
 
     def uniform_(self, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Self:
         """Fill uniformly from `a` up to but without `b`."""
+        if self.is_floating_point() and not max(abs(a), abs(b)) <= dtypes.finfo(self.dtype).max:
+            raise ValueError(f"uniform_: the range from {a} to {b} does not fit {self.dtype}")
         bounds = sampling.stored_range(float(a), float(b), self.dtype) if self.is_floating_point() else ()
         return self._fill_random(sampling.uniform, generator, float(a), float(b), *bounds)
 
@@ -748,7 +783,7 @@ def filled(size: Sizes, value: Other | None, dtype: DType, device: Device) -> An
     shape, dtype = sizes([size]), as_dtype(dtype)
     if min(shape, default=0) < 0:
         raise ShapeError(f"cannot make a tensor of shape {shape}: sizes must not be negative")
-    op, value = Full(dense(shape, dtype, backend_for(device))), _storable("full", value, dtype)
+    op, value = Full(dense(shape, dtype, backend_for(device))), storable("full", value, dtype)
     if isinstance(value, int | float):
         return op(value)
     return op() if value is None else op().fill_(value)

@@ -127,6 +127,15 @@ def _floor_divide(x: Value, y: Value) -> Value:
     return where(y == 0, x / y, x._call("rint", ((x - x % y) / y,)))
 
 
+def _gap(x: Value, y: Value) -> Value:
+    """x - y, which for equal infinities is 0."""
+    return where((x == y) & x.isinf(), 0, x._real() - y._real())
+
+
+def _logaddexp_pullback(g: Value, out: Value, x: Value, y: Value) -> Sequence[Value]:
+    return [g * x._call("logistic", (sign * _gap(x, y),)) for sign in (1, -1)]
+
+
 def _flat(g: Value, out: Value, *args: Value) -> Sequence[float]:
     return [0.0] * len(args)
 
@@ -176,7 +185,7 @@ _TABLE = [
     Primitive("pow2", lambda g, out, x: [g * (2 * x)], body=lambda x: x * x),
     Primitive("pow3", lambda g, out, x: [g * (3 * x**2)], body=lambda x: x * x * x),
     Primitive("pow4", lambda g, out, x: [g * (4 * x**3)], body=lambda x: x * x * x * x),
-    Primitive("rsqrt", lambda g, out, x: [g * (-0.5 * out / x)], body=lambda x: 1 / x.sqrt()),
+    Primitive("rsqrt", lambda g, out, x: [-0.5 * (g * out) / x], body=lambda x: 1 / x.sqrt()),
     Primitive("remainder", lambda g, out, x, y: [g, g * -(x // y)], body=_remainder),
     Primitive("floor_divide", _flat, body=_floor_divide),
     Primitive(
@@ -189,6 +198,11 @@ _TABLE = [
         lambda g, out, x, y: _shared(g, x > y, y > x, x == y),
         body=lambda x, y: where((x > y) | y.isnan(), y, x),
     ),
+    Primitive(
+        "logistic", lambda g, out, x: [g * (out * x._call("logistic", (-x,)))], body=lambda x: 1 / (1 + (-x).exp())
+    ),
+    Primitive("logaddexp", _logaddexp_pullback, body=lambda x, y: x.maximum(y) + (-_gap(x, y).abs()).exp().log1p()),
+    Primitive("addcmul", None, body=lambda x, y, z, factor: x + factor * y * z, covers=0),
     # The two halves of `clamp`. NaN on either side gives NaN, and at a tie x gets the whole gradient.
     Primitive("at_least", None, body=lambda x, low: where(_or_nan(x < low, low), low, x), covers=0),
     Primitive("at_most", None, body=lambda x, high: where(_or_nan(x > high, high), high, x), covers=0),

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backend import dtypes
 from ..backend.arrays import Shape
-from ..backend.checks import Dims, DTypeError, axes_of, axis_of
+from ..backend.checks import Dims, DTypeError, axis_of, storable
 from ..backend.dtypes import DType
 
 #: What may stand beside a value in an operation.
@@ -113,7 +113,7 @@ class Value:
             if exponent in (2, 3, 4) and self.dtype != dtypes.bool_:
                 return self._call(f"pow{exponent:.0f}", (self,))
             if exponent in (-1, -2, -3, -4):
-                return 1 / (self if exponent == -1 else self**-exponent)
+                return 1 / self if exponent == -1 else ((1 / self._wide()) ** -exponent).to(self._real().dtype)
             if exponent in (0.5, -0.5):
                 return self.sqrt() if exponent > 0 else self.rsqrt()
         return self._call("pow", (self, exponent))
@@ -133,11 +133,11 @@ class Value:
 
     def add(self, other: Other, *, alpha: float = 1) -> Self:
         """self + alpha · other."""
-        return self + (other if alpha == 1 else other * alpha)
+        return self + other if alpha == 1 else self._call("addcmul", (self, other, 1, alpha))
 
     def sub(self, other: Other, *, alpha: float = 1) -> Self:
         """self - alpha · other."""
-        return self - (other if alpha == 1 else other * alpha)
+        return self - other if alpha == 1 else self.add(other, alpha=-alpha)
 
     def mul(self, other: Other) -> Self:
         """self · other."""
@@ -212,14 +212,16 @@ class Value:
 
     def masked_fill(self, mask: Other, value: Other) -> Self:
         """`value` where `mask` is true, else self."""
-        if isinstance(value, float) and not self.is_floating_point():
-            value = int(value)  # or every element would pass through a float
-        return self._call("where", (mask, value, self)).to(self.dtype)
+        return self._call("where", (mask, storable("masked_fill", value, self.dtype), self)).to(self.dtype)
 
     def clamp(self, min: Other | None = None, max: Other | None = None) -> Self:
         """self, limited to the range from `min` to `max`."""
         if min is None and max is None:
             raise ValueError("clamp: give min, max or both")
+        if self.dtype in dtypes.INTEGERS:
+            for bound, sign in (min, 1), (max, -1):
+                if isinstance(bound, int) and bound * sign > 0 and storable("clamp", bound, self.dtype) != bound:
+                    raise DTypeError(f"clamp: {bound} does not fit {self.dtype}")
         raised = self if min is None else self._call("at_least", (self, min))
         return raised if max is None else self._call("at_most", (raised, max))
 
@@ -232,6 +234,10 @@ class Value:
     def minimum(self, other: Other) -> Self:
         """The smaller of each pair."""
         return self._call("minimum", (self, other))
+
+    def logaddexp(self, other: Other) -> Self:
+        """ln(exp self + exp other), without overflow."""
+        return self._call("logaddexp", (self, other))
 
     def _constant(self, number: float) -> Self:
         """`number`, in the place of each element."""
@@ -281,39 +287,6 @@ class Value:
             return -(-self).amax(dim, keepdim)
         return ~(~self).amax(dim, keepdim)
 
-    def var(
-        self, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
-    ) -> Self:
-        """The variance over `dim`, divided by the count less `correction` (by default 1)."""
-        if isinstance(dim, bool):
-            return self.var(None, dim, keepdim, correction=correction)
-        count = math.prod(self.shape[axis] for axis in axes_of("var", dim, self.ndim))
-        x = self._wide()
-        for _ in range(2):  # the second time removes the rounding of a large mean
-            x = x - x.mean(dim, keepdim=True)
-        freedom = count - (unbiased if correction is None else correction)
-        return ((x * x).sum(dim, keepdim) / max(freedom, 0)).to(self.dtype)
-
-    def std(
-        self, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
-    ) -> Self:
-        """The square root of `var`."""
-        variance = self._wide().var(dim, unbiased, keepdim, correction=correction)
-        return variance._root().to(self.dtype)
-
-    def norm(self, p: float = 2, dim: Dims = None, keepdim: bool = False) -> Self:
-        """The p-norm over `dim`."""
-        x = self._wide().abs()
-        if p == math.inf:
-            return x.amax(dim, keepdim).to(self.dtype)
-        if not p > 0:
-            raise ValueError(f"norm: p must be positive, not {p}")
-        return (x**p).sum(dim, keepdim)._root(p).to(self.dtype)
-
-    def _root(self, p: float = 2) -> Self:
-        """The p-th root, with the gradient 0 at zero, where a norm has its corner."""
-        return where(self == 0, 0, where(self == 0, 1, self) ** (1 / p))
-
     # Conversions. They come last, since some of their names hide Python's own types.
 
     def _as(self, dtype: DType | None) -> Self:
@@ -350,5 +323,8 @@ def where(condition: Other, input: Other, other: Other) -> Value:
     """`input` where `condition` is true, else `other`. Either may be a number."""
     for x in (condition, input, other):
         if isinstance(x, Value):
+            for number, beside in (input, other), (other, input):
+                if type(number) is int and isinstance(beside, Value) and beside.dtype in dtypes.INTEGERS:
+                    storable("where", number, beside.dtype)
             return x._call("where", (condition, input, other))
     raise TypeError("where: at least one operand must be a tensor")

@@ -21,7 +21,6 @@ _RENAMED = {
     "mul": "multiply",
     "div": "divide",
     "neg": "negative",
-    "pow": "power",
     "lt": "less",
     "le": "less_equal",
     "eq": "equal",
@@ -65,7 +64,13 @@ def _operations(xp: Any, shape: Shape, dtype: DType) -> dict[str, Callable[..., 
 
         return checked
 
+    def power(a: Array, b: Array) -> Array:
+        if xp is np and b.dtype == int64 and (b < 0).any():
+            raise ValueError("pow: a negative power of an integer is no integer; call .float() first")
+        return xp.power(a, b)
+
     return {
+        "pow": power,
         "floor_divide": checking(xp.floor_divide),
         "remainder": checking(xp.remainder),
         "column": lambda: xp.arange(columns, dtype=dtype),

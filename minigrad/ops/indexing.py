@@ -114,17 +114,21 @@ class CheckRange(Op):
 
 
 class Refuse(Op):
-    """Raises if any element of a bool tensor is true. Unlike an `if`, a compiled step can do this again."""
+    """Raises if any element of a bool tensor is true. Unlike an `if`, a compiled step can do this again.
+
+    Of further tensors of that shape, the first element at fault fills a {} in the message.
+    """
 
     error: type[Exception]
     message: str
 
-    def infer(self, faults: Layout) -> tuple[Layout, ...]:
+    def infer(self, *inputs: Layout) -> tuple[Layout, ...]:
         return ()
 
-    def run(self, backend: Backend, out: tuple[()], faults: Array) -> None:
-        if backend.to_host(faults).any():
-            raise self.error(self.message)
+    def run(self, backend: Backend, out: tuple[()], faults: Array, *values: Array) -> None:
+        if (faults := backend.to_host(faults)).any():
+            named = [str(backend.to_host(x)[faults][0]) for x in values]
+            raise self.error(self.message.format(*named) if named else self.message)
 
 
 class Slice(View):

@@ -1,11 +1,11 @@
-"""The formulas of the layers and losses: norms, softmax, cross-entropy and dropout. Most gradients are derived."""
+"""The formulas of the layers: norms, softmax and dropout. Most gradients are derived."""
 
 import math
 
-from ..backend.dtypes import FLOATS, compute_dtype
+from ..backend.dtypes import FLOATS, float64
 from ..backend.random import default_generator
 from ..formula.primitives import Primitive
-from ..formula.symbol import Symbol
+from ..formula.symbol import Symbol, call
 from ..formula.value import where
 from .fused import fused, primitive_op
 
@@ -15,42 +15,53 @@ def column_of(x: Symbol) -> Symbol:
     return x._call("column", (x.zeros(),))
 
 
-def _over_rms(x: Symbol, eps: Symbol) -> Symbol:
-    return x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
+def rescaling(x: Symbol, upwards: bool = True) -> Symbol:
+    """For each row a power of two, nearly always 1, after which squares neither overflow nor underflow."""
+    limit, factor = (2.0**400, 2.0**560) if x.dtype == float64 else (2.0**50, 2.0**75)
+    top = x.abs().amax(-1, keepdim=True).detach()
+    return where(top > limit, 1 / factor, where(top < 1 / limit, factor, 1.0) if upwards else 1.0)
+
+
+def nearly_centred(x: Symbol) -> Symbol:
+    """x less its mean. A large mean is rounded, so subtract it again: that makes it exact to treat it as a constant."""
+    return x - x.mean(-1, keepdim=True).detach()
+
+
+def _over_rms(x: Symbol, eps: Symbol, scale: Symbol) -> Symbol:
+    x = x * scale
+    return x * ((x * x).mean(-1, keepdim=True) + where(scale == 1, eps, 1e-37)).rsqrt()
 
 
 @fused
 def rms_norm(x: Symbol, weight: Symbol, eps: Symbol) -> Symbol:
     """x over its root mean square, times a weight. A half input stays half beside float32 weights."""
     x = x._real()
-    return (_over_rms(x, eps) * weight).to(x.dtype)
+    return (_over_rms(x, eps, rescaling(x, upwards=False)) * weight).to(x.dtype)
 
 
 @fused
 def layer_norm(x: Symbol, weight: Symbol, bias: Symbol, eps: Symbol) -> Symbol:
     """x at mean 0 and variance 1, times a weight, plus a bias."""
-    # A large mean is rounded, so it is subtracted twice. The result ignores any shift, which
-    # makes it exact to treat the first as a constant.
-    x = x._real()
-    x = x - x.mean(-1, keepdim=True).detach()
-    return (_over_rms(x - x.mean(-1, keepdim=True), eps) * weight + bias).to(x.dtype)
+    x = nearly_centred(x._real())
+    return (_over_rms(x - x.mean(-1, keepdim=True), eps, rescaling(x, upwards=False)) * weight + bias).to(x.dtype)
 
 
-def _peak(x: Symbol) -> Symbol:
+def peak(x: Symbol) -> Symbol:
     """The shift that keeps exp from overflowing: each row's maximum, or 0 if that is infinite."""
-    peak = x._real().amax(-1, keepdim=True).detach()
-    return where(peak.abs() == math.inf, 0, peak)
+    top = x._real().amax(-1, keepdim=True).detach()
+    return where(top.abs() == math.inf, 0, top)
 
 
-def _log_total(x: Symbol) -> Symbol:
-    return (x - _peak(x)).exp().sum(-1, keepdim=True).log()
+def log_total(x: Symbol) -> Symbol:
+    """ln of the sum of exp x, less the `peak`."""
+    return (x - peak(x)).exp().sum(-1, keepdim=True).log()
 
 
 def softmax_primitive(allow_empty: bool) -> Primitive:
     """exp x over its sum. A row of only -inf gives NaN, or zeros if `allow_empty`."""
 
     def body(x: Symbol) -> Symbol:
-        e = (x - _peak(x)).exp()
+        e = (x - peak(x)).exp()
         total = e.sum(-1, keepdim=True)
         return e * (where(total == 0, 0, 1 / total) if allow_empty else 1 / total)
 
@@ -63,50 +74,17 @@ softmax = primitive_op(softmax_primitive(allow_empty=False), saves=FLOATS)
 @fused
 def log_softmax(x: Symbol) -> Symbol:
     """ln softmax(x)."""
-    return (x - _peak(x)) - _log_total(x)
+    return (x - peak(x)) - log_total(x)
 
 
-@fused
-def logsumexp(x: Symbol) -> Symbol:
-    """ln of the sum of exp x."""
-    return _peak(x) + _log_total(x)
-
-
-@fused
-def cross_entropy(x: Symbol, label: Symbol, ignored: Symbol) -> Symbol:
-    """-ln softmax(x)[label] for each row, or 0 where the label is `ignored`. Halves give float32."""
-    x = x._wide()
-    label = label.to(x.dtype)
-    # An ignored row is replaced, so that not even a NaN in it reaches the gradient.
-    x = where(label == ignored, 0, x)
-    chosen = where(column_of(x) == label, x - _peak(x), 0).sum(-1, keepdim=True)
-    return where(label == ignored, 0, _log_total(x) - chosen)
-
-
-def _floored_logs(x: Symbol) -> tuple[Symbol, Symbol]:
-    return x.log().clamp(min=-100), (-x).log1p().clamp(min=-100)
-
-
-def _binary_cross_entropy(x: Symbol, y: Symbol) -> Symbol:
-    """-y ln x - (1 - y) ln(1 - x). As in PyTorch, it and its slope are bounded at x = 0 and 1."""
-    yes, no = _floored_logs(x)
-    return -(y * yes) - (1 - y) * no
-
-
-binary_cross_entropy = primitive_op(
+# ln of the sum of exp x. A row of only -inf is masked, and passes no gradient on.
+logsumexp = primitive_op(
     Primitive(
-        "binary_cross_entropy",
-        lambda g, out, x, y: [g * ((x - y) / (x * (1 - x)).clamp(min=1e-12))],
-        body=_binary_cross_entropy,
-        covers=1,
+        "logsumexp",
+        lambda g, out, x: [g * call(softmax_primitive(allow_empty=True), (x,))],
+        body=lambda x: peak(x) + log_total(x),
     )
 )
-
-
-@fused
-def sum_of_squares(x: Symbol) -> Symbol:
-    """The sum of x² for each row. Halves give float32."""
-    return x.to(compute_dtype(x.dtype)).square().sum(-1, keepdim=True)
 
 
 @fused

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,14 @@ import numpy as np
 from ..backend.arrays import Array, Backend, Layout
 from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
 from ..backend.dtypes import FLOATS, compute_dtype, float64, int64
-from .fused import fused
+from ..formula.primitives import Primitive
+from ..formula.symbol import Symbol, call
+from ..formula.value import where
+from .fused import Fused, fused
+from .layers import nearly_centred, rescaling
 from .op import Inputs, Op
 from .operand import Kept, Needs, Operand
-from .shape import Grads, Permute, reshape, summing, swap_axes
+from .shape import Copy, Grads, Permute, reshape, summing, swap_axes
 
 _ALONG_ROWS = {
     "sum": fused(lambda x: x.sum(-1, keepdim=True), "sum"),
@@ -21,22 +26,86 @@ _ALONG_ROWS = {
 }
 
 
+def count_over(name: str, x: Operand, dim: Dims) -> int:
+    """How many elements go into each result of a reduction."""
+    return math.prod(x.shape[axis] for axis in axes_of(name, dim, x.ndim))
+
+
 def reduce(name: str, x: Operand, dim: Dims, keepdim: bool) -> Any:
     """The "mean" or "amax" of a tensor over `dim`, and inside a formula also the "sum"."""
-    layout, total, axes = x._layout, summing(name, x.shape, dim, keepdim), axes_of(name, dim, x.ndim)
-    if name == "mean" and layout.dtype not in FLOATS:
-        raise DTypeError(f"mean: expected a floating-point tensor, got {x.dtype}; call .float() first")
-    count = math.prod(x.shape[axis] for axis in axes)
-    if name == "amax" and count == 0:
+    if name == "amax" and count_over(name, x, dim) == 0:
         raise ShapeError(f"{name}: cannot reduce an empty axis of shape {x.shape}")
-    if layout.traced:
-        if axes not in ((), (x.ndim - 1,)):
-            x._refuse_in_formula(f"{name} over dim={dim} of shape {x.shape}")
-        return reshape(_ALONG_ROWS[name](x), total.result)
-    if name == "mean":
-        return (total(x._wide()) / float(count)).to(x.dtype)
-    rows = Permute((*(axis for axis in range(x.ndim) if axis not in axes), *axes))(x)
-    return reshape(_ALONG_ROWS[name](reshape(rows, (math.prod(total.kept), count))), total.result)
+    if name == "mean" and x.dtype not in FLOATS:
+        raise DTypeError(f"mean: expected a floating-point tensor, got {x.dtype}; call .float() first")
+    if name != "mean" or x._layout.traced:
+        return over(_ALONG_ROWS[name], x, dim, keepdim)
+    mean = summing(name, x.shape, dim, keepdim)
+    return mean(x) if x.dtype != float64 else replace(mean, divisor=1)(x) / mean.divisor
+
+
+def as_rows(name: str, x: Operand, dim: Dims) -> Any:
+    """A matrix with a row for each result of a reduction over `dim`."""
+    axes = axes_of(name, dim, x.ndim)
+    others = [axis for axis in range(x.ndim) if axis not in axes]
+    shape = math.prod(x.shape[axis] for axis in others), count_over(name, x, dim)
+    rows = reshape(Permute((*others, *axes))(x), shape)
+    # A kernel sweeps a row several times, so it pays to gather the elements once.
+    return rows if rows._layout.strides[1] == x.dtype.itemsize else Copy()(rows)
+
+
+def over(op: Fused, x: Operand, dim: Dims, keepdim: bool, *numbers: float) -> Any:
+    """Apply a formula that reduces the last axis to the axes `dim`."""
+    axes = axes_of(op.name, dim, x.ndim)
+    if axes not in ((), (x.ndim - 1,)):
+        x._refuse_in_formula(f"{op.name} over dim={dim} of shape {x.shape}")
+    rows = x if x._layout.traced or axes == (x.ndim - 1,) else as_rows(op.name, x, axes)
+    return reshape(op(rows, *numbers), summing("sum", x.shape, axes, keepdim).result)
+
+
+def _p_norm(x: Symbol, p: float) -> Symbol:
+    if abs(p) == math.inf:
+        return x.abs().amax(-1, True).clamp(min=0) if p > 0 else x.abs().amin(-1, True)
+    if p in (0, 1):
+        return (x.abs() if p else where(x == 0, x.abs(), 1)).sum(-1, True)
+
+    def body(x: Symbol) -> Symbol:
+        if p == 2:
+            return ((x * rescaling(x)) ** 2).sum(-1, True).sqrt() / rescaling(x)
+        top = _p_norm(x, p * math.inf)
+        top = where((top > 0) & (top < math.inf), top, 1)
+        return ((x.abs() / top) ** p).sum(-1, True) ** (1 / p) * top
+
+    def pullback(g: Symbol, out: Symbol, x: Symbol) -> list[Symbol]:
+        # At its corner the norm gets the gradient 0.
+        flat = out == 0 if p == 2 else (out == 0) | (x == 0)
+        share = where(flat, 1, x) / where(out == 0, 1, out)
+        return [where(flat, 0, g * (share if p == 2 else share.sign() * share.abs() ** (p - 1)))]
+
+    return call(Primitive("norm", pullback, body=body), (x,))
+
+
+@lru_cache(maxsize=64)
+def norm(p: float) -> Fused:
+    """The p-norm of each row. Its powers overflow only where the result does."""
+    return fused(lambda x: _p_norm(x._real(), p).to(x._real().dtype), "norm")
+
+
+def _centred(x: Symbol) -> Symbol:
+    x = nearly_centred(x._real())
+    return x - x.mean(-1, True)
+
+
+@fused
+def var(x: Symbol, freedom: Symbol, scale: Symbol) -> Symbol:
+    """The squared deviations of each row over `freedom`. Their sum is kept small by the power of two `scale`."""
+    x = _centred(x)
+    return (x * (x * scale)).sum(-1, True) / (freedom * scale)
+
+
+@fused
+def std(x: Symbol, freedom: Symbol) -> Symbol:
+    """The square root of `var`."""
+    return (_p_norm(_centred(x), 2) / freedom.sqrt()).to(x._real().dtype)
 
 
 def along(op: Op, x: Operand, dim: int) -> Any:
@@ -44,7 +113,8 @@ def along(op: Op, x: Operand, dim: int) -> Any:
     if axis_of(op.name, dim, x.ndim) >= x.ndim - 1:
         return op(x)
     x._refuse_in_formula(f"{op.name} over dim={dim} of shape {x.shape}")
-    return swap_axes(op(swap_axes(x, dim)), dim)
+    result = swap_axes(op(swap_axes(x, dim)), dim)
+    return result if result._layout.contiguous else Copy()(result)
 
 
 class Cumsum(Op):

@@ -44,8 +44,11 @@ def normal(source: "np.random.Generator", out: np.ndarray, mean: float, std: flo
 def uniform(source: "np.random.Generator", out: np.ndarray, low: float, high: float, least: float, most: float) -> None:
     """The uniform distribution from `low` to `high`. No rounding takes a number outside `least` to `most`."""
     source.random(dtype=out.dtype, out=out)
-    out *= high - low
-    out += low
+    if high - low <= float(np.finfo(out.dtype).max):
+        out *= high - low
+        out += low
+    else:
+        out[...] = low * (1 - out) + high * out
     np.clip(out, least, most, out=out)
 
 
@@ -70,5 +73,18 @@ def permutation(source: "np.random.Generator", out: np.ndarray) -> None:
 
 def choices(source: "np.random.Generator", out: np.ndarray, weights: np.ndarray, replacement: bool) -> None:
     """For each row, positions in proportion to its weights."""
-    for drawn, row in zip(np.atleast_2d(out), np.atleast_2d(weights)):
-        drawn[...] = source.choice(len(row), len(drawn), replacement, row / row.sum())
+    drawn, weights = np.atleast_2d(out), np.atleast_2d(weights)
+    top = weights.max(-1, initial=0, keepdims=True)
+    if not (weights.min(initial=0) >= 0 and np.isfinite(top).all()):
+        fault = weights[~((weights >= 0) & np.isfinite(weights))][0]
+        raise ValueError(f"multinomial: the weights must be finite and not negative, but hold {fault}")
+    needed = 1 if replacement else drawn.shape[1]
+    if not top.all() or (needed > 1 and ((weights > 0).sum(-1) < needed).any()):
+        raise ValueError(f"multinomial: a row has too few positive weights to draw {drawn.shape[1]} from")
+    weights = weights / top  # or their sum might overflow
+    if drawn.shape[1] == 1:  # what `choice` does, for all rows at once
+        totals = weights.cumsum(-1)
+        drawn[:, 0] = (totals > source.random(drawn.shape) * totals[:, -1:]).argmax(-1)
+        return
+    for positions, row in zip(drawn, weights):
+        positions[...] = source.choice(len(row), len(positions), replacement, row / row.sum())

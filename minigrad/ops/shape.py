@@ -149,6 +149,12 @@ class Sum(Op):
 
     kept: Shape
     result: Shape
+    #: Divides the sum while it is a float64, so that a mean which fits does not overflow on its way.
+    divisor: int = 1
+
+    @property
+    def name(self) -> str:
+        return "sum" if self.divisor == 1 else "mean"
 
     def infer(self, x: Layout) -> Layout:
         return x.like(self.result, x.dtype if x.dtype in FLOATS else int64)
@@ -166,8 +172,10 @@ class Sum(Op):
         # A kernel sums the trailing axes, or all but the last.
         domain, total = ((size, x.size // size), (size, 1)) if along_rows else ((x.size // size, size), (size,))
         term, rows = Expr("load", value=0), reshaped(x, domain)
-        program = Program([call("sum", term) if along_rows else term])
-        spec = Spec(program, domain, compute_dtype(x.dtype), (Output(total, x.dtype, wide=not along_rows),))
+        term, precision = call("sum", term) if along_rows else term, compute_dtype(x.dtype)
+        if self.divisor != 1:
+            term, precision = term * Expr("const", value=1 / self.divisor), float64
+        spec = Spec(Program([term]), domain, precision, (Output(total, x.dtype, wide=not along_rows),))
         launch = kernel.prepare(spec, backend, [rows or x.like(domain)], [x.like(total)])
         if isinstance(launch, Jobs):  # they read no shapes
             return (
@@ -179,19 +187,22 @@ class Sum(Op):
 
     def run(self, backend: Backend, out: Array, x: Array) -> None:
         with np.errstate(all="ignore"):
-            out[...] = sum_to(backend.xp, x, self.kept).reshape(self.result)
+            total = sum_to(backend.xp, x, self.kept).reshape(self.result)
+            out[...] = total if self.divisor == 1 else backend.xp.divide(total, self.divisor)
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        grad = grad if self.divisor == 1 else grad / self.divisor
         broadcasts = self.kept[len(self.kept) - len(self.result) :] == self.result
         return [Expand(inputs[0].shape)(grad if broadcasts else reshape(grad, self.kept))]
 
 
 @lru_cache(maxsize=1024)
 def summing(name: str, shape: Shape, dim: Dims, keepdim: bool) -> Sum:
-    """The sum over `dim`, which must not be a list."""
+    """The sum over `dim`, which must not be a list, or if that is its name the "mean"."""
     axes = axes_of(name, dim, len(shape))
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-    return Sum(kept, kept if keepdim else tuple(size for axis, size in enumerate(shape) if axis not in axes))
+    result = kept if keepdim else tuple(size for axis, size in enumerate(shape) if axis not in axes)
+    return Sum(kept, result, math.prod(shape[axis] for axis in axes) if name == "mean" else 1)
 
 
 def unbroadcast(grad: Operand, shape: Shape) -> Operand:

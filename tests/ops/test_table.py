@@ -91,7 +91,7 @@ def test_every_op_has_a_row(used):
     missing = classes - {cls for op in used.ops for cls in type(op).__mro__}
     assert {cls.__name__ for cls in missing} == {"Move", "_WriteBack"}
     assert {op.name for op in formulas - set(used.ops)} == set()
-    assert set(PRIMITIVES) - used.primitives == {"same"}  # which only derivation makes
+    assert set(PRIMITIVES) - used.primitives == {"same", "logistic"}  # which only derivation makes
     functors = {getattr(ops, name) for name in ops.__all__} - {ops.Functor}
     assert functors - {getattr(op, "origin", None) for op in used.ops} == set()
 

@@ -1,14 +1,12 @@
 """The losses as functions. `reduction` is "mean", "sum" or "none"."""
 
-from typing import Any
-
-from ...backend.checks import DTypeError, ShapeError
+from ...backend.checks import DTypeError, ShapeError, broadcast
 from ...backend.devices import common_backend
-from ...backend.dtypes import FLOATS, INTEGERS, compute_dtype
+from ...backend.dtypes import FLOATS, HALVES, INTEGERS
 from ...core.tensor import Tensor, check_tensors
 from ...formula.value import where
-from ...ops import LogSigmoidFunctor, layers
-from ...ops.indexing import CheckRange
+from ...ops import losses
+from ...ops.indexing import CheckRange, Refuse
 from ...ops.matmul import autocast_state
 
 __all__ = [
@@ -19,12 +17,19 @@ __all__ = [
 _MOST_EXACT_CLASSES = 1 << 24  # labels are compared in the kernel's float type
 
 
-def _reduce(op: str, losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
+def _reduce(op: str, each: Tensor, reduction: str, *sources: Tensor, count: Tensor | int | None = None) -> Tensor:
+    """The loss from its terms, which are never halves. It is one if its `sources` are."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if reduction == "mean":
-        return losses.mean() if count is None else losses.sum() / count
-    return losses.sum() if reduction == "sum" else losses
+        loss = each.mean() if count is None else each.sum() / count
+    else:
+        loss = each.sum() if reduction == "sum" else each
+    dtype = sources[0].dtype
+    if any(x.dtype != dtype and x.dtype in FLOATS for x in sources) or dtype not in FLOATS:
+        return loss
+    # Under autocast the operands are halves only for speed, so the loss keeps its precision.
+    return loss if dtype in HALVES and autocast_state.dtypes.get(loss.device.type) else loss.to(dtype)
 
 
 def _check_pair(op: str, input: Tensor, target: Tensor) -> None:
@@ -34,16 +39,24 @@ def _check_pair(op: str, input: Tensor, target: Tensor) -> None:
         raise ShapeError(f"{op}: input has shape {input.shape} but target has {target.shape}")
 
 
+def _factor(op: str, input: Tensor, **named: Tensor | None) -> Tensor | float:
+    """The one named weight, or 1 for None."""
+    ((name, weight),) = named.items()
+    if isinstance(weight, Tensor) and broadcast(op, weight.shape, input.shape) != input.shape:
+        raise ShapeError(f"{op}: a {name} of shape {weight.shape} does not fit input of shape {input.shape}")
+    return 1.0 if weight is None else weight
+
+
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared error."""
     _check_pair("mse_loss", input, target)
-    return _reduce("mse_loss", (input - target) ** 2, reduction)
+    return _reduce("mse_loss", losses.mse_loss(input, target), reduction, input, target)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The absolute error."""
     _check_pair("l1_loss", input, target)
-    return _reduce("l1_loss", (input - target).abs(), reduction)
+    return _reduce("l1_loss", losses.l1_loss(input, target), reduction, input, target)
 
 
 def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
@@ -51,33 +64,40 @@ def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: fl
     if delta <= 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}")
     _check_pair("huber_loss", input, target)
-    error = input - target
-    near = error.clamp(-delta, delta)
-    return _reduce("huber_loss", near * (error - near / 2), reduction)
+    return _reduce("huber_loss", losses.huber_loss(input, target, delta, 1.0), reduction, input, target)
 
 
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """`huber_loss` divided by its corner `beta`."""
-    return huber_loss(input, target, reduction, beta) / beta if beta else l1_loss(input, target, reduction=reduction)
+    if beta < 0:
+        raise ValueError(f"smooth_l1_loss: beta must not be negative, not {beta}")
+    _check_pair("smooth_l1_loss", input, target)
+    each = losses.huber_loss(input, target, beta, beta) if beta else losses.l1_loss(input, target)
+    return _reduce("smooth_l1_loss", each, reduction, input, target)
 
 
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """target · (ln target - input), for log-probabilities `input`. "batchmean" divides by the batch size."""
     _check_pair("kl_div", input, target)
-    if log_target:
-        losses = target.exp() * (target - input)
-    else:
-        losses = target * where(target == 0, 0, where(target == 0, 1, target).log() - input)
-    return losses.sum() / len(input) if reduction == "batchmean" else _reduce("kl_div", losses, reduction)
+    each = (losses.kl_div_of_logs if log_target else losses.kl_div)(input, target)
+    if reduction == "batchmean":
+        return _reduce("kl_div", each, "mean", input, target, count=input.size(0))
+    return _reduce("kl_div", each, reduction, input, target)
 
 
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """The cross-entropy of probabilities. As in PyTorch, a logarithm of zero counts as -100."""
-    _check_pair("binary_cross_entropy", input, target)
-    losses = layers.binary_cross_entropy(input, target)
-    return _reduce("binary_cross_entropy", losses if weight is None else losses * weight, reduction)
+    op = "binary_cross_entropy"
+    _check_pair(op, input, target)
+    factor = _factor(op, input, weight=weight)
+    each = losses.binary_cross_entropy(input, target, factor)
+    if not each._layout.traced:  # a kernel cannot raise
+        for x, name, advice in (input, "input", f"; for logits use {op}_with_logits"), (target, "target", ""):
+            message = f"{op}: {name} must be from 0 to 1, but holds {{}}{advice}"
+            Refuse(ValueError, message)(losses.improbable(x, factor), x)
+    return _reduce(op, each, reduction, input, target)
 
 
 def binary_cross_entropy_with_logits(
@@ -89,18 +109,20 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     """The cross-entropy of sigmoid(input). `pos_weight` scales the positive term."""
-    _check_pair("binary_cross_entropy_with_logits", input, target)
-    log_sigmoid, yes = LogSigmoidFunctor(), target if pos_weight is None else target * pos_weight
-    losses = -(yes * log_sigmoid(input) + (1 - target) * log_sigmoid(-input))
-    return _reduce("binary_cross_entropy_with_logits", losses if weight is None else losses * weight, reduction)
+    op = "binary_cross_entropy_with_logits"
+    _check_pair(op, input, target)
+    factors = _factor(op, input, weight=weight), _factor(op, input, pos_weight=pos_weight)
+    return _reduce(op, losses.binary_cross_entropy_with_logits(input, target, *factors), reduction, input, target)
 
 
 def _classes_last(op: str, input: Tensor, weight: Tensor | None) -> Tensor:
     if input.ndim == 0 or input.dtype not in FLOATS:
         raise DTypeError(f"{op}: expected floating-point scores for each class, got {input.dtype} {input.shape}")
     scores = input.permute(0, *range(2, input.ndim), 1) if input.ndim > 2 else input
-    if weight is not None and weight.shape != scores.shape[-1:]:
-        raise ShapeError(f"{op}: a weight of shape {weight.shape} does not fit {scores.shape[-1]} classes")
+    if weight is not None:
+        check_tensors(op, weight=weight)
+        if weight.shape != scores.shape[-1:]:
+            raise ShapeError(f"{op}: a weight of shape {weight.shape} does not fit {scores.shape[-1]} classes")
     return scores
 
 
@@ -116,7 +138,7 @@ def _label_weights(op: str, scores: Tensor, target: Tensor, weight: Tensor | Non
     common_backend(op, (scores._layout, target._layout))
     CheckRange(op, scores.shape[-1], ignore_index)(target)
     counted = target != ignore_index
-    return counted if weight is None else where(counted, weight[where(counted, target, 0)], 0)
+    return counted if weight is None else where(counted, weight._wide()[where(counted, target.long(), 0)], 0)
 
 
 def nll_loss(
@@ -126,10 +148,10 @@ def nll_loss(
     check_tensors("nll_loss", input=input, target=target)
     scores = _classes_last("nll_loss", input, weight)
     counts = _label_weights("nll_loss", scores, target, weight, ignore_index)
-    counted = target != ignore_index
+    counted = counts != 0
     chosen = scores.gather(-1, where(counted, target, 0).unsqueeze(-1)).squeeze(-1)
-    losses = where(counted, -chosen.to(compute_dtype(input.dtype)), 0) * counts
-    return _reduce("nll_loss", losses, reduction, counts.sum()).to(input.dtype)
+    each = where(counted, -chosen._wide() * counts, 0) if weight is not None else where(counted, -chosen._wide(), 0)
+    return _reduce("nll_loss", each, reduction, input, count=counts.sum())
 
 
 def cross_entropy(
@@ -146,23 +168,18 @@ def cross_entropy(
     check_tensors(op, input=input, target=target)
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"{op}: label_smoothing must be between 0 and 1, not {label_smoothing}")
-    scores, count = _classes_last(op, input, weight), None
-
-    def against(probabilities: Any) -> Tensor:
-        weighted = probabilities if weight is None else probabilities * weight
-        return -(scores.log_softmax(-1, compute_dtype(input.dtype)) * weighted).sum(-1)
-
+    scores, factor = _classes_last(op, input, weight), 1.0 if weight is None else weight
+    share = label_smoothing / max(scores.shape[-1], 1)
     if target.is_floating_point() and target.shape == input.shape:
-        losses = against(_classes_last(op, target, None))
-    else:
-        counts = _label_weights(op, scores, target, weight, ignore_index)
-        exact = scores if scores.shape[-1] <= _MOST_EXACT_CLASSES else scores.double()
-        losses = layers.cross_entropy(exact, target.unsqueeze(-1), ignore_index).squeeze(-1)
-        losses, count = losses if weight is None else losses * counts, counts.sum()
-    if label_smoothing:
-        uniform = against(1 / scores.shape[-1])
-        uniform = uniform if count is None else where(target == ignore_index, 0, uniform)
-        losses = (1 - label_smoothing) * losses + label_smoothing * uniform
-    loss = _reduce(op, losses, reduction, count)
-    # Under autocast the scores are halves only for speed, so the loss keeps its precision.
-    return loss if autocast_state.dtypes.get(input.device.type) else loss.to(input.dtype)
+        wanted = _classes_last(op, target, None)
+        wanted = wanted._wide() * (1 - label_smoothing) + share if share else wanted
+        return _reduce(op, losses.soft_cross_entropy(scores, wanted, factor).squeeze(-1), reduction, input)
+    counts = _label_weights(op, scores, target, weight, ignore_index)
+    labels = target if weight is None else where(counts == 0, ignore_index, target.long())
+    exact = scores if scores.shape[-1] <= _MOST_EXACT_CLASSES else scores.double()
+    each = losses.cross_entropy(exact, labels.unsqueeze(-1), ignore_index).squeeze(-1)
+    each = each if weight is None else each * counts
+    if share:
+        uniform = losses.soft_cross_entropy(scores, (target != ignore_index).unsqueeze(-1), factor).squeeze(-1)
+        each = losses.weighted(each, 1.0 - label_smoothing) + share * uniform
+    return _reduce(op, each, reduction, input, count=counts.sum())
