@@ -26,7 +26,27 @@ def chain(weight, x):
     return x + weight
 
 
-def regression(layers, batch, width, p):
+def training(loss, params, x, target):
+    @functools.partial(jax.jit, donate_argnums=0)
+    def update(state, x, target, step):
+        value, (grads, x_grad) = jax.value_and_grad(loss, (0, 1))(state[0], x, target, jax.random.key(step))
+        means = [0.9 * mean + 0.1 * grad for mean, grad in zip(state[1], grads)]
+        squares = [0.999 * square + 0.001 * grad**2 for square, grad in zip(state[2], grads)]
+        moves = [m / (1 - 0.9**step) / (jnp.sqrt(s / (1 - 0.999**step)) + 1e-8) for m, s in zip(means, squares)]
+        return ([w - 1e-4 * (move + 0.01 * w) for w, move in zip(state[0], moves)], means, squares), value, x_grad
+
+    state, count = (params, *([jnp.zeros_like(w) for w in params] for _ in range(2))), 0
+
+    def step():
+        nonlocal state, count
+        count += 1
+        state, value, _ = jax.block_until_ready(update(state, x, target, count))
+        return value
+
+    return step
+
+
+def regression(layers, batch, width, p, tokens=128):
     def drop(x, key):
         return jnp.where(jax.random.bernoulli(key, 1 - p, x.shape), x / (1 - p), 0)
 
@@ -46,27 +66,27 @@ def regression(layers, batch, width, p):
             x = jax.nn.standardize(x + drop(y, next(keys))) * next(params) + next(params)
         return ((x - target) ** 2).mean()
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def update(state, x, target, step):
-        value, (grads, x_grad) = jax.value_and_grad(loss, (0, 1))(state[0], x, target, jax.random.key(step))
-        means = [0.9 * mean + 0.1 * grad for mean, grad in zip(state[1], grads)]
-        squares = [0.999 * square + 0.001 * grad**2 for square, grad in zip(state[2], grads)]
-        moves = [m / (1 - 0.9**step) / (jnp.sqrt(s / (1 - 0.999**step)) + 1e-8) for m, s in zip(means, squares)]
-        return ([w - 1e-4 * (move + 0.01 * w) for w, move in zip(state[0], moves)], means, squares), value, x_grad
-
     sizes = {"mlp": [(4 * width, width), (width, 4 * width)], "attention": [(width, width)] * 4}
     shapes = [s for layer in layers for s in [*(s for m in sizes[layer] for s in (m, m[:1])), (width,), (width,)]]
     params = [jnp.asarray(normal(seed, *s) * (0.02 if len(s) == 2 else 0.5)) for seed, s in enumerate(shapes)]
-    state, count = (params, *([jnp.zeros_like(w) for w in params] for _ in range(2))), 0
-    x, target = (jnp.asarray(normal(seed, batch, 128, width)) for seed in (100, 101))
+    return training(loss, params, *(jnp.asarray(normal(seed, batch, tokens, width)) for seed in (100, 101)))
 
-    def step():
-        nonlocal state, count
-        count += 1
-        state, value, _ = jax.block_until_ready(update(state, x, target, count))
-        return value
 
-    return step
+def second_order(batch):
+    def model(params, x):
+        for weight, bias in zip(params[:4:2], params[1::2]):
+            x = jnp.tanh(x @ weight.T + bias)
+        return x @ params[4].T + params[5]
+
+    def loss(params, points, target, key):
+        slopes = jax.grad(lambda x: model(params, x).sum())
+        u_x, u_t = jnp.split(slopes(points), 2, 1)
+        u_xx = jax.grad(lambda x: slopes(x)[:, 0].sum())(points)[:, :1]
+        return ((u_t + model(params, points) * u_x - 0.01 * u_xx) ** 2).mean()
+
+    shapes = [(32, 2), (32,), (32, 32), (32,), (1, 32), (1,)]
+    params = [jnp.asarray(normal(seed, *s) * (0.3 if len(s) == 2 else 0.5)) for seed, s in enumerate(shapes)]
+    return training(loss, params, jnp.asarray(normal(100, batch, 2)), None)
 
 
 def build(name, setup):
@@ -76,6 +96,10 @@ def build(name, setup):
             return regression(["mlp"], 8 * setup.scale, int(name[4:]), setup.dropout)
         case "encoder":
             return regression(["attention", "mlp"] * 2, 16 * setup.scale, 128, setup.dropout)
+        case "encoder32":
+            return regression(["attention", "mlp"] * 2, 4 * setup.scale, 32, setup.dropout, tokens=16)
+        case "second_order":
+            return second_order(256 * setup.scale)
         case "chain":
             return forward_and_backward(chain, *[(16 * setup.scale,)] * 2)
         case "rms_norm":

@@ -17,10 +17,12 @@ from workloads import ACTIVATIONS, WORKLOADS
 
 from minigrad import get_num_threads
 
+ENGINES = ("mg.compile", "jax.jit", "torch.compile", "numpy target")
 ON_THE_NUMPY_TARGET = ("gelu", "mlp_128", "mlp_768")
 # torch.compile cannot differentiate twice, and these have no translation for JAX.
-NOT_ON = {"minilm": ["jax.jit"], "encoder32": ["jax.jit"], "second_order": ["torch.compile", "jax.jit"]}
-NOT_ON |= {name: ["jax.jit"] for name in ("attention", "mlp_768_bf16", "conv")}
+NOT_ON = {"second_order": ["torch.compile"]} | {
+    name: ["jax.jit"] for name in ("minilm", "mlp_768_bf16", "conv", "attention")
+}
 
 
 def launch(engine, name, args, log, cache):
@@ -76,12 +78,13 @@ def ratios(results, engine):
 
 def describe(name, results, floor, extras):
     ours, theirs, spread = results["minigrad"], results["torch"], ratios(results, "minigrad")
-    cells = [name, *(f"{1e3 * statistics.median(each['times']):.1f}" for each in (ours, theirs))]
+    cells = [name, *(f"{1e3 * statistics.median(each['times']):.3g}" for each in (ours, theirs))]
     cells.append(f"{statistics.median(spread):.2f} ({spread[0]:.2f}–{spread[-1]:.2f})")
     cells.append(f"{1e3 * floor:.1f}" if floor else "")
-    cells.append(f"{ours['memory'] / 2**20:.0f} / {theirs['memory'] / 2**20:.0f}" if ours.get("memory") else "")
+    peaks = [results.get(engine, {}).get("memory") for engine in ("minigrad", "mg.compile", "torch")]
+    cells.append(" / ".join(f"{peak / 2**20:.1f}" for peak in peaks if peak is not None))
     for engine in extras:
-        cell = f"{statistics.median(ratios(results, engine)):.2f}" if engine in results else ""
+        cell = f"{statistics.median(ratios(results, engine)):.2g}" if engine in results else ""
         cells.append(cell + (f" ({results[engine]['first']:.1f} s)" if cell and engine != "numpy target" else ""))
     return f"| {' | '.join(cells)} |"
 
@@ -108,6 +111,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--scale", type=int, default=1, help="multiply every batch by this")
     parser.add_argument("--eager-only", action="store_true", help="leave out the other engines")
+    parser.add_argument("--engines", default=",".join(ENGINES), help="the other engines (default: %(default)s)")
     parser.add_argument("--chart", metavar="PNG", help="draw the ratios into this file")
     args = parser.parse_args()
     if args.device != "cpu":
@@ -117,9 +121,11 @@ def main():
     if importlib.util.find_spec("torch") is None:
         parser.error('PyTorch is missing: run pip install ".[reference,pretrained,plot]" in the checkout')
 
-    extras = [] if args.eager_only else ["numpy target", "torch.compile"]
-    extras += ["jax.jit"] if extras and importlib.util.find_spec("jax") else []
-    columns = ["Work", "minigrad, ms", "PyTorch, ms", "Ratio (range)", "Floor, ms", "Peak MiB, ours / theirs", *extras]
+    extras = [] if args.eager_only else args.engines.split(",")
+    if unknown := set(extras) - set(ENGINES):
+        parser.error(f"unknown engine {', '.join(unknown)}")
+    extras = [engine for engine in extras if engine != "jax.jit" or importlib.util.find_spec("jax")]
+    columns = ["Work", "minigrad, ms", "PyTorch, ms", "Ratio (range)", "Floor, ms", "Peak MiB", *extras]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     measured = {}
     with tempfile.TemporaryDirectory() as cache:

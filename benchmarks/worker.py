@@ -21,6 +21,8 @@ def build(engine, name, scale, dropout):
         return importlib.import_module("jax_workloads").build(name, Setup(None, scale, dropout))
     lib = importlib.import_module("torch" if engine.startswith("torch") else "minigrad")
     setup = Setup(lib, scale, dropout)
+    if engine == "mg.compile":
+        setup = setup._replace(compile_step=lib.compile(fullgraph=True))
     return WORKLOADS[name](setup._replace(compile=lib.compile) if engine == "torch.compile" else setup)
 
 
@@ -40,7 +42,7 @@ def memory(field):
 
 
 def peak_added(step):
-    """How far three steps raise the resident memory above what the model and its data take."""
+    """How far six steps raise the resident memory above what the model and its data take."""
     if sys.platform != "linux":
         return None
     gc.collect()
@@ -49,7 +51,7 @@ def peak_added(step):
         sys.modules["minigrad"].empty_cache()
     Path("/proc/self/clear_refs").write_text("5")  # restarts this process's high-water mark
     before = memory("VmRSS")
-    for _ in range(3):
+    for _ in range(6):
         step()
     return memory("VmHWM") - before
 
@@ -86,9 +88,8 @@ def main(engine, name, scale):
     # Without dropout the engines must agree. This also loads their code, which is no part of a step's memory.
     step = build(engine, name, scale, 0.0)
     start = time.perf_counter()
-    checks = [step().item()]
+    checks = [step().item() for _ in range(4)]  # the fourth is mg.compile's first replay
     first = time.perf_counter() - start
-    checks.append(step().item())
     if name in TRAINING:
         del step
         step = build(engine, name, scale, 0.1)

@@ -18,7 +18,8 @@ class Setup(NamedTuple):
     lib: Any
     scale: int = 1  # multiplies the batch
     dropout: float = 0.1
-    compile: Callable = lambda function: function
+    compile: Callable = lambda function: function  # for the forward pass, which is how torch.compile is used
+    compile_step: Callable = lambda function: function
 
     @property
     def ours(self):
@@ -34,10 +35,13 @@ def forward_and_backward(setup, function, *shapes):
     inputs = [lib.tensor(normal(seed, *shape), requires_grad=True) for seed, shape in enumerate(shapes)]
     upstream = lib.tensor(normal(9, *shapes[0]))
 
-    def step():
-        return lib.autograd.grad(function(*inputs), inputs, upstream)[0].reshape(-1)[:16].sum()
+    @setup.compile_step
+    def both():
+        result = function(*inputs)
+        grads = lib.autograd.grad(result, inputs, upstream)
+        return grads[0].reshape(-1)[:16].sum(), result.detach(), *grads  # or a compiler would drop them
 
-    return step
+    return lambda: both()[0]
 
 
 ACTIVATIONS = ("relu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu", "mish", "elu")
@@ -110,6 +114,7 @@ def blocks(setup):
 def training(setup, model, loss):
     optimizer, loss = setup.lib.optim.AdamW(model.parameters(), lr=1e-4, fused=True), setup.compile(loss)
 
+    @setup.compile_step
     def step():
         optimizer.zero_grad()
         value = loss()

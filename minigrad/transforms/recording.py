@@ -168,8 +168,8 @@ class Recorder(Observer):
             self.steps.append(Step(op, taken, tuple(map(self.ref, results)), users_line()))
 
     def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
-        if node.age > self.age:
-            self.refuse("backward goes on through ops that ran before the call", "call backward outside, or detach")
+        if any(each.op and each.age > self.age for each in (node, *node.parents())):
+            self.refuse("backward reaches ops that ran before the call", "call backward outside, or detach")
 
     def _add(self, x: Operand) -> int:
         self._buffers[x._memory] = len(self.layouts), address(x._array)

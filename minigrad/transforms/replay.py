@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..backend.memory import SMALLEST, empty_cache
 from ..core.tensor import Tensor
 from ..ops.operand import Memory, Origin, wrap
 from .census import Census, Unreplayable
@@ -49,7 +50,7 @@ def _on_tape(x: Tensor) -> object:
 
 def _overlap(tensors: Sequence[Any], written: Collection[int]) -> bool:
     """Whether a tensor that is written overlaps another through NumPy, so that two buffers are really one."""
-    foreign = [x for x in tensors if x is not None and x._memory.foreign] if written else ()
+    foreign = [x for x in tensors if x is not None and x._memory.foreign] if written else []
     return bool(foreign) and any(
         x is not None and x._memory is not y._memory and np.may_share_memory(x._array, y._array)
         for y in map(tensors.__getitem__, written)
@@ -202,10 +203,13 @@ class Replay:
         returned = call.result.holes if isinstance(call.result, Template) else [call.result]
         mentioned = {*(x for x in returned if type(x) is int), *(value for _, value, _ in call.stores)}
         mentioned.update(*call.grads, *call.data, *call.tracked, *call.aliases, schedule.used)
-        mentioned.update(*(part.sources + getattr(part, "tensors", []) for part in call.parts))
+        mentioned.update(*(part.sources + part.tensors for part in call.parts))
         self._unused = [index for index in range(self.inputs) if index not in mentioned]
         self._cleared = [index for index, _ in call.grads if index < self.inputs]
+        self._kept = {position for position, *_ in self._made}.union(*(part.kept for part in call.parts))
         recorder.steps.clear()
+        if schedule.sizes[1] >= SMALLEST:
+            empty_cache()  # what the plain calls left lies in pieces, and the plan needs its memory in one
 
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
         """Whether it is safe for these inputs."""
@@ -223,23 +227,16 @@ class Replay:
         values: list[Any] = [None if x is None else x._array for x in tensors]
         schedule.run(values, numbers)
 
-        memories: dict[int, Memory] = {}
-
-        def memory(position: int) -> Memory:
-            if position not in memories:
-                memories[position] = own[position]._memory if position < inputs else Memory()
-            return memories[position]
-
-        own: list[Any] = [None if x is None else x.detach() for x in tensors] if call.data else tensors
+        memories = {position: tensors[position]._memory if position < inputs else Memory() for position in self._kept}
         for position, offset, layout in self._made:
             array = values[position] if offset is None else window(values[position], offset, layout)
-            tensors.append(wrap(array, layout, memory(position), None))
+            tensors.append(wrap(array, layout, memories[position], None))
         for index, wanted in call.tracked:
             tensors[index].requires_grad = wanted
         for index in self._leaves:
             tensors[index].requires_grad = True
         for part in call.parts:
-            part.record(tensors, values, memory, schedule.numbers)
+            part.record(tensors, values, memories, schedule.numbers)
         for index, owner in call.aliases:
             tensors[index]._edge = tensors[owner]._edge
         for index in self._views:  # the steps from its base are not known, so an edit that backward must follow raises

@@ -101,7 +101,11 @@ class Suspended:
     def __init__(self, part: Part, recording: Recorder, existing: Container[int], inputs: Mapping[int, int]) -> None:
         self.outputs, self.sources = list(part.outputs.values()), list(part.sources.values())
         self.template: Template | None = None
+        #: What the template needs of a replay: buffers, tensors and given numbers, and the positions of those buffers.
         self.buffers: set[int] = set()
+        self.tensors: list[int] = []
+        self.numbers: list[int] = []
+        self.kept: list[int] = []
         if part.is_freed:
             return
         positions = {edge: position for position, edge in enumerate(part.sources)}
@@ -153,7 +157,7 @@ class Suspended:
             self.compiled = compile(self.backward, self.template.shared)
 
     def record(
-        self, tensors: Sequence[Operand], values: Sequence[Any], memory: Callable[[int], Memory], first: int
+        self, tensors: Sequence[Operand], values: Sequence[Any], memories: Mapping[int, Memory], first: int
     ) -> None:
         """Put the node of one replay on the tape. The given numbers start at `values[first]`."""
         edges = [tensors[source]._current_edge() for source in self.sources]
@@ -165,7 +169,7 @@ class Suspended:
             node = Node.of(_Backward(self, edges, own, numbers), (), [*edges, *[None] * len(self.kept)])
             saved: list[Saved] = []
             for position, at in enumerate(self.kept, len(edges)):
-                saved.append((position, values[at], layout_of(values[at]), memory(at), memory(at).version))
+                saved.append((position, values[at], layout_of(values[at]), memories[at], memories[at].version))
             node.saved = saved
         node.results = len(self.outputs)
         for result, output in enumerate(self.outputs):

@@ -36,6 +36,7 @@ _WRAPPERS = (types.MethodType, types.BuiltinMethodType, staticmethod, classmetho
 _WRAPPED = ("__func__", "__self__", "fget", "func", "args", "keywords")
 _STREAMS = {"Random", "RandomState", "Generator"}
 _MOST_PLACES, _MOST_ARRAY_BYTES = 200_000, 1 << 20
+_GRAD, _LAYOUT, _MEMORY = map(operator.attrgetter, ("_grad", "_layout", "_memory"))
 
 
 def spelled(value: Any) -> object:
@@ -256,7 +257,7 @@ class Watch:
         self._is_tensor = [isinstance(value, Tensor) for value in values]
         self._is_other = [not each for each in self._is_tensor]
         self._others = list(itertools.compress(values, self._is_other))
-        self._kinds = _describe([*given, *itertools.compress(values, self._is_tensor)])[1]
+        self._tensors = _Tensors([*given, *itertools.compress(values, self._is_tensor)])
 
     def read(self) -> list[Any]:
         """What lies in each place."""
@@ -281,10 +282,9 @@ class Watch:
         if self._arrays and list(map(_contents, self._arrays)) != self._contents:
             return None
         try:
-            tensors, kinds = _describe([*given, *itertools.compress(values, self._is_tensor)])
+            return self._tensors.match([*given, *itertools.compress(values, self._is_tensor)])
         except AttributeError:  # something else has taken a tensor's place
             return None
-        return tensors if kinds == self._kinds else None
 
     def draws(self) -> list[tuple[str, bytes]]:
         """The states of Python's and NumPy's random generators."""
@@ -309,25 +309,45 @@ def _contents(array: np.ndarray) -> object:
     return array.shape, array.dtype, array.tobytes()
 
 
-def _describe(found: list[Tensor]) -> tuple[list[Tensor], object]:
-    """The distinct tensors with their gradients, and all that code can tell about them without reading values."""
-    grads = [x._grad for x in found]
-    found += [grad for grad in grads if grad is not None]
-    numbers: dict[int, int] = {}
-    pattern = [numbers.setdefault(each, len(numbers)) for each in map(id, found)]
-    tensors = list(dict(zip(map(id, found), found)).values())
-    kinds = [
-        (type(x), x._layout, x._grad is None, x.__dict__ and id(x), (x._edge or x._origin) and place_on_tape(x))
-        for x in tensors
-    ]
-    shared = None
-    if len({x._memory for x in tensors}) < len(tensors):
-        first: dict[object, tuple[int, int]] = {}
-        starts = [
-            (first.setdefault(x._memory, (i, address(x._array))), address(x._array)) for i, x in enumerate(tensors)
-        ]
-        shared = [(index, start - base) for (index, base), start in starts]
-    return tensors, (pattern, kinds, shared)
+class _Tensors:
+    """All that code can tell about a list of tensors and their gradients without reading values.
+
+    Checking it is much of a small step's time, so most loops are left to `map`.
+    """
+
+    def __init__(self, found: list[Tensor]) -> None:
+        grads = list(map(_GRAD, found))
+        self.has_grad = [grad is not None for grad in grads]
+        found += itertools.compress(grads, self.has_grad)
+        firsts: dict[int, int] = {}
+        #: Where each tensor is first found. One that is found twice must be the same one again.
+        self.firsts = [firsts.setdefault(id(x), index) for index, x in enumerate(found)]
+        self.is_first = [first == index for index, first in enumerate(self.firsts)]
+        self.kinds = self.describe(list(itertools.compress(found, self.is_first)))
+
+    def match(self, found: list[Tensor]) -> list[Tensor] | None:
+        """The distinct tensors and gradients, if they are like those that this was made from."""
+        grads = list(map(_GRAD, found))
+        if list(map(operator.is_not, grads, itertools.repeat(None))) != self.has_grad:
+            return None
+        found += itertools.compress(grads, self.has_grad)
+        if not all(map(operator.is_, found, map(found.__getitem__, self.firsts))):
+            return None
+        tensors = list(itertools.compress(found, self.is_first))
+        return tensors if self.describe(tensors) == self.kinds else None
+
+    @staticmethod
+    def describe(tensors: list[Tensor]) -> object:
+        on_tape = [(x._edge or x._origin) and place_on_tape(x) for x in tensors]
+        # The attributes of a tensor are watched like those of any object, so it must remain the same object.
+        pinned = [vars(x) and id(x) for x in tensors] if any(map(vars, tensors)) else None
+        shared = None
+        if len(set(map(_MEMORY, tensors))) < len(tensors):
+            first: dict[object, tuple[int, int]] = {}
+            starts = [address(x._array) for x in tensors]
+            owners = [first.setdefault(x._memory, (index, starts[index])) for index, x in enumerate(tensors)]
+            shared = [(index, start - base) for (index, base), start in zip(owners, starts)], len(set(map(id, tensors)))
+        return list(map(type, tensors)), list(map(_LAYOUT, tensors)), on_tape, pinned, shared
 
 
 def place_on_tape(x: Tensor) -> object:
