@@ -52,17 +52,24 @@ class _Region:
         self.holes.insert(index, (start, stop))
 
 
-def place(temporary: Mapping[int, Life], results: Mapping[Place, Life], arena: int) -> tuple[dict[int, Place], int]:
+def place(
+    temporary: Mapping[int, Life], heirs: Mapping[int, int], results: Mapping[Place, Life], arena: int
+) -> tuple[dict[int, Place], int]:
     """The place of each temporary buffer, and how many bytes they need of the array at the position `arena`.
 
-    The results are allocated before the first task, so their memory serves too until they are written.
+    The results are allocated before the first task, so their memory serves too until they are written. Each of
+    `heirs`, which come in the order of time, takes the place of another buffer.
     """
+    lives, owners = dict(temporary), dict[int, int]()
+    for heir, buffer in heirs.items():
+        owner = owners[heir] = owners.get(buffer, buffer)
+        lives[owner] = lives[owner]._replace(last=lives.pop(heir).last)
     lenders = [_Region(at, life.size, life.first) for at, life in results.items() if life.size >= memory.SMALLEST]
     regions = [*sorted(lenders, key=lambda region: region.holes[0][1]), _Region((arena, 0), math.inf, math.inf)]
     places: dict[int, Place] = {}
     ending: defaultdict[int, list[tuple[_Region, int, int]]] = defaultdict(list)
     now = 0
-    for buffer, life in sorted(temporary.items(), key=lambda item: (item[1].first, -item[1].size)):
+    for buffer, life in sorted(lives.items(), key=lambda item: (item[1].first, -item[1].size)):
         for time in range(now, life.first):
             for region, start, stop in ending.pop(time, ()):
                 region.give_back(start, stop)
@@ -72,4 +79,4 @@ def place(temporary: Mapping[int, Life], results: Mapping[Place, Life], arena: i
                 places[buffer] = region.place[0], region.place[1] + offset
                 ending[life.last].append((region, offset, offset + size))
                 break
-    return places, regions[-1].top
+    return places | {heir: places[owner] for heir, owner in owners.items()}, regions[-1].top

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from ..backend.arrays import Launch, Layout, dense
 from ..backend.dtypes import uint8
 from ..backend.host import HOST
 from ..backend.jobs import Job, Jobs, Place
+from .fusing import Walk
 from .passes import Task, nbytes, optimized
 from .placing import Life, aligned, place
 from .recording import Argument, Fixed, Given, Recorder, Ref, copied, numbers_in, window
@@ -47,35 +49,32 @@ class Schedule:
         self.used = kept.union(written, *(task.reads for task in self.tasks))
         #: The place of each buffer that outlives the call.
         self.places: dict[int, Place] = {index: (index, 0) for index in range(self._inputs)}
+        arena, block = self._inputs, self._inputs + 1
+        # The largest arrays are allocated first, or small ones would cut up the idle memory that fits them.
+        fresh = sorted(kept - self.places.keys() - recording.constants.keys(), key=lambda x: (-nbytes(layouts[x]), x))
         self._makers: list[Callable[[], np.ndarray]] = []
+        packed = 0
+        for buffer in fresh:
+            if buffer in results:
+                self.places[buffer] = self._new(layouts[buffer].allocator()), 0
+            else:
+                self.places[buffer], packed = (block, packed), packed + aligned(nbytes(layouts[buffer]))
         for buffer, array in recording.constants.items():
             self.places[buffer] = self._new(partial(copied, array) if buffer in kept | written else array.view), 0
-        fresh = kept - self.places.keys()
-        for buffer in sorted(fresh.intersection(results)):
-            self.places[buffer] = self._new(layouts[buffer].allocator()), 0
-        packed = 0
-        for buffer in sorted(fresh.difference(results)):
-            self.places[buffer] = self._next, packed
-            packed += aligned(nbytes(layouts[buffer]))
-        self._new(_bytes(packed))
 
         prepared = [_with_scratch(task, layouts) for task in self.tasks]
         lives = _lives(prepared, layouts)
-        outliving = {self.places[buffer]: life for buffer, life in lives.items() if buffer in fresh}
+        outliving = {self.places[buffer]: lives[buffer] for buffer in fresh if buffer in lives}
         temporary = {buffer: life for buffer, life in lives.items() if buffer not in self.places}
-        places, arena = place(temporary, outliving, self._next)
-        self._new(_bytes(arena))
+        places, size = place(temporary, _heirs(self.tasks, temporary), outliving, arena)
+        self._makers[:0] = _bytes(size), _bytes(packed)
         #: In bytes: the temporary buffers one by one, the array that they share, and the results.
-        self.sizes = sum(x.size for x in temporary.values()), arena, sum(x.size for x in outliving.values())
+        self.sizes = sum(x.size for x in temporary.values()), size, sum(x.size for x in outliving.values())
         self._join(prepared, places | self.places)
-
-    @property
-    def _next(self) -> int:
-        return self._inputs + len(self._makers)
 
     def _new(self, make: Callable[[], np.ndarray]) -> int:
         self._makers.append(make)
-        return self._next - 1
+        return self._inputs + 1 + len(self._makers)  # after the arena and the block of saved buffers
 
     def _join(self, prepared: Sequence[_Prepared], places: dict[int, Place]) -> None:
         def as_taken(launch: Launch | None, x: Argument) -> Argument:
@@ -83,10 +82,10 @@ class Schedule:
 
         taken = [[as_taken(launch, x) for x in args] for launch, args in prepared]
         fixed = dict.fromkeys(x for args in taken for x in args if isinstance(x, Fixed))
-        positions = {x: position for position, x in enumerate(fixed, self._next)}
+        positions = {x: position for position, x in enumerate(fixed, self._inputs + len(self._makers))}
         self._fixed = [x.value for x in fixed]
         #: The position of the first given number.
-        self.numbers = self._next + len(fixed)
+        self.numbers = self._inputs + len(self._makers) + len(fixed)
 
         def place_of(x: Argument) -> Place:
             if isinstance(x, Ref):
@@ -154,6 +153,24 @@ def _with_scratch(task: Task, layouts: list[Layout]) -> _Prepared:
     refs = [Ref(buffer, 0, layout) for buffer, layout in enumerate(scratch, len(layouts))]
     layouts += scratch
     return launch, (*args, *refs[::-1])
+
+
+def _heirs(tasks: Sequence[Task], lives: Mapping[int, Life]) -> dict[int, int]:
+    """For buffers that a kernel may write over one that it reads for the last time, that other one."""
+    heirs = {}
+    for time, task in enumerate(tasks):
+        if task.kernel is not None:
+            factors = [x.buffer for x in task.step.args[:2] if isinstance(x, Ref)] if task.step else []
+            reads = [x for x in task.kernel.args if isinstance(x, Walk)]
+            counts = Counter([*factors, *factors, *(x.buffer for x in reads), *task.writes])
+            dying = [x for x in reads if x.buffer in lives and lives[x.buffer].last == time and counts[x.buffer] == 1]
+            # Each element must take the place of the very one that it was computed from.
+            free = {(x[1:], lives[x.buffer].size): x.buffer for x in dying}
+            for index, y in enumerate(task.kernel.outs):
+                is_new = y.buffer in lives and lives[y.buffer].first == time and counts[y.buffer] == 1
+                if is_new and not task.kernel.is_summed(index) and (key := (y[1:], lives[y.buffer].size)) in free:
+                    heirs[y.buffer] = free.pop(key)
+    return heirs
 
 
 def _lives(prepared: Sequence[_Prepared], layouts: Sequence[Layout]) -> dict[int, Life]:
