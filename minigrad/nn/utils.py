@@ -21,14 +21,14 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 @fused
-def _sum_of_squares(x: Symbol) -> Symbol:
+def sum_of_squares(x: Symbol) -> Symbol:
     return x.double().square().sum(-1, keepdim=True)
 
 
 def _norm(grads: list[Tensor], p: float) -> Tensor:
     """In float64, where the square of no narrower number overflows or underflows."""
     if p == 2 and all(grad.dtype != float64 for grad in grads):
-        return stack([_sum_of_squares(grad).sum() for grad in grads]).sum().sqrt()
+        return stack([sum_of_squares(grad).sum() for grad in grads]).sum().sqrt()
     return stack([grad.double().norm(p) for grad in grads if grad.numel()] or [grads[0].double().sum()]).norm(p)
 
 

@@ -89,7 +89,8 @@ def test_clipping_matches_pytorch(norm_type, limit, torch):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size"), [(mg.float32, 1e30), (mg.float32, 1e-30), (mg.bfloat16, 2.0**100), (mg.float16, 2.0**13)]
+    ("dtype", "size"),
+    [(mg.float32, 1e30), (mg.float32, 1e-30), (mg.bfloat16, 2.0**100), (mg.float16, 2.0**13), (mg.float64, 1e200)],
 )
 @pytest.mark.parametrize("p", [2, 3])
 def test_clipping_survives_powers_that_overflow(dtype, size, p, target):

@@ -13,13 +13,13 @@ __all__ = ["batch_norm", "dropout2d", "group_norm"]
 
 
 @fused
-def _moments(x: Symbol, origin: Symbol) -> tuple[Symbol, Symbol]:
+def moments(x: Symbol, origin: Symbol) -> tuple[Symbol, Symbol]:
     x = x - origin
     return x.sum(-1, keepdim=True), (x * x).sum(-1, keepdim=True)
 
 
 @fused
-def _affine(x: Symbol, origin: Symbol, scale: Symbol, shift: Symbol) -> Symbol:
+def scale_and_shift(x: Symbol, origin: Symbol, scale: Symbol, shift: Symbol) -> Symbol:
     return ((x - origin) * scale + shift).to(x.dtype)
 
 
@@ -55,7 +55,7 @@ def batch_norm(
         # Moments about a constant near the mean lose no digits, and have the right derivatives of every order.
         rows = x if x.shape[2] > 1 else x.permute(2, 1, 0)
         origin = (rows.detach().mean(2, keepdim=True)._wide()).mean(0)
-        offset, square = (total.sum((0, 2)) / count for total in _moments(rows, origin))
+        offset, square = (total.sum((0, 2)) / count for total in moments(rows, origin))
         origin, variance = origin.view(-1), (square - offset * offset).clamp(min=0)
         with no_grad():
             for running, now in ((running_mean, origin + offset), (running_var, variance * (count / (count - 1)))):
@@ -68,7 +68,7 @@ def batch_norm(
     scale = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
     shift = 0.0 if bias is None else bias
     vectors = origin, scale, shift if offset is None else shift - offset * scale
-    return _affine(x, *(v[:, None] if isinstance(v, Tensor) else v for v in vectors)).reshape(input.shape)
+    return scale_and_shift(x, *(v[:, None] if isinstance(v, Tensor) else v for v in vectors)).reshape(input.shape)
 
 
 def group_norm(
@@ -80,7 +80,9 @@ def group_norm(
         raise ShapeError(f"group_norm: {x.shape[1]} channels cannot be divided into {num_groups} groups")
     size = x.shape[1] // num_groups * x.shape[2]
     normal = layer_norm(x._wide().reshape(len(x), num_groups, size), size, eps=eps).reshape(x.shape)
-    result = _affine(normal, 0.0, 1.0 if weight is None else weight[:, None], 0.0 if bias is None else bias[:, None])
+    result = scale_and_shift(
+        normal, 0.0, 1.0 if weight is None else weight[:, None], 0.0 if bias is None else bias[:, None]
+    )
     return result.to(x.dtype).reshape(input.shape)
 
 

@@ -15,8 +15,9 @@ from ...ops.inplace import edit
 from ...ops.layers import draw_dropout
 from ...ops.matmul import LINEAR, autocasted
 from ...ops.op import apply
+from .vectors import normalize as normalize  # pickles name it here
 
-__all__ = ["dropout", "embedding", "layer_norm", "linear", "normalize", "one_hot", "rms_norm"]
+__all__ = ["dropout", "embedding", "layer_norm", "linear", "one_hot", "rms_norm"]
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -108,8 +109,3 @@ def rms_norm(
     """Divide the trailing axes by their root mean square, then scale. `eps` defaults to the machine epsilon."""
     eps = finfo(compute_dtype(input.dtype)).eps if eps is None else eps
     return _normalise(layers.rms_norm, input, normalized_shape, 1.0 if weight is None else weight, float(eps))
-
-
-def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
-    """Divide by the p-norm along `dim`."""
-    return input / input.norm(p, dim, keepdim=True).clamp(min=eps)

@@ -156,19 +156,19 @@ class _Pooling:
 
 
 @fused
-def _first_maximum(*xs: Symbol) -> Symbol:
+def first_maximum(*xs: Symbol) -> Symbol:
     return reduce(lambda best, x: where((x > best) | x.isnan(), x, best), xs)
 
 
 @fused
-def _total(*xs: Symbol) -> Symbol:
+def window_sum(*xs: Symbol) -> Symbol:
     return reduce(operator.add, xs)
 
 
 def _max_pool(x: Tensor, pooling: _Pooling, return_indices: bool) -> Any:
     lowest = -math.inf if x.is_floating_point() else np.iinfo(x.dtype).min
     if not return_indices:
-        return pooling.reduced(pooling.padded(x, lowest), _first_maximum, lambda windows: windows.max(-1).values)
+        return pooling.reduced(pooling.padded(x, lowest), first_maximum, lambda windows: windows.max(-1).values)
     image, windows = (
         x.shape[pooling.axes[0] :],
         Windows(pooling.axes, pooling.sizes, pooling.strides, pooling.dilations),
@@ -206,7 +206,7 @@ def max_pool2d(
 
 def _avg_pool(x: Tensor, pooling: _Pooling, count_include_pad: bool, divisor: int | None) -> Tensor:
     def totals(values: Tensor) -> Tensor:
-        return pooling.reduced(values, _total, lambda windows: windows.sum(-1))
+        return pooling.reduced(values, window_sum, lambda windows: windows.sum(-1))
 
     x = x._real()
     wide = x._wide()
