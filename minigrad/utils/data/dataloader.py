@@ -9,21 +9,27 @@ import numpy as np
 
 from ...backend.dtypes import int64
 from ...backend.random import Generator, default_generator
-from ...core.creation import tensor
+from ...core.creation import from_numpy, tensor
 from ...core.functions import stack
 from ...core.tensor import Tensor
+from ...ops.indexing import Take
 from .dataset import Dataset as Dataset
 from .dataset import IterableDataset, Subset, TensorDataset
 from .sampler import BatchSampler, RandomSampler, SequentialSampler
 from .workers import Exhausted, Workers
 
 _Sample = TypeVar("_Sample", covariant=True)
+_ROWS = Take((0,))
 
 
 def default_collate(batch: Sequence[Any]) -> Any:
     """Stack tensors, arrays and numbers, also inside tuples, lists and dicts. Strings stay a list."""
     first = batch[0]
     if isinstance(first, Tensor | np.ndarray):
+        # Plain data is brought in by one call, where `stack` would apply an op to each sample.
+        arrays = [x._on_host() if isinstance(x, Tensor) and not (x.requires_grad or x.is_cuda) else x for x in batch]
+        if all(type(x) is np.ndarray and x.shape == first.shape and x.dtype == first.dtype for x in arrays):
+            return tensor(np.array(arrays))
         return stack([x if isinstance(x, Tensor) else tensor(x) for x in batch])
     if isinstance(first, str | bytes):
         return list(batch)
@@ -67,8 +73,8 @@ class _Fetch:
             dataset, task = dataset.dataset, [dataset.indices[index] for index in task]
         whole = type(dataset).__getitem__ is TensorDataset.__getitem__ and self.collate is default_collate
         if whole and all(isinstance(x, Tensor) for x in dataset.tensors):
-            index = tensor(np.fromiter(map(operator.index, task), int64))
-            return [x[index].contiguous() for x in dataset.tensors]
+            index = from_numpy(np.fromiter(map(operator.index, task), int64))
+            return [_ROWS(x, index.to(x.device) if x.is_cuda else index) for x in dataset.tensors]
         several = getattr(dataset, "__getitems__", None)
         return self.collate(several(task) if several else [dataset[index] for index in task])
 
