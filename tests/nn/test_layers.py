@@ -5,6 +5,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
+from minigrad.amp import GradScaler
 from minigrad.nn import functional as F
 
 IMAGE, SEQUENCE = (2, 4, 7, 10), (2, 4, 11)
@@ -130,3 +131,29 @@ def test_a_pretrained_table_is_frozen_and_keeps_its_padding_row():
 def test_what_does_not_fit_is_explained(action, message):
     with pytest.raises((ValueError, RuntimeError, TypeError), match=message):
         action(mg.ones(1, 2, 3, 3))
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "RMSprop", "Adagrad", "Adadelta"])
+def test_a_convolutional_step_replays(name):
+    def run(wrap):
+        mg.manual_seed(0)
+        layers = nn.Conv2d(2, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4, momentum=None), nn.MaxPool2d(3, 2, 1)
+        model = nn.Sequential(*layers, nn.Dropout2d(), nn.GroupNorm(2, 4), nn.AdaptiveAvgPool2d(2)).double()
+        optimizer = getattr(mg.optim, name)(model.parameters(), lr=0.01, maximize=True)
+        schedule = mg.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 8, cycle_momentum=name in ("SGD", "Adam"))
+        scaler = GradScaler(enabled=False)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale(model(x).sin().sum()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+
+        for x in mg.randn(7, 3, 2, 5, 5, dtype=mg.float64):
+            step(x)
+            schedule.step()
+        return np.concatenate([x.numpy().ravel() for x in model.state_dict().values()])
+
+    np.testing.assert_allclose(run(lambda step: mg.compile(step, fullgraph=True)), run(lambda step: step), rtol=1e-9)
