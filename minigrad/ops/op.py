@@ -96,6 +96,14 @@ class Observer:
 
     #: Whether it must see even the ops that are hidden from the others.
     stays = False
+    #: If False, a compiled function may be replayed while it watches, and then counts as one op.
+    needs_ops = True
+
+    def preparing(self, op: Differentiable) -> None:
+        """Called before an op is checked and compiled for layouts that it has not met."""
+
+    def launching(self, op: Differentiable) -> None:
+        """Called just before the work of each op but a view, when its results have been allocated."""
 
     def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
         """Called after each op, with its node if the tape recorded it."""
@@ -118,6 +126,8 @@ class _Mode(threading.local):
         self.differentiating: Node | None = None
         #: What to call when the running backward pass has filled `.grad`.
         self.then: dict[Callable[[], object], None] | None = None
+        #: The `vmap` calls that are running, outermost first.
+        self.levels: tuple[Any, ...] = ()
         #: Takes over the ops on tensors that only stand for a formula's values.
         self.tracer: Callable[[Op, Sequence[Any], Sequence[Operand]], Any] = _left_over
 
@@ -183,6 +193,8 @@ def apply(op: Op, args: Sequence[Any], out: Sequence[Operand] = ()) -> Any:
         inputs = tuple(map(layout_of_arg, args))
         if True in [x.traced for x in inputs]:
             return mode.tracer(op, args, out)
+        for observer in mode.observers:
+            observer.preparing(op)
         plan = _plan(op, inputs, tuple([edge is not None for edge in edges]), out)
         if len(prepared) >= _MOST_PLANS:
             prepared.clear()
@@ -203,15 +215,18 @@ def apply(op: Op, args: Sequence[Any], out: Sequence[Operand] = ()) -> Any:
         y._grad = y._origin = None
         arrays.append(y._array)
         results.append(y)
-    launch = plan.launch
+    launch, observers = plan.launch, mode.observers
+    if observers:
+        for observer in observers:
+            observer.launching(op)
     launch(tuple(arrays))
     if node is not None:
         if plan.several:
             node.results = len(results)
         if plan.keeps:
             node.saved = save(plan.keeps, args, results)
-    if mode.observers:
-        for observer in mode.observers:
+    if observers:
+        for observer in observers:
             observer.applied(op, args, results, node)
     return tuple(results) if plan.several else y
 

@@ -22,6 +22,7 @@ from ..core.tensor import Tensor
 from ..nn.module import Module
 from ..ops.functor import forget_traces
 from ..ops.matmul import autocast_state
+from ..ops.op import Op
 from ..ops.op import mode as thread
 from .census import Census, Unreplayable, users_line
 from .replay import Recording, Replay
@@ -113,6 +114,16 @@ class _Signature:
     rest: int = 0
 
 
+class _Replayed(Op):
+    """What observers are shown for a replay."""
+
+    label: str
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+
 class _Engine:
     """Decides for each call whether to replay it, to record it or just to make it."""
 
@@ -125,7 +136,8 @@ class _Engine:
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], numbers: Sequence[Any] = ()) -> Any:
         """`function(*args, *numbers, **kwargs)`, where the numbers may change without a new recording."""
-        if thread.observers:  # such as anomaly mode, or the recorder of an enclosing function: they need the ops
+        observers = thread.observers  # such as anomaly mode, or the recorder of an enclosing function
+        if thread.levels or (observers and any(observer.needs_ops for observer in observers)):
             return self.function(*args, *numbers, **kwargs)
         arguments = _Arguments(args, kwargs)
         signature = self.signatures.pop(arguments.key, None) or self._new_signature(arguments)
@@ -138,7 +150,9 @@ class _Engine:
                     signature.states = [state, *(other for other in signature.states if other is not state)]
                 if state.replay is not None and state.replay.accepts(tensors):
                     self.new_in_a_row = 0
-                    return state.replay(tensors, numbers)
+                    return (
+                        self._observed(state.replay, tensors, numbers) if observers else state.replay(tensors, numbers)
+                    )
                 found = state
                 del tensors
                 break
@@ -146,6 +160,15 @@ class _Engine:
             signature.rest -= 1
             return self.function(*args, *numbers, **kwargs)
         return self._record(signature, found, arguments, numbers)
+
+    def _observed(self, replay: Replay, tensors: list[Tensor], numbers: Sequence[Any]) -> Any:
+        op = _Replayed(f"compiled {getattr(self.function, '__name__', 'function')}")
+        for observer in thread.observers:
+            observer.launching(op)
+        result = replay(tensors, numbers)
+        for observer in thread.observers:
+            observer.applied(op, (), tensors[replay.inputs :], result.grad_fn if isinstance(result, Tensor) else None)
+        return result
 
     def _new_signature(self, arguments: _Arguments) -> _Signature:
         self.new_in_a_row += 1
