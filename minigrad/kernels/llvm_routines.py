@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -50,7 +50,7 @@ class Word:
         self.ir, self.value = ir, value
 
     __add__, __sub__, __mul__, __floordiv__, __mod__ = map(_operator, ("add", "sub", "mul", "udiv", "urem"))
-    __lt__, __gt__ = _operator("icmp slt"), _operator("icmp sgt")
+    __lt__, __gt__, __and__, __or__ = map(_operator, ("icmp slt", "icmp sgt", "and", "or"))
 
     def at_most(self, limit: Word | int) -> Word:
         """The smaller of the two."""
@@ -87,9 +87,19 @@ class Routine(Vectors):
         with self.loop(spelled(start), spelled(stop), spelled(step), carried or []) as index:
             yield Word(self, index)
 
-    def when(self, condition: Word, carried: list[str] | None = None) -> AbstractContextManager[Word]:
-        """`if condition`, as a loop that runs once or never."""
-        return self.range(0, self.choose(condition, 1, 0), 1, carried)
+    @contextmanager
+    def when(self, condition: Word, carried: list[str] | None = None) -> Iterator[None]:
+        """`if condition`. The body may update `carried`."""
+        before, body, done, skipped = self.block, self.fresh("%then"), self.fresh("%done"), list(carried or ())
+        self.enter(body, f"{condition.value}, label {body}, label {done}")
+        yield
+        last = self.block
+        self.enter(done, f"label {done}")
+        if carried:
+            carried[:] = [
+                self.emit(type_of(old), f"phi {type_of(old)} [{name_of(old)}, {before}], [{name_of(new)}, {last}]")
+                for old, new in zip(skipped, carried)
+            ]
 
     def choose(self, condition: Word, yes: Word | int, no: Word | int) -> Word:
         """`yes if condition else no`."""
@@ -114,6 +124,11 @@ class Routine(Vectors):
     def put(self, address: Word, value: str) -> None:
         """Store a value."""
         self.lines.append(f"  store {value}, {self.pointer(address)}, align 1")
+
+    def prefetch(self, address: Word) -> None:
+        """Ask for a line of memory in the second-level cache. The address need not be valid."""
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.lines.append(f"  call void @llvm.prefetch.p0({self.pointer(address)}, i32 0, i32 2, i32 1)")
 
     def words(self, address: Word, count: int) -> list[Word]:
         """The words from an address on."""

@@ -1,6 +1,6 @@
 """The innermost routines of a matrix product: two ways to multiply in registers, and packing.
 
-They multiply an m × k matrix a by a k × n matrix b, into float32 rows c. `down` is the stride from row to row and
+They multiply m ≤ `height` rows a by a k × n matrix b, into float32 rows c. `down` is the stride from row to row and
 `across` that from column to column, in bytes. No routine touches a byte outside its matrices: a tile that overhangs
 the last row computes that row again, and a vector that overhangs a row's end is masked.
 """
@@ -14,6 +14,8 @@ from .loops import CONTIGUOUS, STRIDED
 
 #: A walk for `pack`: the matrix lies column by column.
 TRANSPOSED = "transposed"
+#: The rows of a full tile.
+HEIGHT = 6
 
 
 def tile_vectors(processor: Processor, height: int) -> int:
@@ -28,6 +30,10 @@ def _add_product(ir: Routine, total: str, x: str, y: str, pairs: bool) -> str:
     halves = f"<{2 * ir.lanes} x bfloat>"
     x, y = (ir.emit(halves, f"bitcast {each} to {halves}") for each in (x, y))
     return ir.external(ir.processor.pair_dot, ir.vector("float"), total, x, y)
+
+
+def _rows(start: Word, down: Word, count: Word, height: int) -> list[Word]:
+    return list(itertools.accumulate((down.ir.choose(count > row, down, 0) for row in range(1, height)), initial=start))
 
 
 def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pairs: bool) -> None:
@@ -45,49 +51,62 @@ def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pai
     for vectors in (each for each in (4, 2, 1) if each <= tile_vectors(ir.processor, height)):
         width = vectors * ir.lanes
         stop = n - (n - start) % width if vectors > 1 else n
-        with ir.range(start, stop, width) as left, ir.range(0, m, height) as top:
-            count = None if vectors > 1 else n - left
-            rows = [(top + row).at_most(m - 1) for row in range(height)]
-            a_rows, panel = [a + row * a_down for row in rows], b + left * size
+        with ir.range(start, stop, width) as left:
+            count, panel = None if vectors > 1 else n - left, b + left * size
+            a_rows = _rows(a, a_down, m, height)
             sums = [ir.constant(0)] * (height * vectors)
             with ir.range(0, k, 2 if pairs else 1, sums) as step:
-                b_row, along = panel + step * b_down, step * a_across
+                # The rows of a share one offset. Unless that is frozen, LLVM steps each of them on its own.
+                b_row, along = panel + step * b_down, Word(ir, ir.emit("i64", f"freeze {(step * a_across).value}"))
                 ys = [widened(ir.load(b_row + j * ir.lanes * size, b_type, count), b_dtype) for j in range(vectors)]
+                if height < HEIGHT:  # b comes from memory, a few rows at a time
+                    for byte in range(0, width * size, 64):
+                        ir.prefetch(b_row + k * b_down + byte)
                 for i, a_row in enumerate(a_rows):
                     x = widened(ir.splat(ir.get(a_row + along, a_type)), a_dtype)
                     for j, y in enumerate(ys, i * vectors):
                         sums[j] = _add_product(ir, sums[j], x, y, pairs)
-            c_rows = [c + row * c_down + left * 4 for row in rows]
-            places = list(itertools.product(c_rows, range(0, 4 * width, 4 * ir.lanes)))
+            places = [row + j * 4 * ir.lanes for row in _rows(c + left * 4, c_down, m, height) for j in range(vectors)]
             with ir.when(accumulate > 0, sums):  # all are read before any is stored, since a row may come twice
-                sums[:] = [ir.binary("fadd", x, ir.load(at + j, "float", count)) for x, (at, j) in zip(sums, places)]
-            for total, (at, j) in zip(sums, places):
-                ir.store(at + j, total, count)
+                sums[:] = [ir.binary("fadd", x, ir.load(at, "float", count)) for x, at in zip(sums, places)]
+            for total, at in zip(sums, places):
+                ir.store(at, total, count)
         start = stop
 
 
-def dot_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int) -> None:
-    """The same for an a with contiguous rows and a b with contiguous columns. The vectors lie along k."""
-    a, a_down, _, b, _, b_across, c, c_down, m, n, k, accumulate = ir.parameters(12)
-    width, whole = tile_vectors(ir.processor, height), k - k % ir.lanes
+def dot_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pairs: bool) -> None:
+    """The same for an a with contiguous rows and a b with contiguous columns. The vectors lie along k.
 
-    def load(starts: list[Word], step: Word, dtype: DType, count: Word | None) -> list[str]:
-        return [ir.decode(ir.load(at + step * dtype.itemsize, storage_type(dtype), count), dtype) for at in starts]
+    With `pairs`, k must be even.
+    """
+    a, a_down, _, b, _, b_across, c, c_down, m, n, k, accumulate = ir.parameters(12)
+    width, stride = tile_vectors(ir.processor, height), ir.lanes * (2 if pairs else 1)
+    a_rows, c_rows, whole = _rows(a, a_down, m, height), _rows(c, c_down, m, height), k - k % stride
+
+    def load(start: Word, step: Word, dtype: DType, count: Word | None) -> str:
+        at = start + step * dtype.itemsize
+        if pairs:
+            return ir.load(at, "float", None if count is None else count // 2)
+        return ir.decode(ir.load(at, storage_type(dtype), count), dtype)
 
     # Columns that are read together lie far apart, so that each of the streams from memory is a long one.
     apart = (n + (width - 1)) // width
-    with ir.range(0, apart) as left, ir.range(0, m, height) as top:
-        rows = [(top + row).at_most(m - 1) for row in range(height)]
+    with ir.range(0, apart) as left:
         columns = [(left + apart * column).at_most(n - 1) for column in range(width)]
-        a_rows, b_columns = [a + row * a_down for row in rows], [b + column * b_across for column in columns]
+        b_columns = [b + column * b_across for column in columns]
         sums = [ir.constant(0)] * (height * width)
         for start, stop, count in ((0, whole, None), (whole, k, k - whole)):
-            with ir.range(start, stop, ir.lanes, sums) as step:
-                factors = itertools.product(load(a_rows, step, a_dtype, count), load(b_columns, step, b_dtype, count))
-                sums[:] = [_add_product(ir, total, x, y, pairs=False) for total, (x, y) in zip(sums, factors)]
+            with ir.range(start, stop, stride, sums) as step:
+                xs, ys = (
+                    [load(x, step, a_dtype, count) for x in a_rows],
+                    [load(y, step, b_dtype, count) for y in b_columns],
+                )
+                sums[:] = [
+                    _add_product(ir, total, x, y, pairs) for total, (x, y) in zip(sums, itertools.product(xs, ys))
+                ]
         reduce = f"vector.reduce.fadd.v{ir.lanes}f32"
         sums = [ir.external(reduce, "float", "float -0.0", total, flags="reassoc") for total in sums]
-        places = [c + row * c_down + column * 4 for row in rows for column in columns]
+        places = [row + column * 4 for row in c_rows for column in columns]
         with ir.when(accumulate > 0, sums):
             sums[:] = [ir.binary("fadd", total, ir.get(at, "float")) for total, at in zip(sums, places)]
         for total, at in zip(sums, places):
@@ -105,8 +124,7 @@ def pack(ir: Routine, dtype: DType, pairs: bool, walk: str) -> None:
     if walk == TRANSPOSED:
         done = k - k % (ir.lanes * per_word)
         with ir.range(0, n, ir.lanes) as left, ir.range(0, done, ir.lanes * per_word) as top:
-            corner = source + top * dtype.itemsize
-            starts = [corner + (left + lane).at_most(n - 1) * across for lane in range(ir.lanes)]
+            starts = _rows(source + top * dtype.itemsize + left * across, across, n - left, ir.lanes)
             square = [ir.load(at, "float") if pairs else ir.decode(ir.load(at, element), dtype) for at in starts]
             for line, vector in enumerate(_transposed(ir, square)):
                 ir.store(buffer + (top + line * per_word) * buffer_down + left * 4, vector)

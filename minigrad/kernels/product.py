@@ -7,6 +7,7 @@ the shapes and strides alone, and not on the threads. Sums are float32, and the 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +17,10 @@ from ..backend.dtypes import FLOATS, DType, bfloat16, float32
 from ..backend.jobs import Job, Jobs, in_place
 from .llvm_routines import Processor, Routine, Word, as_plan, batch_axes, compiled
 from .llvm_tiles import Array, run_on_tile, tile_kernel
-from .microkernels import dot_products, outer_products, pack, tile_vectors, walk_of
+from .microkernels import HEIGHT, dot_products, outer_products, pack, tile_vectors, walk_of
 from .program import Expr, Program
 from .spec import Spec
 
-#: The rows of a tile in registers.
-HEIGHT = 6
 #: Up to this many rows, reading b is all the work, so it is read once, where it lies.
 SKINNY = 8
 #: Multiply-adds that are over before a second thread helps.
@@ -62,7 +61,8 @@ class Method(NamedTuple):
     b_down: int
     b_across: int
     c_down: int
-    #: The size of a block of b.
+    #: The rows of a that the microkernel takes, and the size of a block of b.
+    height: int
     depth: int
     width: int
     #: The bytes of a packed block for each step along k.
@@ -75,15 +75,16 @@ def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
     cpu = Processor.this()
     a_by_rows, b_by_rows = a.across == a.dtype.itemsize, b.across == b.dtype.itemsize
     pack_a = pack_b = a_pitch = b_pitch = 0
+    pairs = a.dtype == b.dtype == bfloat16 and cpu.pair_dot is not None
     height = m if m <= 2 else 4
     if m <= SKINNY and a_by_rows and b.down == b.dtype.itemsize and k >= cpu.lanes:
-        microkernel, depth, width = compiled(dot_products, cpu, a.dtype, b.dtype, height), 1 << 12, n
+        microkernel = compiled(dot_products, cpu, a.dtype, b.dtype, height, pairs and k % 2 == 0)
+        depth, width = 1 << 12, n if m <= height else 64
     elif m <= SKINNY and b_by_rows:
         # The hardware fetches ahead along a few long rows, but not down many short ones.
-        depth = 8 if b.down > 1024 else _DEPTH
+        depth = 16 if b.down > 1024 else _DEPTH
         microkernel, width = compiled(outer_products, cpu, a.dtype, b.dtype, height, False), n
     else:
-        pairs = a.dtype == b.dtype == bfloat16 and cpu.pair_dot is not None
         microkernel = compiled(outer_products, cpu, float32, float32, HEIGHT, pairs)
         per_word, width, depth = 2 if pairs else 1, tile_vectors(cpu, HEIGHT) * cpu.lanes, _DEPTH
         # A copy pays if the original has to be converted, or is scattered and read many times.
@@ -92,8 +93,18 @@ def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
             depth = min(depth, _PACKED_WORDS // m // 16 * 16)
         if not (b.dtype == float32 and b_by_rows and abs(b.down) <= 4 * width):
             pack_b, b_pitch = compiled(pack, cpu, b.dtype, pairs, walk_of(*b)), 4 * width // per_word
-        depth *= per_word
-    blocks = pack_a, pack_b, a.down, a.across, b.down, b.across, c_down, even_part(k, depth, 32 if depth > 32 else 8)
+        height, depth = HEIGHT, depth * per_word
+    blocks = (
+        pack_a,
+        pack_b,
+        a.down,
+        a.across,
+        b.down,
+        b.across,
+        c_down,
+        height,
+        even_part(k, depth, 32 if depth > 32 else 8),
+    )
     return Method(compiled(_multiply, cpu), microkernel, *blocks, max(width, 1), a_pitch, b_pitch)
 
 
@@ -113,18 +124,34 @@ def _multiply(ir: Routine) -> None:
     how = ir.fields(address, Method)
     packs_a, packs_b = how.pack_a > 0, how.pack_b > 0
     a_buffer, b_buffer = ir.stack(how.depth * how.a_pitch), ir.stack(how.depth * how.b_pitch)
+    a_down, a_across = ir.choose(packs_a, 4, how.a_down), ir.choose(packs_a, how.a_pitch, how.a_across)
     with ir.range(0, k.at_least(1), how.depth) as front:  # an empty sum still has to be stored
-        depth, a_block = (k - front).at_most(how.depth), a + front * how.a_across
+        depth, a_block, b_rows = (k - front).at_most(how.depth), a + front * how.a_across, b + front * how.b_down
         with ir.when(packs_a):
             ir.call(how.pack_a, a_block, how.a_across, how.a_down, depth, m, a_buffer, how.a_pitch)
-        a_args = [ir.choose(packs_a, a_buffer, a_block)]
-        a_args += ir.choose(packs_a, 4, how.a_down), ir.choose(packs_a, how.a_pitch, how.a_across)
         with ir.range(0, n, how.width) as left:
-            width, b_block = (n - left).at_most(how.width), b + front * how.b_down + left * how.b_across
+            width, b_block = (n - left).at_most(how.width), b_rows + left * how.b_across
             with ir.when(packs_b):
                 ir.call(how.pack_b, b_block, how.b_down, how.b_across, depth, width, b_buffer, how.b_pitch)
             b_args = ir.choose(packs_b, b_buffer, b_block), ir.choose(packs_b, how.b_pitch, how.b_down), how.b_across
-            ir.call(how.microkernel, *a_args, *b_args, c + left * 4, how.c_down, m, width, depth, accumulate + front)
+            beside = left + width < n
+            following = ir.choose(beside, b_block + width * how.b_across, b_rows + depth * how.b_down)
+            with ir.range(0, m, how.height) as top:
+                with ir.when(packs_b & (beside | (front + depth < k))):
+                    _fetch_part(ir, how, following, top, m)
+                a_args = ir.choose(packs_a, a_buffer, a_block) + top * a_down, a_down, a_across
+                c_args = c + top * how.c_down + left * 4, how.c_down
+                ir.call(how.microkernel, *a_args, *b_args, *c_args, m - top, width, depth, accumulate + front)
+
+
+def _fetch_part(ir: Routine, how: SimpleNamespace, block: Word, top: Word, m: Word) -> None:
+    """Packing would wait for memory, so each tile of rows asks for its share of the next block of b."""
+    by_rows = how.b_across < how.b_down
+    runs, apart = ir.choose(by_rows, how.depth, how.width), how.b_down.at_least(how.b_across)
+    length = ir.choose(by_rows, how.width * how.b_across, how.depth * how.b_down).at_most(2048)
+    first, stop = (runs * row // m for row in (top, (top + how.height).at_most(m)))
+    with ir.range(first, stop) as run, ir.range(0, length, 64) as byte:
+        ir.prefetch(block + run * apart + byte)
 
 
 def multiply(ir: Routine, how: Word, *args: Word | int) -> None:
