@@ -79,6 +79,12 @@ PROCESSORS = {
 }
 
 
+def pretend(monkeypatch, features):
+    # The code also runs here. With "sse" it sets an x86 register, at which LLVM aborts on any other processor.
+    features -= {"sse"} - jit.cpu_features()
+    monkeypatch.setattr(jit, "cpu_features", lambda: features)
+
+
 def block_inputs():
     return [mg.randn(shape, requires_grad=True) for shape in ((3, 71), (71,), (3, 1))]
 
@@ -93,7 +99,7 @@ def test_other_processors_get_their_own_vectors(name, monkeypatch):
     except RuntimeError:
         pytest.skip(f"this build of LLVM cannot compile for {triple}")
     inputs = block_inputs()
-    monkeypatch.setattr(jit, "cpu_features", lambda: features)
+    pretend(monkeypatch, features)
     with cpu_target("llvm"):
         code = mg.autograd.explain(block, *inputs, backward=True).code
     assert f"<{lanes} x float>" in code
@@ -104,8 +110,8 @@ def test_other_processors_get_their_own_vectors(name, monkeypatch):
 
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_every_vector_width_gives_the_same_numbers_here(name, monkeypatch):
-    features, inputs = PROCESSORS[name][1] - ({"sse"} - jit.cpu_features()), block_inputs()
-    monkeypatch.setattr(jit, "cpu_features", lambda: features)
+    inputs = block_inputs()
+    pretend(monkeypatch, PROCESSORS[name][1])
     assert_targets_agree(mg.fuse(block), *inputs)
 
 
