@@ -82,8 +82,8 @@ def measure(name, rounds, limit):
                 share = loads[engine]["size"] / seconds / limit
                 print(f"{' '.join(engine):22}  {batch:5}  {1000 * seconds:10.1f}  {ratio:24.2f}  {share:16.0%}")
         for engine in ENGINES[:2]:
-            size, peak = loads[engine]["size"], loads[engine]["peak"]
-            print(f"loading in {engine[1]}: {peak / 1e6:.0f} MB at the peak, {peak / size:.2f} times the weights")
+            size, peak = loads[engine]["size"] / 1e6, loads[engine]["peak"] / 1e6
+            print(f"loading {size:.0f} MB of {engine[1]} weights peaks at {peak:.0f} MB, {peak / size:.2f} times that")
 
 
 def main():

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import Any, ClassVar
 
-from ..core.creation import arange
-from ..core.functions import stack
+from ..core.creation import arange, eye
+from ..core.functions import cat
 from ..core.tensor import Tensor
 from ..nn import Embedding, Linear, Module, ModuleDict, ModuleList, RMSNorm
 from ..nn.transformer import split_heads
@@ -53,10 +53,9 @@ class LlamaConfig(DecoderConfig):
         super().__setattr__(name, value)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, quarter_turn: Tensor) -> Tensor:
     """Turn each pair of a head's features, one from its first half and one from its second."""
-    pairs = x.unflatten(-1, (2, -1))
-    return (pairs * cos + pairs.flip(-2) * sin).flatten(-2)
+    return x * cos + (x @ quarter_turn) * sin  # exact, and for one token quicker than slicing and joining
 
 
 class LlamaLayer(Module):
@@ -76,10 +75,10 @@ class LlamaLayer(Module):
         self.input_layernorm, self.post_attention_layernorm = (RMSNorm(width, config.rms_norm_eps) for _ in range(2))
         self.activation, self.attention_dropout = HIDDEN_ACTS[config.hidden_act](), config.attention_dropout or 0.0
 
-    def forward(self, x: Tensor, attend: CausalAttention, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, attend: CausalAttention, *rotation: Tensor) -> Tensor:
         attention, mlp, y = self.self_attn, self.mlp, self.input_layernorm(x)
-        query = _rotate(split_heads(attention.q_proj(y), self.heads), cos, sin)
-        key = _rotate(split_heads(attention.k_proj(y), self.groups), cos, sin)
+        query = _rotate(split_heads(attention.q_proj(y), self.heads), *rotation)
+        key = _rotate(split_heads(attention.k_proj(y), self.groups), *rotation)
         value = split_heads(attention.v_proj(y), self.groups)
         x = x + attention.o_proj(attend(self, query, key, value, self.attention_dropout))
         y = self.post_attention_layernorm(x)
@@ -106,9 +105,9 @@ class LlamaModel(Decoder):
             factor, low, high, context = (self.config.rope_scaling[name] for name in _LLAMA3)
             kept = ((speeds * (context / math.tau) - low) / (high - low)).clamp(0, 1)
             speeds = speeds * (kept + (1 - kept) / factor)
-        angles = positions[..., None, :, None] * speeds
-        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        return x, self.layers, (cos.unsqueeze(-2), stack([-sin, sin], -2)), self.norm
+        angles = positions[..., None, :, None] * cat([speeds, speeds])
+        first, second = eye(self.head_dim, dtype=x.dtype, device=x.device).chunk(2)
+        return x, self.layers, (angles.cos().to(x.dtype), angles.sin().to(x.dtype), cat([second, -first])), self.norm
 
 
 class LlamaForCausalLM(CausalLM, bare=LlamaModel):
