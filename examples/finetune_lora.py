@@ -96,7 +96,7 @@ def parse_arguments(argv):
     parser.add_argument("--save", metavar="FOLDER", type=Path, help="write the model here, for generate.py --model")
     parser.add_argument("--prompt", help="how the samples begin; without one, as the text does")
     parser.add_argument("--rank", type=int, default=8, help="of each layer's change")
-    parser.add_argument("--steps", type=int, default=100, help="how many batches to train on")
+    parser.add_argument("--steps", type=int, default=60, help="how many batches to train on")
     parser.add_argument("--batch-size", type=int, default=4, help="windows in a batch")
     parser.add_argument("--length", metavar="TOKENS", type=int, default=128, help="of a window")
     parser.add_argument("--lr", type=float, default=2e-3, help="the highest learning rate")
