@@ -80,7 +80,7 @@ class Config:
         if name in self._fixed and value is not None and (value or False) != self._fixed[name]:
             raise ValueError(f"the config sets {name} to {value!r}, which minigrad does not implement")
         if name in self.__dataclass_fields__:
-            _check_type(name, self.__dataclass_fields__[name].type, value)
+            check_type(name, self.__dataclass_fields__[name].type, value)
         if name in _CHOICES and value not in _CHOICES[name]:
             raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(str, _CHOICES[name]))}")
         if name == "id2label" and not all(str(index).removeprefix("-").isdecimal() for index in value):
@@ -166,12 +166,13 @@ def _unnamed(count: int) -> dict[int, str]:
     return {index: f"LABEL_{index}" for index in range(count)}
 
 
-def _check_type(name: str, kind: Any, value: Any) -> None:
+def check_type(name: str, kind: Any, value: Any) -> None:
+    """Refuse a setting that its annotation does not allow, or a size that no model has."""
     kinds = [typing.get_origin(each) or each for each in (kind.__args__ if isinstance(kind, UnionType) else [kind])]
     if kinds[0] is float:
         fits, wanted = isinstance(value, int | float) and 0 <= value < math.inf, "a number of at least 0"
     elif kinds[0] is int and not name.endswith("token_id"):
-        least = 0 if name == "num_labels" or "layer" in name else 1
+        least = 0 if name in ("num_labels", "top_k") or "layer" in name else 1
         fits, wanted = type(value) is int and value >= least, f"a whole number of at least {least}"
     else:
         fits, wanted = isinstance(value, tuple(kinds)), "a whole number" if int in kinds else f"a {kinds[0].__name__}"

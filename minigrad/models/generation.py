@@ -1,25 +1,37 @@
 """Predicting the next token, and generating text with that."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 from ..backend.checks import ShapeError
-from ..core.creation import multinomial, tensor
+from ..core.creation import multinomial
 from ..core.functions import cat, stack
 from ..core.grad_mode import no_grad
 from ..core.tensor import Tensor
 from ..nn import Linear
 from .blocks import ModelOutput, check_ids
+from .config import check_type
 from .decoder import Cache, DecoderConfig
 from .tasks import Task
 
-_DEFAULTS: dict[str, Any] = {"max_new_tokens": None, "max_length": None, "eos_token_id": None, "pad_token_id": None}
-_DEFAULTS |= {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
 # transformers' other settings pass where they change no token: with any value, or with the one given here.
 _HARMLESS = {"bos_token_id", "use_cache", "cache_implementation", "transformers_version", "_from_model_config"}
 _NEUTRAL = dict.fromkeys(("num_beams", "num_return_sequences", "repetition_penalty", "length_penalty", "typical_p"), 1)
+
+
+@dataclasses.dataclass
+class _Settings:
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 50
+    top_p: float = 1.0
+    eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
 
 
 class CausalLM(Task):
@@ -56,13 +68,11 @@ class CausalLM(Task):
         if not chosen.do_sample and any(settings.get(name) for name in ("temperature", "top_k", "top_p")):
             warnings.warn("temperature, top_k and top_p have no effect without do_sample=True", stacklevel=3)
         length, most = input_ids.shape[1], self.config._most_tokens
-        unasked = chosen.max_length or min(length + 20, most)
-        total = unasked if chosen.max_new_tokens is None else length + chosen.max_new_tokens
+        total = length + chosen.max_new_tokens if chosen.max_new_tokens else chosen.max_length or min(length + 20, most)
         if not length < total <= most:
-            asked = f"cannot add {max(total - length, 0)} tokens to a prompt of {length}"
-            raise ValueError(f"{asked}: max_new_tokens must be at least 1, and the model's context length is {most}")
+            raise ValueError(f"cannot go from {length} tokens to {total}; the model's context length is {most}")
         pad, ends = chosen.pad_token_id, chosen.eos_token_id
-        ends = [] if ends is None else tensor(ends).reshape(-1).tolist()
+        ends = [ends] if isinstance(ends, int) else ends or []
         if attention_mask is None:  # as in transformers, the padding shows unless its id also ends a text
             attention_mask = input_ids != (-1 if pad is None or pad in ends else pad)
         if attention_mask.shape != input_ids.shape:
@@ -73,7 +83,7 @@ class CausalLM(Task):
         return self._steps(input_ids, mask, chosen, ends)
 
     @no_grad()
-    def _steps(self, tokens: Tensor, mask: Tensor, chosen: SimpleNamespace, ends: list[int]) -> Iterator[Tensor]:
+    def _steps(self, tokens: Tensor, mask: Tensor, chosen: _Settings, ends: list[int]) -> Iterator[Tensor]:
         cache, ended = Cache(mask.shape[1]), mask.new_zeros(len(mask))
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         while (stop := cache.length + tokens.shape[1]) < cache.capacity and not ended.all():
@@ -86,19 +96,22 @@ class CausalLM(Task):
             yield best
 
 
-def _checked(settings: dict[str, Any]) -> SimpleNamespace:
-    given = {name: value for name, value in settings.items() if value is not None and name not in _HARMLESS}
-    for name in given.keys() - _DEFAULTS.keys():
-        if not isinstance(given[name], int | float) or given[name] != _NEUTRAL.get(name, 0):
-            raise ValueError(f"generate does not implement {name}={given[name]!r}; pass {name}=None to do without")
-    chosen = SimpleNamespace(**_DEFAULTS | given)
-    if chosen.do_sample and not (chosen.temperature > 0 and chosen.top_k >= 0 and 0 <= chosen.top_p <= 1):
-        found = f"{chosen.temperature}, {chosen.top_k} and {chosen.top_p}"
-        raise ValueError(f"sampling needs temperature > 0, top_k >= 0 and top_p from 0 to 1, not {found}")
+def _checked(settings: dict[str, Any]) -> _Settings:
+    chosen, kinds = _Settings(), _Settings.__annotations__
+    for name, value in settings.items():
+        if value is None or name in _HARMLESS:
+            continue
+        if name in kinds:
+            check_type(name, kinds[name], value)
+            setattr(chosen, name, value)
+        elif not isinstance(value, int | float) or value != _NEUTRAL.get(name, 0):
+            raise ValueError(f"generate does not implement {name}={value!r}; pass {name}=None to do without")
+    if chosen.do_sample and (chosen.temperature == 0 or chosen.top_p > 1):
+        raise ValueError(f"sampling needs temperature > 0 and top_p from 0 to 1: {chosen}")
     return chosen
 
 
-def _choose(logits: Tensor, chosen: SimpleNamespace) -> Tensor:
+def _choose(logits: Tensor, chosen: _Settings) -> Tensor:
     """A token for each row of logits."""
     if not chosen.do_sample:
         return logits.argmax(-1)

@@ -59,7 +59,7 @@ def test_a_seed_repeats_a_sample(example, capsys):
     [
         ("generate", [""], "the prompt is empty"),
         ("generate", ["--max-new-tokens", "2000"], "context length is 1024"),
-        ("generate", ["--temperature", "-1"], "temperature > 0"),
+        ("generate", ["--temperature", "-1"], "temperature must be a number of at least 0"),
         ("generate", ["--model", "./nowhere"], "not a folder"),
         ("finetune_lora", ["nothing.txt"], "No such file"),
         ("finetune_lora", ["text.txt", "--length", "700"], "too short"),

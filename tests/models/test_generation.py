@@ -101,10 +101,11 @@ def test_a_folders_own_defaults_are_used_and_saved_again(make, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"max_new_tokens": 44}, "cannot add 44 tokens to a prompt of 5.*context length is 48"),
+        ({"max_new_tokens": 44}, "from 5 tokens to 49.*context length is 48"),
         ({"max_new_tokens": 0}, "at least 1"),
         ({"attention_mask": MASK.flip(1)}, "pad on the left"),
         ({"attention_mask": MASK[:, 1:]}, "attention_mask has shape"),
+        ({"max_new_tokens": "5"}, "max_new_tokens must be a whole number"),
         ({"num_beams": 4}, "does not implement num_beams=4"),
         ({"max_new_token": 4}, "does not implement max_new_token=4"),
         ({"do_sample": True, "temperature": 0}, "temperature > 0"),
