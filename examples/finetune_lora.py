@@ -59,6 +59,7 @@ def train(model, ids, args):
     optimizer = mg.optim.AdamW(trained, lr=args.lr)
     schedule = mg.optim.lr_scheduler.WarmupDecayLR(optimizer, args.steps // 10, args.steps)
 
+    @mg.compile(disable=args.no_compile or args.device != "cpu")  # a GPU has no replays
     def training_step(windows):
         loss = model(windows, labels=windows).loss
         optimizer.zero_grad()
@@ -102,6 +103,7 @@ def parse_arguments(argv):
     parser.add_argument("--lr", type=float, default=2e-3, help="the highest learning rate")
     parser.add_argument("--seed", type=int, default=0, help="for the initial weights, the batches and the samples")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--no-compile", action="store_true", help="run each step op by op, without mg.compile")
     args = parser.parse_args(argv)
     for name, least in (("rank", 1), ("steps", 1), ("batch_size", 1), ("length", 2)):
         if getattr(args, name) < least:

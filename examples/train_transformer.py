@@ -7,6 +7,7 @@ import sys
 import tempfile
 import zlib
 from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 
 from character_bert import save_as_bert
@@ -72,6 +73,7 @@ def train(model, ids, mask_id, args):
 
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
 
+    @mg.compile(disable=args.no_compile or args.device != "cpu")  # a GPU has no replays
     def training_step(inputs, labels):
         # Every rank draws the same batch and takes its own rows, so that their number does not change the result.
         loss = summed_loss(model(inputs[rank::ranks]), labels[rank::ranks]) * ranks / (labels != IGNORED).sum()
@@ -150,6 +152,7 @@ def parse_arguments(argv):
     parser.add_argument("--checkpoint", metavar="FILE", type=Path, help="save here regularly, and on Ctrl-C")
     parser.add_argument("--save-every", metavar="STEPS", type=int, default=100, help="how regularly (default: 100)")
     parser.add_argument("--resume", action="store_true", help="go on from the --checkpoint file")
+    parser.add_argument("--no-compile", action="store_true", help="run each step op by op, without mg.compile")
     args = parser.parse_args(argv)
     for name, least in (("steps", 1), ("save_every", 1), ("length", 8)):
         if getattr(args, name) < least:
@@ -164,8 +167,8 @@ def parse_arguments(argv):
     if args.plot and (args.plot.is_dir() or not args.plot.parent.is_dir()):
         raise ValueError(f"--plot {args.plot} must name a file in a folder that exists")
     if args.save:
-        if importlib.util.find_spec("tokenizers") is None:
-            raise ValueError('--save needs tokenizers: run pip install ".[pretrained]" in the minigrad checkout')
+        if importlib.util.find_spec("tokenizers") is None or not version("tokenizers").startswith("0."):
+            raise ValueError('--save needs tokenizers 0.x: run pip install ".[pretrained]" in the minigrad checkout')
         if (args.save / "config.json").exists() and not args.resume:
             raise ValueError(f"{args.save} already holds a model; name another folder")
         args.save.mkdir(parents=True, exist_ok=True)

@@ -18,6 +18,8 @@ def load_tokenizer(name_or_folder: StrPath, *, max_length: int | None = None, re
     takes if that is fewer.
     """
     tokenizers = hub.require("tokenizers")
+    if not tokenizers.__version__.startswith("0."):
+        raise ImportError(f'tokenizers {tokenizers.__version__} has another interface: run pip install "tokenizers<1"')
     config = AutoModel._find(name_or_folder, revision).config_class.from_pretrained(name_or_folder, revision=revision)
     most = config._most_tokens
     if max_length is not None and max_length < 3:

@@ -30,7 +30,7 @@ def start(path, *more):
 def finish(path, *more):
     process = start(path, *more)
     output, errors = process.communicate()
-    assert process.returncode == 0, errors
+    assert process.returncode == 0 and "Warning" not in errors, errors  # as there is when a step is not replayed
     return output
 
 
@@ -77,7 +77,7 @@ def test_killed_and_interrupted_runs_end_with_the_same_bits(tmp_path, unbroken):
 
 def test_two_ranks_match_one_process_and_report_once(tmp_path, unbroken):
     status, output, errors = run_ranks(*arguments(tmp_path / "run.safetensors"))
-    assert status == 0, errors
+    assert status == 0 and "Warning" not in errors, errors
     assert output.count("held-out loss") == 1
     assert output.splitlines()[-1] == unbroken[1].splitlines()[-1]
     two, one = (mg.load(path)["model"] for path in (tmp_path / "run.safetensors", unbroken[0]))
@@ -130,7 +130,8 @@ def test_refusals_leave_the_file_alone(tmp_path, unbroken, monkeypatch):
         assert path.read_bytes() == contents
 
 
-def test_a_run_that_the_first_release_began_ends_as_it_did_there(tmp_path, monkeypatch):
+@pytest.mark.parametrize("flags", [[], ["--no-compile"]])
+def test_a_run_that_the_first_release_began_ends_as_it_did_there(tmp_path, monkeypatch, flags):
     monkeypatch.syspath_prepend(SCRIPT.parent)
     import train_transformer as example
 
@@ -140,5 +141,5 @@ def test_a_run_that_the_first_release_began_ends_as_it_did_there(tmp_path, monke
     path.write_bytes((SCRIPT.parents[1] / "tests/fixtures/transformer-example-v1.safetensors").read_bytes())
     text.write_text("to be or not to be " * 100)
     assert steps_done(path) == 10
-    example.main(["--steps", "20", "--text", str(text), "--checkpoint", str(path), "--resume"])
+    example.main(["--steps", "20", "--text", str(text), "--checkpoint", str(path), "--resume", *flags])
     assert mg.load(path)["losses"][-3:].tolist() == pytest.approx([1.913925, 1.929718, 1.921669], abs=1e-5)
