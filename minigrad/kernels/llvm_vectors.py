@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ..backend.dtypes import INTEGERS, DType, bfloat16, bool_, float16, float32, float64, uint8
+from ..backend.dtypes import INTEGERS, DType, bfloat16, bool_, float16, float32, float64
 from .program import BITS, BOOL, NUMBER, Step
 
 _REALS = {float16: "half", float32: "float", float64: "double"}
@@ -178,7 +178,7 @@ class Vectors:
         if dtype == bool_:
             return self.binary("icmp ne", x, 0)
         if dtype in INTEGERS:
-            return self.convert("uitofp" if dtype == uint8 else "sitofp", x, self.real)
+            return self.convert("uitofp" if dtype.kind == "u" else "sitofp", x, self.real)
         if dtype == float16:
             x = self.convert("bitcast", x, "half")
         if dtype == bfloat16:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backend.arrays import Layout, Shape, reshaped
+from ..backend.cores import available_cores
 from ..backend.dtypes import FLOATS, DType, bfloat16, float32
 from ..backend.jobs import Job, Jobs, in_place
 from .llvm_routines import Processor, Routine, Word, as_plan, batch_axes, compiled
@@ -28,8 +29,8 @@ BRIEF = 1 << 20
 #: The program of a product without an epilogue.
 PLAIN = Program([Expr("load", value=0)])
 # A tile's float32 sums and the packed blocks share a core's second-level cache. They take under 700 KB of stack.
-_MOST_ROWS, _MOST_COLUMNS, _PACKED_WORDS, _DEPTH = 258, 256, 1 << 16, 256
-_ENOUGH_CHUNKS = 8
+_MOST_ROWS, _MOST_COLUMNS, _DEPTH = 258, 256, 256
+_CORES = available_cores()
 
 
 class Matrix(NamedTuple):
@@ -90,7 +91,6 @@ def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
         # A copy pays if the original has to be converted, or is scattered and read many times.
         if not (a_by_rows and k % 2 == 0 if pairs else a.dtype == float32 and (a_by_rows or n <= 128)):
             pack_a, a_pitch = compiled(pack, cpu, a.dtype, pairs, walk_of(*a.transposed)), pitch(m) // per_word
-            depth = min(depth, _PACKED_WORDS // m // 16 * 16)
         if not (b.dtype == float32 and b_by_rows and abs(b.down) <= 4 * width):
             pack_b, b_pitch = compiled(pack, cpu, b.dtype, pairs, walk_of(*b)), 4 * width // per_word
         height, depth = HEIGHT, depth * per_word
@@ -201,14 +201,14 @@ def work(m: int, n: int, k: int) -> int:
 
 
 def _tile(count: int, m: int, n: int, k: int) -> tuple[int, int]:
-    """The rows and columns of a chunk. Large ones pack less, and small ones keep more threads busy."""
+    """The rows and columns of a chunk. Large ones pack less, and small ones keep more cores busy. The sums are the same."""
     most = (m, 2048) if m <= SKINNY else (_MOST_ROWS, _MOST_COLUMNS)
     while True:
         rows, columns = min(even_part(m, most[0], HEIGHT), m), min(even_part(n, most[1], 64), n)
         chunks = count * -(-m // rows) * -(-n // columns)
-        # Below 128 × 128 the packing shows, so that is only for the sake of a second thread.
-        small = m > SKINNY and rows * columns < 2 * 128 * 128 and chunks % 2 == 0
-        if chunks >= _ENOUGH_CHUNKS or small or work(rows, columns, k) <= BRIEF or (rows <= 48 and columns <= 64):
+        # Below 128 × 128 the packing shows, so that is only so that every core has its share.
+        small = m > SKINNY and rows * columns < 2 * 128 * 128 and chunks % _CORES == 0
+        if chunks >= 4 * _CORES or small or work(rows, columns, k) <= BRIEF or (rows <= 48 and columns <= 64):
             return rows, columns
         most = (rows, columns // 2) if columns > max(rows, 64) else (-(-rows // 2), columns)
 
