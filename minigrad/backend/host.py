@@ -31,11 +31,10 @@ class HostBackend(Backend):
         return array
 
     def matmul(self, a: Array, b: Array, out: Array, accumulate: bool = False) -> None:
-        dtype = compute_dtype(out.dtype)
-        a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+        a, b = (_for_blas(x.astype(compute_dtype(x.dtype), copy=False)) for x in (a, b))
         with threads.pool.lock, np.errstate(all="ignore"):  # a fork waits for the lock, since BLAS might not survive it
             if accumulate:
-                out[...] = out + a @ b
+                np.add(out, a @ b, out=out, casting="unsafe")
             else:
                 np.matmul(a, b, out=out)
 
@@ -54,6 +53,11 @@ class HostBackend(Backend):
             bad &= ids != ignore
         if bad.any():
             raise out_of_range(op, int(ids[bad].flat[0]), low, high)
+
+
+def _for_blas(x: np.ndarray) -> np.ndarray:
+    """Before version 2.3 NumPy multiplies matrices with other strides than these in a plain loop."""
+    return x if min(x.strides[-2:]) == x.itemsize else np.ascontiguousarray(x)
 
 
 HOST = HostBackend()

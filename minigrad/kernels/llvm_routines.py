@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import struct
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -177,7 +178,9 @@ class Routine(Vectors):
 
     def source(self) -> str:
         """The module that defines `routine`."""
-        header = f"define void @routine({', '.join(self.signature)}) #0 {{\nstart:"
+        # Buffers are larger than the page that guards a stack's end, so it is probed. Windows always does that.
+        probes = "" if sys.platform == "win32" else '"probe-stack"="inline-asm"'
+        header = f"define void @routine({', '.join(self.signature)}) #0 {probes} {{\nstart:"
         return "\n".join([*sorted(self.declarations), header, *self.lines, "  ret void\n}", ATTRIBUTES])
 
 

@@ -47,12 +47,13 @@ def tile_kernel(program: Program, dtype: DType, shape: Shape, arrays: Sequence[A
     used = [arrays[position] for position in positions]
     outer = merged_axes(shape[:-1], [x.strides for x in used])[::-1] or [(1, *[0] * len(used))]
     walks = [{0: UNIFORM, x.dtype.itemsize: CONTIGUOUS}.get(x.strides[-1], STRIDED) for x in used]
+    lanes = 4 * Processor.this().lanes // dtype.itemsize
     variant = Variant(
         program,
         dtype,
         tuple(map(Access, positions, [x.dtype for x in used], walks)),
         outer_loops=len(outer),
-        lanes=8 * Processor.this().lanes // dtype.itemsize,  # two registers
+        lanes=lanes if shape[-1] <= lanes else 2 * lanes,
         short_rows=True,
         flush_denormals="sse" in jit.cpu_features() and "pow2" in program.ops,
         on_tiles=True,

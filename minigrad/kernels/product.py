@@ -201,7 +201,7 @@ def work(m: int, n: int, k: int) -> int:
 
 
 def _tile(count: int, m: int, n: int, k: int) -> tuple[int, int]:
-    """The rows and columns of a chunk. Large ones pack less, and small ones keep more cores busy. The sums are the same."""
+    """A chunk's rows and columns. Large ones pack less, and small ones occupy more cores. The sums are the same."""
     most = (m, 2048) if m <= SKINNY else (_MOST_ROWS, _MOST_COLUMNS)
     while True:
         rows, columns = min(even_part(m, most[0], HEIGHT), m), min(even_part(n, most[1], 64), n)

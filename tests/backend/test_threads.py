@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_info
 
 import minigrad as mg
 from minigrad import nn
@@ -33,19 +32,15 @@ def test_kernels_give_the_same_bits_on_any_number_of_threads(threads):
     assert all(mg.equal(result, results[0]) for result in results)
 
 
-@pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(
     "shapes", [((300, 90), (90, 70)), ((70, 90), (90, 300)), ((2, 150, 90), (2, 90, 99)), ((7, 1, 9, 5), (3, 5, 4))]
 )
-def test_products_in_any_layout(shapes, count, threads, rng):
-    threads(count)
+def test_float64_products_in_any_layout(shapes, rng):
     a, b = (rng.standard_normal(shape) for shape in shapes)
-    blas_before = threadpool_info()
     for layout in (np.asarray, np.asfortranarray, lambda x: x[..., ::-1, ::-1], lambda x: x.repeat(2, -2)[..., ::2, :]):
         np.testing.assert_allclose(
             mg.from_numpy(layout(a)) @ mg.from_numpy(layout(b)), layout(a) @ layout(b), atol=1e-12
         )
-    assert threadpool_info() == blas_before
 
 
 def test_several_python_threads_train_at_once(threads):

@@ -1,6 +1,9 @@
 """The generated matrix product against float64, on every kind of processor whose code runs here."""
 
+import ctypes
 import itertools
+import mmap
+import sys
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ import pytest
 import minigrad as mg
 from minigrad.backend.devices import layout_of
 from minigrad.backend.jobs import Jobs
+from minigrad.kernels import product
 from minigrad.kernels.kernel import cpu_target
 from minigrad.nn import functional as F
 from minigrad.ops import layers
@@ -97,14 +101,33 @@ def test_what_cannot_be_an_epilogue_is_refused():
     assert LINEAR.prepare_with(plain, x, x, [], [x]) is not None
 
 
-def test_the_bits_do_not_depend_on_the_threads():
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_bits_depend_on_neither_threads_nor_cores(dtype, monkeypatch):
     before = mg.get_num_threads()
     try:
-        for dtype, (m, k, n) in itertools.product(DTYPES, [(300, 600, 520), (2, 700, 3000)]):
-            a, b, results = mg.randn(m, k).to(dtype), mg.randn(k, n).to(dtype), []
+        for m, k, n in [(302, 600, 520), (2, 700, 3000)]:
+            a, b, results = mg.randn(k, m).to(dtype).T, mg.randn(k, n).to(dtype), []
             for count in (1, 2, 5):
                 mg.set_num_threads(count)
-                results.append(a @ b)
+                monkeypatch.setattr(product, "_CORES", count**2)
+                with cpu_target("llvm"):  # which forgets the plans
+                    results.append(a @ b)
             assert all(mg.equal(result, results[0]) for result in results)
     finally:
         mg.set_num_threads(before)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_nothing_is_read_beyond_an_operand(dtype, processor):  # noqa: F811
+    # A stray read that is never used spreads no NaN, but here it ends the process.
+    def before_a_forbidden_page(rows, columns, transposed):
+        pages = np.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE * 8), np.uint8).reshape(2, -1)
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages[1].ctypes.data), ctypes.c_size_t(pages[1].size), 0) == 0
+        x = pages[0].view(dtype)[-rows * columns :]
+        x[...] = 1
+        return mg.from_numpy(x.reshape(columns, rows).T if transposed else x.reshape(rows, columns))
+
+    for m, k, n, ta, tb in itertools.product((1, 3, 13), (5, 34, 67), (1, 7, 83), (False, True), (False, True)):
+        result = before_a_forbidden_page(m, k, ta) @ before_a_forbidden_page(k, n, tb)
+        assert (result.numpy() == k).all()

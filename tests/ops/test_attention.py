@@ -98,9 +98,12 @@ def test_a_bad_score_spoils_its_own_query(bad, key):
 
 
 @pytest.mark.parametrize("heads", [(2, 2), (1, 1), (2, 3), (6, 6)])
-@pytest.mark.parametrize("mask_shape", [(5, 7), (2, 1, 1, 7), (6, 5, 7)])
-def test_grouped_heads_equal_repeated_ones(heads, mask_shape):
-    inputs, mask = [mg.randn(2, 6, 5, 4), *(mg.randn(2, count, 7, 4) for count in heads)], mg.rand(mask_shape) > 0.3
+@pytest.mark.parametrize(("queries", "mask_shape"), [(5, (5, 7)), (5, (6, 5, 7)), (1, (2, 1, 1, 7)), (1, (6, 1, 7))])
+def test_grouped_heads_equal_repeated_ones(heads, queries, mask_shape):
+    inputs, mask = (
+        [mg.randn(2, 6, queries, 4), *(mg.randn(2, count, 7, 4) for count in heads)],
+        mg.rand(mask_shape) > 0.3,
+    )
     repeated = results_of([x.repeat_interleave(6 // x.shape[1], 1) for x in inputs], mask, 0.3)
     for got, want in zip(results_of(inputs, mask, 0.3, enable_gqa=True), repeated):
         np.testing.assert_allclose(got.numpy(), want.unflatten(1, (got.shape[1], -1)).sum(2).numpy(), atol=2e-6)

@@ -62,7 +62,7 @@ def scaled_dot_product_attention(
     A bool mask is true where a query may look; a float mask is added. With `enable_gqa`, groups of query
     heads share a key and value head.
     """
-    if not enable_gqa:
+    if not enable_gqa or query.shape[-3:-2] == key.shape[-3:-2] == value.shape[-3:-2]:
         return attend(query, key, value, attn_mask, dropout_p, is_causal, scale)[0]
     heads = [x.shape[-3] if x.ndim > 2 else 0 for x in (query, key, value)]
     if 0 in heads or heads[0] % heads[1] or heads[0] % heads[2]:
@@ -70,9 +70,14 @@ def scaled_dot_product_attention(
             f"{_NAME}: with enable_gqa the heads (axis -3) of key {key.shape} and value "
             f"{value.shape} must divide those of query {query.shape}"
         )
-    # A group of query heads gets an axis of its own, along which its key and value are broadcast and not copied.
     groups = math.lcm(*heads[1:])
     key, value = (x if n == groups else x.repeat_interleave(groups // n, -3) for x, n in zip((key, value), heads[1:]))
+    if query.shape[-2] == 1 and not is_causal and (attn_mask is None or math.prod(attn_mask.shape[-3:-1]) == 1):
+        # In decoding, the heads of a group are so many queries of one head, whose cache is then read once.
+        rows = query.reshape(*query.shape[:-3], groups, heads[0] // groups, query.shape[-1])
+        out = attend(rows, key, value, attn_mask, dropout_p, False, scale)[0]
+        return out.reshape(*out.shape[:-3], heads[0], 1, out.shape[-1])
+    # A group gets an axis of its own, along which its key and value are broadcast and not copied.
     if attn_mask is not None and attn_mask.ndim > 2:
         if attn_mask.shape[-3] not in (1, heads[0]):
             raise ShapeError(f"{_NAME}: a mask of shape {attn_mask.shape} does not fit {heads[0]} heads")
