@@ -89,7 +89,9 @@ def convolve(
         windows = windows.contiguous() if size > 1 else windows
     places, depth = windows.shape[-count - 1 :], math.prod(weight.shape[1:])
     columns = windows.reshape(groups, depth, math.prod(places))
-    rows = Matmul()(weight.reshape(groups, outs, depth), columns, *(b.reshape(groups, outs, 1) for b in biases))
+    # Given transposed, the weights get their gradient from a product that reads the large columns in place.
+    filters = weight.reshape(groups, outs, depth).mT
+    rows = Matmul(transpose_a=True)(filters, columns, *(b.reshape(groups, outs, 1) for b in biases))
     return rows.view(len(weight), *places).transpose(0, 1).contiguous()
 
 
