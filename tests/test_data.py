@@ -50,6 +50,7 @@ def pairs(lib):
         lambda lib, d: d.DataLoader(pairs(lib) + pairs(lib), 4, sampler=[13, 0, 7, 6, -1], drop_last=True),
         lambda lib, d: d.DataLoader(pairs(lib), batch_sampler=[[1], [5, 2]], num_workers=2),
         lambda lib, d: d.DataLoader(pairs(lib), None, sampler=d.BatchSampler(range(7), 4, False)),
+        lambda lib, d: d.DataLoader(pairs(lib), sampler=d.BatchSampler(range(7), 4, False)),
         lambda lib, d: d.DataLoader(np.eye(3), None),
         lambda lib, d: d.DataLoader(stream(lib), 2),
         lambda lib, d: d.DataLoader(stream(lib), 2, num_workers=2, persistent_workers=True),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
 
@@ -15,6 +15,7 @@ from ..core.tensor import Tensor
 from ..tape import Handle
 from . import state
 from .hooks import WITH_KWARGS, call_with_hooks
+from .parameter import Buffer, Parameter
 from .state import IncompatibleKeys
 
 __all__ = ["Buffer", "Module", "Parameter"]
@@ -30,32 +31,6 @@ class _Callable(Protocol[_P, _R]):
     _hooks: dict[int, tuple[str, Callable[..., Any]]]
 
     def forward(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
-
-
-class Parameter(Tensor):
-    """A tensor that a module lists among its parameters. It shares the memory of `data`."""
-
-    __slots__ = ()
-
-    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
-        data = Tensor([]) if data is None else data
-        if not isinstance(data, Tensor):
-            raise TypeError(f"Parameter: expected a tensor, got {type(data).__name__}; use minigrad.tensor")
-        self._share(data)
-        self._edge = self._grad = self._origin = None
-        self.requires_grad = requires_grad
-
-    def __repr__(self) -> str:
-        return f"Parameter containing:\n{super().__repr__()}"
-
-
-class Buffer(Tensor):
-    """A tensor that becomes a buffer of the module that it is assigned to. It shares the memory of `data`."""
-
-    def __init__(self, data: Tensor, *, persistent: bool = True) -> None:
-        self._share(data)
-        self._edge = self._grad = self._origin = None
-        self.persistent = persistent
 
 
 class _Members(MutableMapping[str, Any]):
@@ -406,6 +381,14 @@ class Module:
     def bfloat16(self) -> Self:
         """`to(bfloat16)`."""
         return self.to(dtypes.bfloat16)
+
+
+def listed_parameters(params: Any) -> list[Any]:
+    """An iterable of parameters as a list. A model, or its uncalled method, is refused."""
+    items = list(params) if isinstance(params, Iterable) or not callable(params) else [params]
+    if any(map(callable, items)):
+        raise TypeError(f"params: expected tensors, got a {type(params).__name__}; pass model.parameters()")
+    return items
 
 
 def clear_grad(parameter: Tensor, set_to_none: bool) -> None:

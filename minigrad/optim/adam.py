@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Unpack
 
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
-from .optimizer import Optimizer, Params, count_step, settings, uphill
+from .optimizer import Optimizer, Options, Params, count_step, settings, uphill
 
 
 @cache
@@ -38,7 +38,7 @@ class Adam(Optimizer):
         amsgrad: bool = False,
         *,
         decoupled_weight_decay: bool = False,
-        **options: bool | None,
+        **options: Unpack[Options],
     ) -> None:
         if weight_decay is None:
             weight_decay = 0.01 if self._decoupled else 0.0

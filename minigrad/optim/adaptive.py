@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Unpack
 
 from ..core.tensor import Tensor
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
-from .optimizer import Optimizer, Params, count_step, settings, uphill
+from .optimizer import Optimizer, Options, Params, count_step, settings, uphill
 
 
 @cache
@@ -39,7 +39,7 @@ class RMSprop(Optimizer):
         weight_decay: float = 0,
         momentum: float = 0,
         centered: bool = False,
-        **options: bool | None,
+        **options: Unpack[Options],
     ) -> None:
         own = {"alpha": alpha, "eps": eps, "momentum": momentum, "centered": centered}
         super().__init__(params, settings(self, lr, weight_decay, options) | own)
@@ -75,7 +75,7 @@ class Adagrad(Optimizer):
         weight_decay: float = 0,
         initial_accumulator_value: float = 0,
         eps: float = 1e-10,
-        **options: bool | None,
+        **options: Unpack[Options],
     ) -> None:
         own = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
         super().__init__(params, settings(self, lr, weight_decay, options) | own)
@@ -112,7 +112,7 @@ class Adadelta(Optimizer):
         rho: float = 0.9,
         eps: float = 1e-6,
         weight_decay: float = 0,
-        **options: bool | None,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(params, settings(self, lr, weight_decay, options) | {"rho": rho, "eps": eps})
 

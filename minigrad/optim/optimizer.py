@@ -3,14 +3,14 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from ..backend.dtypes import compute_dtype
 from ..backend.replayed import replayed
 from ..core.grad_mode import enable_grad, no_grad
 from ..core.tensor import Tensor
 from ..formula.value import Value
-from ..nn.module import Module, clear_grad
+from ..nn.module import clear_grad, listed_parameters
 from ..ops.fused import Fused
 from ..ops.op import apply
 
@@ -23,9 +23,19 @@ _SATISFIED = {"foreach", "fused", "capturable"}
 _LATER_SETTINGS = {"maximize", "amsgrad", "decoupled_weight_decay"}
 
 
-def settings(optimizer: object, lr: float, weight_decay: float, options: Mapping[str, Any]) -> dict[str, Any]:
+class Options(TypedDict, total=False):
+    """The keywords that all built-in optimizers take."""
+
+    maximize: bool
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+def settings(optimizer: object, lr: float, weight_decay: float, options: Options) -> dict[str, Any]:
     """The defaults that all built-in optimizers have, from the keywords that they all take."""
-    if unknown := options.keys() - _SATISFIED - {"maximize", "differentiable"}:
+    if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"{type(optimizer).__name__} got an unexpected keyword argument {min(unknown)!r}")
     given = {name: value for name, value in options.items() if name not in _SATISFIED and value}
     return {"lr": lr, "weight_decay": weight_decay, "maximize": False, **given}
@@ -43,12 +53,6 @@ def count_step(state: dict[str, Any]) -> int:
     return step
 
 
-def _listed(params: Any) -> list[Any]:
-    if isinstance(params, Module) or callable(params):
-        raise TypeError(f"params: an optimizer takes tensors, not a {type(params).__name__}; pass model.parameters()")
-    return list(params)
-
-
 class Optimizer:
     """Holds `param_groups`, a list of dicts of "params" and settings, and `state`, a dict for each parameter."""
 
@@ -58,7 +62,7 @@ class Optimizer:
         self.defaults = defaults
         self.param_groups: list[dict[str, Any]] = []
         self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
-        groups = _listed(params)
+        groups = listed_parameters(params)
         if not groups:
             raise ValueError("the optimizer got no parameters")
         for group in groups if isinstance(groups[0], dict) else [{"params": groups}]:
@@ -67,7 +71,7 @@ class Optimizer:
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters with their own settings; the others are the optimizer's defaults."""
         params = param_group["params"]
-        params = [params] if isinstance(params, Tensor) else _listed(params)
+        params = [params] if isinstance(params, Tensor) else listed_parameters(params)
         group = {**self.defaults, **param_group, "params": params}
         if params and all(isinstance(p, tuple) for p in params):
             group["param_names"], group["params"] = map(list, zip(*params))
@@ -93,7 +97,7 @@ class Optimizer:
             return
         if group.get("differentiable"):
             raise ValueError(f"{type(self).__name__}: differentiable=True is not supported; updates are not recorded")
-        for name in group.keys() & self.defaults.keys():
+        for name in group.keys() & self.defaults.keys() - {"dampening"}:
             if isinstance(group[name], int | float | Tensor) and not group[name] >= 0:
                 raise ValueError(f"{type(self).__name__}: {name} must not be negative, got {group[name]}")
 

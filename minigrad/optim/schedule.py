@@ -11,6 +11,10 @@ from .optimizer import Optimizer
 class LRScheduler:
     """The base class. Define `get_lr` from `base_lrs` and `last_epoch`, the number of steps so far."""
 
+    # What the first release pickled lacks these.
+    _step_count = 1
+    _last_lr: list[float] | None = None
+
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self.optimizer, self.last_epoch = optimizer, last_epoch
         self._start()
@@ -81,7 +85,7 @@ class LRScheduler:
         bases, step = state_dict.get("base_lrs", self.base_lrs), state_dict["last_epoch"]
         if len(bases) != len(self.base_lrs) and len(bases) > len(self.optimizer.param_groups):
             raise ValueError(f"the saved schedule has {len(bases)} groups, but this one has {len(self.base_lrs)}")
-        untouched = self._last_lr == self.get_last_lr()
+        untouched = self._last_lr in (None, self.get_last_lr())
         vars(self).update({name: copy.deepcopy(x) for name, x in state_dict.items() if self._is_state(name)})
         self._seek(step)
         if untouched:

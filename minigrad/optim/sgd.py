@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Unpack
 
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
-from .optimizer import Optimizer, Params, settings, uphill
+from .optimizer import Optimizer, Options, Params, settings, uphill
 
 
 @cache
@@ -33,7 +33,7 @@ class SGD(Optimizer):
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
-        **options: bool | None,
+        **options: Unpack[Options],
     ) -> None:
         own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
         super().__init__(params, settings(self, lr, weight_decay, options) | own)

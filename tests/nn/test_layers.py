@@ -117,7 +117,7 @@ def test_a_pretrained_table_is_frozen_and_keeps_its_padding_row():
     ("action", "message"),
     [
         (lambda x: nn.Conv2d(3, 1, 1)(x), r"conv2d: input of shape \(1, 2, 3, 3\) does not fit weight"),
-        (lambda x: nn.Conv2d(2, 1, 4)(x), "do not fit"),
+        (lambda x: nn.Conv2d(2, 1, 4)(x), r"kernel of \(4, 4\).*padded \(3, 3\)"),
         (lambda x: nn.Conv2d(2, 1, 1)(x.double()), "one dtype"),
         (lambda x: nn.Conv1d(2, 1, 1)(x), "channels, length"),
         (lambda x: nn.Conv2d(2, 1, 2, 2, "same")(x), "at stride 1"),

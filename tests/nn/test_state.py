@@ -81,6 +81,14 @@ def test_containers_name_their_members_as_pytorch_does(torch):
     assert len(nn.Sequential(nn.ReLU(), nn.ReLU())[1:].append(nn.ReLU())) == 2
 
 
+def test_a_list_of_parameters_is_no_mistaken_model():
+    params = nn.ParameterList([mg.ones(1)])
+    (params[0] * 4).backward()
+    nn.utils.clip_grad_value_(params, 3)
+    mg.optim.SGD(params, lr=1).step()
+    assert params[0].item() == -2
+
+
 def test_members_can_be_changed_as_dicts(torch):
     def run(lib):
         module = lib.nn.Linear(1, 1)
@@ -128,7 +136,7 @@ def test_backward_hooks_see_any_output(pack):
     ("action", "message"),
     [
         (lambda x: mg.optim.SGD(nn.Linear(1, 1)), r"params.*Linear.*model\.parameters\(\)"),
-        (lambda x: mg.optim.Adam([{"params": nn.Sequential()}]), r"model\.parameters\(\)"),
+        (lambda x: mg.optim.Adam([{"params": nn.Sequential(nn.ReLU())}]), r"model\.parameters\(\)"),
         (lambda x: mg.optim.SGD(nn.Linear(1, 1).parameters), r"model\.parameters\(\)"),
         (lambda x: nn.utils.clip_grad_norm_(nn.Linear(1, 1), 1), r"model\.parameters\(\)"),
         (lambda x: nn.Sequential(nn.ReLU), r"class ReLU.*ReLU\(\)"),

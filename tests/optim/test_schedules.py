@@ -157,6 +157,11 @@ def test_plateaus(mode, threshold_mode, torch):
     assert rates(mg) == rates(torch)
 
 
+def test_a_plateau_can_be_stored_before_its_first_step(tmp_path):
+    mg.save(lr_scheduler.ReduceLROnPlateau(optimizer_of(mg)).state_dict(), tmp_path / "state")
+    assert mg.load(tmp_path / "state")["best"] == math.inf
+
+
 def test_a_users_schedule_keeps_its_own_state(torch):
     def rates(lib):
         class Halving(lib.optim.lr_scheduler._LRScheduler):

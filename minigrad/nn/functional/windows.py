@@ -83,6 +83,8 @@ def convolve(
     strides, dilations = for_each_axis("stride", stride, count), for_each_axis("dilation", dilation, count)
     # The copy is made for one axis after another, so that only the first and smallest has short rows.
     windows = padded(x, padding, kernel, strides, dilations, "constant").transpose(0, 1)
+    if any(gap * (size - 1) >= length for size, gap, length in zip(kernel, dilations, windows.shape[2:])):
+        raise ShapeError(f"{op}: a kernel of {kernel} at dilation {dilations} exceeds the padded {windows.shape[2:]}")
     for back, (size, step, gap) in enumerate(list(zip(kernel, strides, dilations))[::-1], 1):
         windows = Windows((windows.ndim - back,), (size,), (step,), (gap,))(windows)
         windows = windows.permute(0, -1, *range(1, windows.ndim - 1))

@@ -72,7 +72,7 @@ class _Fetch:
         while type(dataset) is Subset:
             dataset, task = dataset.dataset, [dataset.indices[index] for index in task]
         whole = type(dataset).__getitem__ is TensorDataset.__getitem__ and self.collate is default_collate
-        if whole and all(isinstance(x, Tensor) for x in dataset.tensors):
+        if whole and isinstance(task[0], int | np.integer) and all(isinstance(x, Tensor) for x in dataset.tensors):
             index = from_numpy(np.fromiter(map(operator.index, task), int64))
             return [_ROWS(x, index.to(x.device) if x.is_cuda else index) for x in dataset.tensors]
         several = getattr(dataset, "__getitems__", None)
@@ -133,6 +133,10 @@ class DataLoader(Generic[_Sample]):
         return (
             RandomSampler(self.dataset, generator=self.generator) if self.shuffle else SequentialSampler(self.dataset)
         )
+
+    @sampler.setter
+    def sampler(self, sampler: Any) -> None:
+        self._sampler = sampler
 
     @property
     def batch_sampler(self) -> Any:

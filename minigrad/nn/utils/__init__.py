@@ -1,23 +1,23 @@
-"""Gradient clipping."""
+"""Gradient clipping, and the padding of sequences."""
 
 import math
 from collections.abc import Iterable
 
-from ..backend.dtypes import float32, float64
-from ..core.functions import stack
-from ..core.grad_mode import no_grad
-from ..core.tensor import Tensor
-from ..formula.symbol import Symbol
-from ..ops.fused import fused
-from .module import Module
+from ...backend.dtypes import float32, float64
+from ...core.functions import stack
+from ...core.grad_mode import no_grad
+from ...core.tensor import Tensor
+from ...formula.symbol import Symbol
+from ...ops.fused import fused
+from ..module import listed_parameters
+from . import rnn
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "rnn"]
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    if isinstance(parameters, Module):
-        raise TypeError(f"parameters: expected tensors, not a {type(parameters).__name__}; pass model.parameters()")
-    return [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
+    listed = [parameters] if isinstance(parameters, Tensor) else listed_parameters(parameters)
+    return [p.grad for p in listed if p.grad is not None]
 
 
 @fused

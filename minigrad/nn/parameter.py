@@ -1,0 +1,29 @@
+"""The tensors that a module takes as its members."""
+
+from ..core.tensor import Tensor
+
+
+class Parameter(Tensor):
+    """A tensor that a module lists among its parameters. It shares the memory of `data`."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        data = Tensor([]) if data is None else data
+        if not isinstance(data, Tensor):
+            raise TypeError(f"Parameter: expected a tensor, got {type(data).__name__}; use minigrad.tensor")
+        self._share(data)
+        self._edge = self._grad = self._origin = None
+        self.requires_grad = requires_grad
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+
+class Buffer(Tensor):
+    """A tensor that becomes a buffer of the module that it is assigned to. It shares the memory of `data`."""
+
+    def __init__(self, data: Tensor, *, persistent: bool = True) -> None:
+        self._share(data)
+        self._edge = self._grad = self._origin = None
+        self.persistent = persistent
