@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained BERT on labelled sentences, or predict with one that was saved."""
+"""Fine-tune a pretrained encoder on labelled sentences, or predict with one that was saved."""
 
 import argparse
 import math
@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.models import BertForSequenceClassification, load_tokenizer, save_tokenizer
+from minigrad.models import AutoModelForSequenceClassification, load_tokenizer, save_tokenizer
 
 FEWEST_STEPS = 60  # a small file gets more epochs, as a new head learns little from a handful of steps
 
@@ -103,7 +103,7 @@ def finetune(args):
     note_long_texts(tokenizer, [text for text, _ in examples])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*random until trained")  # the head is about to be
-        model = BertForSequenceClassification.from_pretrained(
+        model = AutoModelForSequenceClassification.from_pretrained(
             args.model,
             id2label=dict(enumerate(names)),
             problem_type="single_label_classification",
@@ -128,11 +128,13 @@ def load_trained(args):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*random until trained")
         try:
-            model = BertForSequenceClassification.from_pretrained(args.model).to(args.device)
+            model = AutoModelForSequenceClassification.from_pretrained(args.model).to(args.device)
         except UserWarning:
             raise ValueError(f"{args.model} is no trained classifier; give --model a folder from --save") from None
     if model.config.num_labels < 2 or model.config.problem_type not in (None, "single_label_classification"):
         raise ValueError(f"{args.model} gives scores; it does not choose one label from several")
+    if sorted(model.config.id2label) != list(range(model.config.num_labels)):
+        raise ValueError(f"{args.model} does not name each class: its config's id2label must count from 0")
     return model, load_tokenizer(args.model, max_length=args.max_length)
 
 

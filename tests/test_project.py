@@ -14,8 +14,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 ROOMS = [
-    "_files", "backend", "kernels", "formula", "ops", "tape", "core", "amp", "cuda", "autograd", "distributed", "nn",
-    "optim", "transforms", "utils", "serialization", "models",
+    "_files", "backend", "kernels", "formula", "ops", "tape", "core", "amp", "cuda", "linalg", "special", "backends",
+    "autograd", "distributed", "nn", "einops", "optim", "transforms", "utils", "serialization", "models",
 ]  # fmt: skip
 PUBLIC = [
     "minigrad",

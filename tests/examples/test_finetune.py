@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import json
 import random
 import re
 from pathlib import Path
@@ -36,6 +37,10 @@ def test_train_save_and_predict(example, data, tmp_path, capsys):
     assert [line.split("\t")[0] for line in lines[3:]] == ["praise", "blame"]
     example.main(["--model", folder, *predict])
     assert capsys.readouterr().out.splitlines() == lines[3:]
+    config = Path(folder, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"id2label": {1: "blame", 2: "praise"}}))
+    with pytest.raises(SystemExit, match="id2label must count from 0"):
+        example.main(["--model", folder, *predict])
 
 
 def test_each_sentence_is_either_trained_on_once_or_held_out(example):
