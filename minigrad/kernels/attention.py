@@ -13,10 +13,10 @@ from typing import NamedTuple
 from ..backend.arrays import Layout, Shape
 from ..backend.dtypes import DType, float32, float64
 from ..backend.jobs import Job, Jobs, in_place
+from .blocks import BRIEF, Matrix, Method, even_part, method, multiply, pitch, work
 from .llvm_routines import Processor, Routine, Word, as_plan, batch_axes, compiled
 from .llvm_tiles import Array, run_on_tile, tile_kernel
 from .microkernels import HEIGHT
-from .product import BRIEF, Matrix, Method, even_part, method, multiply, pitch, work
 from .program import Program
 
 #: The kernels' arguments: two tiles, five values for each query, and then the op's own from the mask on.
