@@ -3,6 +3,7 @@
 import math
 
 from ...backend.checks import DTypeError, ShapeError
+from ...backend.dtypes import compute_dtype
 from ...core.grad_mode import no_grad
 from ...core.tensor import Tensor, check_tensors
 from ...formula.symbol import Symbol
@@ -14,8 +15,8 @@ __all__ = ["batch_norm", "dropout2d", "group_norm"]
 
 @fused
 def moments(x: Symbol, origin: Symbol) -> tuple[Symbol, Symbol]:
-    x = x - origin
-    return x.sum(-1, keepdim=True), (x * x).sum(-1, keepdim=True)
+    x = x.double() - origin  # a variance may overflow where its root does not
+    return (x, x * x) if x.ndim == 2 else (x.sum(-1, keepdim=True), (x * x).sum(-1, keepdim=True))
 
 
 @fused
@@ -49,13 +50,14 @@ def batch_norm(
     """Normalise each channel: in `training` by the batch's statistics, which also move the running ones."""
     x = _by_channel("batch_norm", input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     count, offset = x.shape[0] * x.shape[2], None
+    x = x.squeeze(2)  # kernels are slow on rows of one element
+    column = (-1, *[1] * (x.ndim - 2))
     if training:
         if count < 2:
             raise ValueError(f"batch_norm: training needs more than 1 value per channel, got shape {input.shape}")
         # Moments about a constant near the mean lose no digits, and have the right derivatives of every order.
-        rows = x if x.shape[2] > 1 else x.permute(2, 1, 0)
-        origin = (rows.detach().mean(2, keepdim=True)._wide()).mean(0)
-        offset, square = (total.sum((0, 2)) / count for total in moments(rows, origin))
+        origin = x.detach().mean(2, keepdim=True)._wide().mean(0) if x.ndim == 3 else x.detach()._wide().mean(0)
+        offset, square = (terms.sum(0).view(-1) / count for terms in moments(x, origin))
         origin, variance = origin.view(-1), (square - offset * offset).clamp(min=0)
         with no_grad():
             for running, now in ((running_mean, origin + offset), (running_var, variance * (count / (count - 1)))):
@@ -68,7 +70,8 @@ def batch_norm(
     scale = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
     shift = 0.0 if bias is None else bias
     vectors = origin, scale, shift if offset is None else shift - offset * scale
-    return scale_and_shift(x, *(v[:, None] if isinstance(v, Tensor) else v for v in vectors)).reshape(input.shape)
+    columns = [v.reshape(column).to(compute_dtype(x.dtype)) if isinstance(v, Tensor) else v for v in vectors]
+    return scale_and_shift(x, *columns).reshape(input.shape)
 
 
 def group_norm(

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...backend.arrays import Shape
 from ...backend.checks import ShapeError
+from ...backend.dtypes import bool_
 from ...core.creation import arange
 from ...core.functions import stack
 from ...core.tensor import Tensor, check_tensors
@@ -170,7 +171,7 @@ def window_sum(*xs: Symbol) -> Symbol:
 
 
 def _max_pool(x: Tensor, pooling: _Pooling, return_indices: bool) -> Any:
-    lowest = -math.inf if x.is_floating_point() else np.iinfo(x.dtype).min
+    lowest = -math.inf if x.is_floating_point() else False if x.dtype == bool_ else np.iinfo(x.dtype).min
     if not return_indices:
         return pooling.reduced(pooling.padded(x, lowest), first_maximum, lambda windows: windows.max(-1).values)
     image, windows = (
@@ -212,13 +213,13 @@ def _avg_pool(x: Tensor, pooling: _Pooling, count_include_pad: bool, divisor: in
     def totals(values: Tensor) -> Tensor:
         return pooling.reduced(values, window_sum, lambda windows: windows.sum(-1))
 
-    x = x._real()
-    wide = x._wide()
+    wide = x._wide() if x.is_floating_point() else x.long()
     counts: Any = divisor or math.prod(pooling.sizes)
     if not divisor and (any(pooling.beyond) or not count_include_pad):
         counted = wide.new_ones((1,) * pooling.axes[0] + x.shape[pooling.axes[0] :])
-        counts = totals(pad(pad(counted, pooling.margins, value=float(count_include_pad)), pooling.beyond))
-    return (totals(pooling.padded(wide, 0)) / counts).to(x.dtype)
+        counts = totals(pad(pad(counted, pooling.margins, value=int(count_include_pad)), pooling.beyond))
+    total = totals(pooling.padded(wide, 0))
+    return (total / counts if x.is_floating_point() else total.sign() * (total.abs() // counts)).to(x.dtype)
 
 
 def avg_pool1d(
