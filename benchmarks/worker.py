@@ -64,7 +64,7 @@ def floor(name, step, scale):
 
     if name not in TRAINING:
         x = mg.tensor(normal(0, 1024 * scale, 3072))
-        return None if name in ("chain", "attention") else seconds(lambda: x.clone().clone())
+        return None if name in ("chain", "attention", "per_sample", "jacobian") else seconds(lambda: x.clone().clone())
     original, spent = Matmul.prepare, []
 
     def timed(launch, arrays):

@@ -174,6 +174,28 @@ def second_order(setup):
     return training(setup, model, loss)
 
 
+def per_sample(setup):
+    lib, nn = setup.lib, setup.lib.nn
+    model = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
+    seed_matrices(lib, model, 0.2)
+    parameters = {name: p.detach() for name, p in model.named_parameters()}
+    x, y = (lib.tensor(normal(100 + width, 256 * setup.scale, width)) for width in (32, 1))
+
+    def loss(parameters, x, y):
+        return (lib.func.functional_call(model, parameters, x) - y).square().sum()
+
+    grads = setup.compile_step(setup.compile(lib.func.vmap(lib.func.grad(loss), (None, 0, 0))))
+    return lambda: grads(parameters, x, y)["0.bias"][0].sum()
+
+
+def jacobian(setup):
+    lib, nn = setup.lib, setup.lib.nn
+    model = nn.Sequential(nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 128)).requires_grad_(False)
+    seed_matrices(lib, model, 0.1)
+    x, matrix = lib.tensor(normal(100, 128)), setup.compile_step(setup.compile(lib.func.jacrev(model)))
+    return lambda: matrix(x)[0].sum()
+
+
 def conv(setup):
     nn = setup.lib.nn
     model = nn.Sequential(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(64, 64, 3, padding=1))
@@ -213,5 +235,7 @@ WORKLOADS = {
     "swiglu": swiglu,
     "chain": chain,
     "attention": attention,
+    "per_sample": per_sample,
+    "jacobian": jacobian,
     **TRAINING,
 }

@@ -162,6 +162,8 @@ def accumulate(
 ) -> None:
     """Add gradients to `.grad`. Nothing is added until the whole walk has succeeded."""
     named = None if inputs is None else {edge_of(f"backward: input {i}", x): x for i, x in enumerate(inputs)}
+    if mode.levels:
+        raise RuntimeError("vmap: backward cannot fill .grad for each example; use func.grad")
     then: dict[Callable[[], object], None] = {}
     found = gradients(outputs, grads, None if named is None else list(named), retain_graph, create_graph, then)
     before, mode.recording = mode.recording, bool(create_graph)
@@ -196,7 +198,7 @@ def _seed(output: Operand, grad: Operand | None) -> Operand:
                 f"backward: an output of shape {output.shape} is no scalar; "
                 "reduce it, as by .sum() or .mean(), or pass a gradient of that shape"
             )
-        return Full(output._layout)(1.0)  # strides mean nothing to one element
+        return Full(output._layout.like() if output._layout.batched else output._layout)(1.0)
     return accepted("backward", grad.to(output.dtype) if isinstance(grad, Operand) else grad, output._layout)
 
 

@@ -126,7 +126,12 @@ def _record(
             position = OUT - result
         slots.append(None if x is None else len(args) + index if position is None else position)
     op = Call(function, ctx, tuple(edges), tuple(map(_layout, args)), tuple(map(_layout, outputs)), tuple(slots))
-    node = Node.of(op, (), edges + [None] * len(slots)) if any(edges) else None
+    batched = [x._array for x in (*args, *outputs) if isinstance(x, Tensor) and x._layout.batched]
+    node = (
+        Node.of(batched[0].on_tape(op, args, outputs) if batched else op, (), edges + [None] * len(slots))
+        if any(edges)
+        else None
+    )
     results: list[Any] = []
     for index, x in enumerate(outputs):
         if isinstance(x, Tensor):

@@ -1,23 +1,28 @@
-"""Whole matrices of derivatives, at the price of one backward pass for each row."""
+"""Jacobians, Hessians and their products with vectors, with the signatures of torch.autograd.functional."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..backend.checks import ShapeError
+from ..core.creation import eye
 from ..core.functions import stack
-from ..core.grad_mode import enable_grad
+from ..core.grad_mode import enable_grad, set_grad_enabled
 from ..core.tensor import Tensor
+from .pulling import Pullback
 from .walks import as_tuple, grad
 
-__all__ = ["hessian", "jacobian"]
+__all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
 
 
 @enable_grad()
-def jacobian(func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False) -> Any:
+def jacobian(
+    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False, vectorize: bool = False
+) -> Any:
     """The derivative of each output element by each input element, in the shape `output.shape + input.shape`.
 
     For a tuple of outputs or of inputs the result is a tuple; for both, `result[output][input]`.
     With `strict`, an output that does not depend on an input is an error and not zeros.
+    It takes a backward pass for each output element, or with `vectorize` one batched pass for each output.
     """
     # A clone is a variable of its own, even if the same tensor is passed twice or captured by `func`.
     xs = [
@@ -25,23 +30,74 @@ def jacobian(func: Callable[..., Any], inputs: Any, create_graph: bool = False, 
         for x in _tensors("the inputs", inputs)
     ]
     outputs = func(*(x.clone() for x in xs))  # which `func` may edit
-    blocks = [_blocks(y, xs, create_graph, strict) for y in _tensors("the outputs of func", outputs)]
+    blocks = [_blocks(y, xs, create_graph, strict, vectorize) for y in _tensors("the outputs of func", outputs)]
     rows = [row[0] if isinstance(inputs, Tensor) else row for row in blocks]
     return rows[0] if isinstance(outputs, Tensor) else tuple(rows)
 
 
-def hessian(func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False) -> Any:
+def hessian(
+    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False, vectorize: bool = False
+) -> Any:
     """The second derivatives of a scalar function. For a tuple of inputs, `result[i][j]` is by inputs i and j."""
 
     def gradient(*xs: Tensor) -> Any:
-        y = func(*(x.clone() for x in xs))
-        if not isinstance(y, Tensor) or y.numel() != 1:
-            got = f"shape {y.shape}" if isinstance(y, Tensor) else type(y).__name__
-            raise ShapeError(f"hessian: func must return a tensor of one element, not {got}")
-        grads = _blocks(y.reshape(()), list(xs), True, strict)
+        grads = _blocks(_scalar("hessian", func(*(x.clone() for x in xs))), list(xs), True, strict)
         return grads[0] if isinstance(inputs, Tensor) else grads
 
-    return jacobian(gradient, inputs, create_graph, strict)
+    return jacobian(gradient, inputs, create_graph, strict, vectorize)
+
+
+def vjp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
+    """`func(inputs)`, and the product of `v` with its Jacobian. For one output element `v` may be left out."""
+    with set_grad_enabled(create_graph):
+        call = _called("vjp", func, inputs, strict)
+        return call.output, _like(inputs, call.pull(_vectors("vjp", v, call.outputs)))
+
+
+def jvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
+    """`func(inputs)`, and the product of its Jacobian with `v`. For one input element `v` may be left out."""
+    with set_grad_enabled(create_graph):
+        call = _called("jvp", func, inputs, strict)
+        return call.output, _like(call.output, call.push(_vectors("jvp", v, call.variables)))
+
+
+def hvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
+    """A scalar function's value, and the product of its Hessian with `v`."""
+
+    def gradient(*xs: Tensor) -> Any:
+        y = func(*(x.clone() for x in xs))
+        return _blocks(_scalar("hvp", y), list(xs), True, strict), y
+
+    with set_grad_enabled(create_graph):
+        call = Pullback("hvp", gradient, _tensors("the inputs", inputs), has_aux=True)
+        return call.aux, _like(inputs, call.pull(_vectors("hvp", v, call.variables)))  # a Hessian is symmetric
+
+
+def _called(name: str, func: Callable[..., Any], inputs: Any, strict: bool) -> Pullback:
+    call = Pullback(name, lambda *xs: func(*(x.clone() for x in xs)), _tensors("the inputs", inputs))
+    if strict:  # this raises for an input or an output that is not connected to the others
+        grad(call.outputs, call.variables, [y.new_ones(y.shape) for y in call.outputs], retain_graph=True)
+    return call
+
+
+def _vectors(name: str, v: Any, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    if v is None and sum(x.numel() for x in like) != 1:
+        raise ValueError(f"{name}: v may only be left out where it would have one element")
+    vectors = [x.new_ones(x.shape) for x in like] if v is None else _tensors("v", v)
+    if [x.shape for x in vectors] != [x.shape for x in like]:
+        raise ShapeError(f"{name}: v has the shapes {[x.shape for x in vectors]}, not {[x.shape for x in like]}")
+    return vectors
+
+
+def _like(given: Any, values: Sequence[Tensor]) -> Any:
+    return values[0] if isinstance(given, Tensor) else tuple(values)
+
+
+def _scalar(name: str, y: object) -> Tensor:
+    if not isinstance(y, Tensor) or y.numel() != 1:
+        got = f"shape {y.shape}" if isinstance(y, Tensor) else type(y).__name__
+        raise ShapeError(f"{name}: func must return a tensor of one element, not {got}")
+    return y.reshape(())
 
 
 def _tensors(what: str, value: Any) -> tuple[Tensor, ...]:
@@ -50,14 +106,21 @@ def _tensors(what: str, value: Any) -> tuple[Tensor, ...]:
     return as_tuple(value)
 
 
-def _blocks(y: Tensor, xs: list[Tensor], create_graph: bool, strict: bool) -> tuple[Tensor, ...]:
+def _blocks(
+    y: Tensor, xs: list[Tensor], create_graph: bool, strict: bool, vectorize: bool = False
+) -> tuple[Tensor, ...]:
     """The Jacobian of one output by each input."""
-    elements = y.flatten() if y.requires_grad else ()
-    rows = [grad(element, xs, None, True, create_graph, allow_unused=True) for element in elements]
+    found: Sequence[Tensor | None] = [None] * len(xs)
+    if y.requires_grad and y.numel() and vectorize:
+        basis = eye(y.numel(), dtype=y.dtype, device=y.device).reshape(-1, *y.shape)
+        found = grad(y, xs, basis, True, create_graph, allow_unused=True, is_grads_batched=True)
+    elif y.requires_grad and y.numel():
+        rows = [grad(element, xs, None, True, create_graph, allow_unused=True) for element in y.flatten()]
+        found = [None if column[0] is None else stack(column) for column in zip(*rows)]
     blocks = []
-    for index, x in enumerate(xs):
-        if rows and rows[0][index] is not None:
-            blocks.append(stack([row[index] for row in rows]).reshape(y.shape + x.shape))
+    for index, (x, block) in enumerate(zip(xs, found)):
+        if block is not None:
+            blocks.append(block.reshape(y.shape + x.shape))
         elif strict and y.numel():
             raise RuntimeError(f"an output does not depend on input {index}; with strict=False its derivative is zero")
         else:

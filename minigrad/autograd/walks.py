@@ -23,14 +23,24 @@ def grad(
     *,
     allow_unused: bool = False,
     materialize_grads: bool = False,
+    is_grads_batched: bool = False,
 ) -> tuple[Any, ...]:
     """The gradients of `outputs` by `inputs`. No `.grad` is touched.
 
     An input that the outputs do not depend on is an error, or None with `allow_unused`, or zeros with
-    `materialize_grads`.
+    `materialize_grads`. With `is_grads_batched`, `grad_outputs` and the results have a batch as their first axis.
     """
     outputs, inputs = as_tuple(outputs), as_tuple(inputs)
     seeds = [None] * len(outputs) if grad_outputs is None else as_tuple(grad_outputs)
+    if is_grads_batched:
+        from .mapping import vmap  # most programs never need it
+
+        def one(*seeds: Tensor) -> dict[int, Tensor]:
+            options = {"allow_unused": allow_unused, "materialize_grads": materialize_grads}
+            found = grad(outputs, inputs, seeds, retain_graph, create_graph, **options)
+            return {index: x for index, x in enumerate(found) if x is not None}
+
+        return tuple(map(vmap(one)(*seeds).get, range(len(inputs))))
     targets = [edge_of(f"grad: input {index}", x) for index, x in enumerate(inputs)]
     found = gradients(outputs, seeds, targets, retain_graph, create_graph)
     for index, (edge, x) in enumerate(zip(targets, inputs)):

@@ -76,6 +76,8 @@ class Layout:
     writeable: bool = True
     #: Whether it only stands for a value while a formula is traced.
     traced: bool = False
+    #: Whether it stands for one example of a batch under `vmap`.
+    batched: bool = False
 
     @property
     def ndim(self) -> int:

@@ -56,7 +56,7 @@ class Fused(Op, eq=False):
         return self.label
 
     def infer(self, *inputs: Layout) -> Layout | tuple[Layout, ...]:
-        backend, outline = common_backend(self.name, inputs), _outline(self, inputs)
+        backend, outline = common_backend(self.name, inputs), outline_of(self, inputs)
         spec = self.spec(inputs, [y.dtype for y in outline.outputs])
         order = memory_order(spec, [inputs[position] for position in spec.program.arrays])
         results = tuple(dense(y.shape, y.dtype, backend, order if y.shape == spec.shape else ()) for y in spec.outputs)
@@ -64,7 +64,7 @@ class Fused(Op, eq=False):
 
     def spec(self, inputs: Inputs, stored: Sequence[DType]) -> Spec:
         """The kernel, for results that are stored in these dtypes."""
-        outline = _outline(self, inputs)
+        outline = outline_of(self, inputs)
         program, precision = lower(self.function, _kinds(inputs), tuple(stored), outline.precision)
         outputs = tuple(y._replace(dtype=dtype) for y, dtype in zip(outline.outputs, stored))
         return Spec(program, outline.domain, precision, outputs)
@@ -76,7 +76,7 @@ class Fused(Op, eq=False):
         return dependence(self.function, _kinds(inputs))[result]
 
     def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
-        given = tuple(y.dtype in FLOATS for y in _outline(self, inputs).outputs)
+        given = tuple(y.dtype in FLOATS for y in outline_of(self, inputs).outputs)
         return _kept(self._gradient(inputs, needs, given), len(inputs))
 
     def vjp(self, grad: Any, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
@@ -92,7 +92,7 @@ class Fused(Op, eq=False):
         return results if plan.route is None else plan.route([*values, *results, None])
 
     def _gradient(self, inputs: Inputs, needs: Needs, given: tuple[bool, ...]) -> Gradient:
-        saves = _outline(self, inputs).outputs[0].dtype in self.saves
+        saves = outline_of(self, inputs).outputs[0].dtype in self.saves
         return gradient(self.function, _kinds(inputs), needs, given, saves)
 
 
@@ -128,7 +128,8 @@ def _kinds(inputs: Inputs) -> tuple[Kind, ...]:
 
 
 @lru_cache(maxsize=256)
-def _outline(op: Fused, inputs: Inputs) -> Outline:
+def outline_of(op: Fused, inputs: Inputs) -> Outline:
+    """The domain and the results for arguments of these layouts."""
     if op.fixed is not None:
         return op.fixed
     result = op.function(*(Symbol(x.shape, x.dtype, x.backend is None) for x in inputs))
@@ -163,7 +164,7 @@ class Backward:
 @lru_cache(maxsize=4096)
 def backward_of(op: Fused, inputs: Inputs, needs: Needs, *grads: Layout | None) -> Backward:
     """How to compute the gradients that `needs` marks from upstream ones of the layouts `grads`."""
-    derived, outline = op._gradient(inputs, needs, tuple(grad is not None for grad in grads)), _outline(op, inputs)
+    derived, outline = op._gradient(inputs, needs, tuple(grad is not None for grad in grads)), outline_of(op, inputs)
     reads = _kept(derived, len(inputs))
     upstream = [place - len(inputs) - 1 for place in derived.reads[len(reads) :]]
     # An upstream gradient that is already right is passed on without a kernel.

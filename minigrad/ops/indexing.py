@@ -47,7 +47,7 @@ def parse_key(key: Sequence[Any], shape: Shape) -> tuple[Basic, dict[int, Operan
             basic.append(k)
         elif isinstance(k, slice):
             basic.append(tuple([n if n is None else operator.index(n) for n in (k.start, k.stop, k.step)]))
-        elif not isinstance(k, Operand) or (k.ndim == 0 and k.dtype in INTEGERS):
+        elif not isinstance(k, Operand) or (k.ndim == 0 and k.dtype in INTEGERS and not k._layout.batched):
             if not hasattr(k, "__index__"):
                 raise IndexError(f"index: expected integers, slices, None or tensors, got {k!r}")
             position = operator.index(k)

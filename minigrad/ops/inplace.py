@@ -36,6 +36,8 @@ def edit(x: _T, op: Op, *others: Any) -> _T:
 
 def overlap(x: Operand, y: Operand) -> bool:
     """Whether two tensors may have elements in common."""
+    if x._layout.batched or y._layout.batched:
+        return x._memory is y._memory
     return x._backend is y._backend and bool(x._backend.xp.may_share_memory(x._array, y._array))
 
 

@@ -8,6 +8,7 @@ from ..formula.primitives import Primitive
 from ..formula.symbol import Symbol, call
 from ..formula.value import where
 from .fused import fused, primitive_op
+from .op import per_example
 
 
 def column_of(x: Symbol) -> Symbol:
@@ -101,5 +102,5 @@ def draw_dropout(op: str, p: float, training: bool = True) -> tuple[float, float
     if not 0 <= p <= 1:
         raise ValueError(f"{op}: the dropout probability must be between 0 and 1, not {p}")
     p = p if training else 0
-    keys = default_generator._next_keys() if p else (0.0, 0.0)
-    return float(p), 1 / (1 - p) if p < 1 else 0.0, *keys
+    key, other_key = default_generator._next_keys() if p else (0.0, 0.0)
+    return float(p), 1 / (1 - p) if p < 1 else 0.0, per_example(key) if p else key, other_key

@@ -193,6 +193,9 @@ def apply(op: Op, args: Sequence[Any], out: Sequence[Operand] = ()) -> Any:
         inputs = tuple(map(layout_of_arg, args))
         if True in [x.traced for x in inputs]:
             return mode.tracer(op, args, out)
+        for x in (*args, *out):
+            if isinstance(x, Operand) and x._layout.batched:
+                return x._array.apply(op, args, out)
         for observer in mode.observers:
             observer.preparing(op)
         plan = _plan(op, inputs, tuple([edge is not None for edge in edges]), out)
@@ -250,15 +253,18 @@ def _apply_view(op: Op, x: Operand) -> Any:
     recording, backend = mode.recording, x._backend
     edge = None if not recording else x._edge if origin is None else x._current_edge()
     node = None if edge is None else new_node(op, (source,), (True,), (edge,))
-    viewed = op.view(backend, x._array)
+    whole = x._array.first if source.batched else x._array
+    viewed = op.view(backend, whole)
     several = type(viewed) is tuple
     # A view knows its base and the steps from there, but not the views in between. A leaf is a base of its own.
     base, steps = (x, ()) if origin is None or (edge and edge[0].op is None) else origin[:2]
     steps = None if steps is None or several or not recording else (steps, op, source)
     origin, results = Origin(base, steps, memory.history), []
     for index, array in enumerate(viewed if several else (viewed,)):
-        writeable = source.writeable and array.size <= x._array.size  # more elements must share addresses
+        writeable = source.writeable and array.size <= whole.size  # more elements must share addresses
         layout = make_layout(array.shape, source.dtype, array.strides, backend, writeable)
+        if source.batched:
+            array, layout = x._array.around(array, layout)
         results.append(wrap(array, layout, memory, None if node is None else (node, index)))
         results[-1]._origin = origin
     if node and several:
@@ -275,14 +281,27 @@ def _plan(op: Op, inputs: Inputs, needs: Needs, out: Sequence[Operand]) -> Plan:
     for result, destination in zip(outputs, out):
         check_fit(op.name, result, destination._layout)
     outputs = tuple(x._layout for x in out) or outputs
+    tracked, keeps = tape_plan(op, inputs, needs, outputs)
+    results = [(index, y, None if out else y.allocator(), tracked[index]) for index, y in enumerate(outputs)]
+    launch = op.prepare(backend, inputs, outputs)
+    launch = launch.launch if isinstance(launch, Jobs) else launch
+    return Plan(inputs, needs, results, isinstance(inferred, tuple), launch, keeps)
+
+
+def tape_plan(op: Op, inputs: Inputs, needs: Needs, outputs: Inputs) -> tuple[list[bool], Sequence[int] | None]:
+    """Which results get an edge, and what the node keeps, or None if there is none."""
     tracked = [
         any(needs) and y.dtype in FLOATS and any(needs[position] for position in op.depends(index, inputs))
         for index, y in enumerate(outputs)
     ]
-    results = [(index, y, None if out else y.allocator(), tracked[index]) for index, y in enumerate(outputs)]
-    launch, keeps = op.prepare(backend, inputs, outputs), op.keeps(needs, inputs) if any(tracked) else None
-    launch = launch.launch if isinstance(launch, Jobs) else launch
-    return Plan(inputs, needs, results, isinstance(inferred, tuple), launch, keeps)
+    return tracked, op.keeps(needs, inputs) if any(tracked) else None
+
+
+def per_example(number: Any) -> Any:
+    """A random key or seed as the running `vmap` calls take it."""
+    for level in mode.levels:
+        number = level.drawn(number)
+    return number
 
 
 def check_fit(name: str, result: Layout, destination: Layout) -> None:

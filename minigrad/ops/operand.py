@@ -146,6 +146,11 @@ class Operand(Value):
     def _alias(self, edge: Edge | None) -> Self:
         return wrap(self._array, self._layout, self._memory, edge)
 
+    def _batched_like(self, *others: object) -> Self:
+        """Under `vmap`, this tensor for each example of the others, so that its clone can be edited with theirs."""
+        batched = [x for x in others if isinstance(x, Operand) and x._layout.batched]
+        return batched[0]._array.spread(self, batched) if batched else self
+
     def _share(self, other: Operand) -> None:
         """Take the contents of `other`."""
         self._array, self._layout, self._memory = other._array, other._layout, other._memory
@@ -177,6 +182,8 @@ class Operand(Value):
 
     def _exposed(self) -> Array:
         """The array, for code that is no op."""
+        if self._layout.batched:
+            self._array.refuse_reading()
         if listening.recorder is not None:
             listening.recorder.read()
         return self._array

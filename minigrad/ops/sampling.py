@@ -9,7 +9,7 @@ from ..backend.arrays import Backend, Layout, Shape, dense
 from ..backend.dtypes import DType
 from ..backend.host import HOST
 from ..backend.random import Generator, default_generator, sampler
-from .op import Op
+from .op import Op, per_example
 
 
 class Draw(Op):
@@ -31,7 +31,9 @@ class Draw(Op):
 
 def draw(fill: Callable[..., None], shape: Shape, dtype: DType, generator: Generator | None, *parameters: Any) -> Any:
     """A tensor on the CPU, from the next draw of `generator` or of the default one."""
-    return Draw(fill, dense(shape, dtype, HOST))((generator or default_generator)._next_word(), *parameters)
+    return Draw(fill, dense(shape, dtype, HOST))(
+        per_example((generator or default_generator)._next_word()), *parameters
+    )
 
 
 def normal(source: "np.random.Generator", out: np.ndarray, mean: float, std: float) -> None:

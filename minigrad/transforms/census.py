@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-#: Packages whose state cannot change what a step computes.
-_INERT = sys.stdlib_module_names | {"numpy", "llvmlite", "ml_dtypes", "threadpoolctl", "mpi4py"}
+from ..backend.callers import is_users
+
 #: The parts of minigrad whose code reads the attributes of modules.
 _LEAVES = ("minigrad.nn", "minigrad.models")
 #: Names by which code reaches attributes that it does not spell out.
@@ -24,24 +24,6 @@ class Unreplayable(RuntimeError):
     def __init__(self, line: str, cause: str, remedy: str) -> None:
         super().__init__(f"compile: at {line}, {cause}, which cannot be replayed; {remedy}")
         self.line = line
-
-
-def is_ours(module: object) -> bool:
-    """Whether a module of this name is part of minigrad."""
-    return str(module).partition(".")[0] == "minigrad"
-
-
-def is_users(module: object) -> bool:
-    """Whether a module of this name may hold a user's model or settings."""
-    return not is_ours(module) and str(module).partition(".")[0] not in _INERT
-
-
-def users_line() -> str:
-    """The innermost line of a user's code that is now running."""
-    frame = sys._getframe()
-    while frame.f_back is not None and not is_users(frame.f_globals.get("__name__")):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 class Census:

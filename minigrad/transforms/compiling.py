@@ -18,13 +18,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
+from ..backend.callers import users_line
 from ..core.tensor import Tensor
 from ..nn.module import Module
 from ..ops.functor import forget_traces
 from ..ops.matmul import autocast_state
 from ..ops.op import Op
 from ..ops.op import mode as thread
-from .census import Census, Unreplayable, users_line
+from .census import Census, Unreplayable
 from .replay import Recording, Replay
 from .watch import PLAIN, Watch, spelled
 

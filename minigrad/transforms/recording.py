@@ -13,11 +13,12 @@ import numpy as np
 
 from ..autograd.function import Call
 from ..backend.arrays import Layout
+from ..backend.callers import users_line
 from ..backend.host import HOST
 from ..backend.replayed import listening
 from ..ops.op import Observer, Op, observing
-from ..ops.operand import Differentiable, Memory, Node, Operand
-from .census import Unreplayable, users_line
+from ..ops.operand import Differentiable, Memory, Node, Operand, wrap
+from .census import Unreplayable
 from .watch import PLAIN, address, spelled
 
 
@@ -160,7 +161,9 @@ class Recorder(Observer):
         return result
 
     def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
-        if isinstance(op, Op) and not op.is_view and not isinstance(op, Call):
+        # A `Function`, or an op on batched tensors, has been seen already as the ops that it came to.
+        is_batched = any(isinstance(x, Operand) and x._layout.batched for x in (*args, *results))
+        if isinstance(op, Op) and not (op.is_view or is_batched or isinstance(op, Call)):
             taken = tuple(map(self.argument, args))
             for y in results:
                 if self.buffer(y._memory) is None and y._memory.version == 0:  # else it is written in place
@@ -182,7 +185,9 @@ class Recorder(Observer):
         return found and found[0]
 
     def ref(self, x: Operand) -> Ref:
-        """Where a tensor lies."""
+        """Where a tensor lies, or of a batched one the first example."""
+        if x._layout.batched:
+            x = wrap(*x._array[:2], x._memory, None)
         if x._backend is not HOST:
             self.refuse(f"a tensor is on {x._backend.device}", "only steps on the CPU are compiled")
         if self.buffer(x._memory) is None:

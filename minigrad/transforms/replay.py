@@ -143,7 +143,7 @@ class Recording:
             kind = place_on_tape(x)
             self.made.append(_Made(recorder.ref(x), x._origin is not None, kind == ()))
             self.grads += [] if x._grad is None else [(index, self._number(x._grad))]
-            if type(x) is not Tensor or vars(x) or kind not in (None, True, ()):
+            if type(x) is not Tensor or vars(x) or x._layout.batched or kind not in (None, True, ()):
                 recorder.refuse("a new tensor has a class, attributes or hooks of its own", "add them outside")
         edges = [(x._current_edge(), index) for index, x in enumerate(tensors) if x is not None]
         owners = {edge: index for edge, index in reversed(edges) if edge is not None}

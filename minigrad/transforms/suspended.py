@@ -17,6 +17,7 @@ from .. import tape
 from ..autograd.function import Call
 from ..backend.devices import layout_of
 from ..backend.jobs import Place
+from ..ops.batched import Same
 from ..ops.op import Inputs, Op, mode
 from ..ops.operand import Edge, Kept, Memory, Needs, Node, Operand, Saved, wrap
 from .recording import Given, Rebased, Recorder, Ref, window
@@ -54,9 +55,12 @@ class Part:
 
     @property
     def has_users_code(self) -> bool:
-        return any(
-            node.hooks or isinstance(node.op, Call) or not isinstance(node.saved, list | tuple) for node in self.nodes
-        )
+        return any(node.hooks or _function(node) or not isinstance(node.saved, list | tuple) for node in self.nodes)
+
+
+def _function(node: Node) -> str:
+    """The name of the `Function` whose node this is, if any."""
+    return node.name() if isinstance(getattr(node.op, "op", node.op), Call) else ""
 
 
 def parts_of(recording: Recorder, tensors: Mapping[Edge, int]) -> list[Part]:
@@ -92,7 +96,7 @@ def parts_of(recording: Recorder, tensors: Mapping[Edge, int]) -> list[Part]:
 
 def _share_code(parts: Sequence[Part]) -> bool:
     """Whether closures may pass something from one part's backward to another's, as a module's backward hooks do."""
-    return sum(any(isinstance(node.op, Call) and node.op.name == "_Tap" for node in part.nodes) for part in parts) > 1
+    return sum(any(_function(node) == "_Tap" for node in part.nodes) for part in parts) > 1
 
 
 class Suspended:
@@ -112,11 +116,15 @@ class Suspended:
         refs: dict[int, Ref] = {}
         roots = [list(edge) for edge in part.outputs]
 
+        def note(x: Operand) -> None:
+            if x._layout.backend is not None:
+                refs[id(x._array.first if x._layout.batched else x._array)] = recording.ref(x)
+
         def hole(value: Any) -> object:
             if type(value) is tuple and len(value) == 2 and type(value[0]) is Node:
                 return _Boundary(positions.get(value)) if value in positions or value[0] not in part.nodes else None
             if type(value) is tuple and len(value) == 5 and isinstance(value[3], Memory):  # what a node has saved
-                refs[id(value[1])] = recording.ref(wrap(*value[1:4], None))
+                note(wrap(*value[1:4], None))
             elif isinstance(value, np.ndarray):
                 return refs.get(id(value))
             elif isinstance(value, Memory) and (buffer := recording.buffer(value)) is not None:
@@ -125,7 +133,7 @@ class Suspended:
 
         def reduce(value: Any) -> Any:
             if isinstance(value, Operand):
-                refs[id(value._array)] = recording.ref(value)
+                note(value)
                 return (
                     wrap,
                     (value._array, value._layout, value._memory, None),
@@ -246,17 +254,12 @@ class _Backward(Op, eq=False):
         # For a higher derivative the nodes themselves are needed, and they must lead on to the real sources.
         grads, stubs = part.walk(arrays, self.tensors, grad, needs, self.numbers)
         for stub, edge in zip(stubs, self.edges):
-            stub.op, stub.edges, stub.needs = _PASS, [edge], (True,)
+            stub.op, stub.edges, stub.needs = Same(), [edge], (True,)
         return [*grads, *rest]
-
-
-class _Pass(Op):
-    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Operand]:
-        return [grad]
 
 
 class _Compiled(Op):
     """The node of a replay that has run its backward pass already."""
 
 
-_PASS, _FREED = _Pass(), _Compiled()
+_FREED = _Compiled()

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..autograd.function import Call
 from ..backend.arrays import Backend, Layout
+from ..ops.batched import Mapped
 from ..ops.op import Op
 from .recording import Fixed
 
@@ -31,7 +32,7 @@ class _Writer(pickle.Pickler):
         hole = self.hole(value)
         if hole is None:
             is_named = isinstance(value, types.FunctionType) and "<" not in value.__qualname__
-            is_shared = isinstance(value, _SHARED) and not isinstance(value, Call)
+            is_shared = isinstance(value, _SHARED) and not isinstance(value, Call | Mapped)
             if not (is_named or is_shared or id(value) in self.existing or id(value) in self.namespaces):
                 return None
             hole = Fixed(id(value), value)

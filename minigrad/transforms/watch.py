@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backend.arrays import Backend, Layout
+from ..backend.callers import is_ours, is_users
 from ..backend.naming import device
 from ..backend.random import Generator
 from ..core.tensor import Tensor
@@ -26,7 +27,7 @@ from ..nn.module import Module
 from ..ops.functor import Functor
 from ..ops.op import Op
 from ..optim.optimizer import Optimizer
-from .census import Census, Unreplayable, is_ours, is_users
+from .census import Census, Unreplayable
 
 MISSING = object()
 #: Values that count as the same when they are equal.

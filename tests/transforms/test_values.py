@@ -35,6 +35,11 @@ def with_gradients(function):
     return both
 
 
+def depends_on_values(row):
+    """Whether the shape of the row's result does."""
+    return "mask" in row.name or row.name.startswith(("nonzero", "unique", "bincount", "one_hot"))
+
+
 @pytest.mark.parametrize("row", TABLE, ids=lambda row: row.name)
 def test_the_op_table(row, replays):
     def inputs(scale):
@@ -51,7 +56,7 @@ def test_the_op_table(row, replays):
             assert_close(actual, with_gradients(row.function)(*inputs(scale)))
     except RuntimeError as error:  # the shape of the result depends on the data
         assert "reads a tensor's values" in str(error)
-        assert "mask" in row.name or row.name.startswith(("nonzero", "unique", "bincount", "one_hot", "multinomial"))
+        assert depends_on_values(row)
 
 
 def program(seed):

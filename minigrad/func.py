@@ -1,0 +1,179 @@
+"""Function transforms, with the signatures of torch.func. They nest in any order, and inside the ordinary tape."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from .autograd.mapping import vmap
+from .autograd.pulling import Pullback, jvp, vjp
+from .autograd.trees import rebuilt
+from .backend.checks import ShapeError
+from .core.creation import eye
+from .core.functions import stack
+from .core.tensor import Tensor
+from .nn.module import Module
+
+__all__ = [
+    "functional_call", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp", "stack_module_state", "vjp",
+    "vmap",
+]  # fmt: skip
+
+Argnums = int | tuple[int, ...]
+_Function = Callable[..., Any]
+
+
+def _transform(
+    name: str, func: _Function, argnums: Argnums, has_aux: bool, finish: Callable[[Pullback], Any]
+) -> _Function:
+    """The function that calls `func` with the arguments `argnums` as its variables, and returns what `finish` gives."""
+
+    @functools.wraps(func, updated=())
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        numbers = [argnums] if isinstance(argnums, int) else argnums
+        positions = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
+        if not positions or len(set(positions)) < len(numbers):
+            raise ValueError(f"{name}: argnums {argnums} must name different ones of the {len(args)} arguments")
+
+        def function(*chosen: Any) -> Any:
+            variables = dict(zip(positions, chosen))
+            return func(*(variables.get(position, x) for position, x in enumerate(args)), **kwargs)
+
+        return finish(Pullback(name, function, [args[position] for position in positions], has_aux))
+
+    return transformed
+
+
+def _by_argument(call: Pullback, argnums: Argnums, values: Sequence[Tensor]) -> Any:
+    tree = rebuilt(call.primals, values)
+    return tree[0] if isinstance(argnums, int) else tree
+
+
+def grad_and_value(func: _Function, argnums: Argnums = 0, has_aux: bool = False) -> _Function:
+    """The function that gives `(gradient, value)` of a scalar function, or `(gradient, (value, aux))`."""
+
+    def finish(call: Pullback) -> Any:
+        if not isinstance(call.result, Tensor) or call.result.ndim:
+            got = f"shape {call.result.shape}" if isinstance(call.result, Tensor) else type(call.result).__name__
+            raise ShapeError(f"grad: the function must return a 0-d tensor, not {got}; use vjp or jacrev, or has_aux")
+        # What `func` computed may be needed again by the tape around it, and is then kept.
+        grads = _by_argument(call, argnums, call.pull([None], retain_graph=False))
+        return grads, (call.output, call.aux) if has_aux else call.output
+
+    return _transform("grad", func, argnums, has_aux, finish)
+
+
+def grad(func: _Function, argnums: Argnums = 0, has_aux: bool = False) -> _Function:
+    """The function that gives the gradient of a scalar function by its arguments `argnums`, or `(gradient, aux)`."""
+    both = grad_and_value(func, argnums, has_aux)
+
+    @functools.wraps(func, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        grads, value = both(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return gradient
+
+
+def _basis(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For each tensor a batch, with one entry for each element of them all, in which just that element is 1."""
+    sizes = [x.numel() for x in tensors]
+    blocks = eye(sum(sizes), dtype=tensors[0].dtype, device=tensors[0].device).split(sizes, 1)
+    return [block.to(x.dtype).reshape(sum(sizes), *x.shape) for block, x in zip(blocks, tensors)]
+
+
+def _jacobian(call: Pullback, argnums: Argnums, has_aux: bool, block: Callable[[int, int], Tensor]) -> Any:
+    """The outputs' containers around the variables', from the block of each output and variable."""
+    rows = [
+        _by_argument(call, argnums, [block(i, j).reshape((*y.shape, *x.shape)) for j, x in enumerate(call.variables)])
+        for i, y in enumerate(call.outputs)
+    ]
+    return (rebuilt(call.result, rows), call.aux) if has_aux else rebuilt(call.result, rows)
+
+
+def jacrev(func: _Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None) -> _Function:
+    """The function that gives the Jacobian, of shape `output.shape + input.shape`, by one batched backward pass."""
+
+    def finish(call: Pullback) -> Any:
+        sizes = [y.numel() for y in call.outputs]
+        parts = [each.split(sizes) for each in vmap(call.pull, chunk_size=chunk_size)(_basis(call.outputs))]
+        return _jacobian(call, argnums, has_aux, lambda i, j: parts[j][i])
+
+    return _transform("jacrev", func, argnums, has_aux, finish)
+
+
+def jacfwd(func: _Function, argnums: Argnums = 0, has_aux: bool = False, *, randomness: str = "error") -> _Function:
+    """`jacrev`'s result from a batch of forward derivatives, which is smaller where inputs are fewer than outputs.
+
+    The function runs once, so all columns have the same random numbers, whatever `randomness` says.
+    """
+
+    def finish(call: Pullback) -> Any:
+        sizes = [x.numel() for x in call.variables]
+        parts = [each.split(sizes, -1) for each in vmap(call.push, out_dims=-1)(_basis(call.variables))]
+        return _jacobian(call, argnums, has_aux, lambda i, j: parts[i][j])
+
+    return _transform("jacfwd", func, argnums, has_aux, finish)
+
+
+def hessian(func: _Function, argnums: Argnums = 0) -> _Function:
+    """The function that gives the second derivatives by the arguments `argnums`."""
+    return jacrev(jacrev(func, argnums), argnums)
+
+
+def functional_call(
+    module: Module,
+    parameter_and_buffer_dicts: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    tie_weights: bool = True,
+    strict: bool = False,
+) -> Any:
+    """Call a module with other tensors in the places of its parameters and buffers, by their dotted names.
+
+    With `tie_weights` a tensor also takes the other places of the one that it replaces. `strict` wants one for each.
+    """
+    dicts = (
+        [parameter_and_buffer_dicts] if isinstance(parameter_and_buffer_dicts, Mapping) else parameter_and_buffer_dicts
+    )
+    given = {name: x for each in dicts for name, x in each.items()}
+    if len(given) < sum(map(len, dicts)):
+        raise ValueError("functional_call: a name is in more than one of the dicts")
+    own = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    if unknown := sorted(given.keys() - own.keys()):
+        raise ValueError(f"functional_call: {type(module).__name__} has no parameter or buffer named {unknown}")
+    if tie_weights:
+        replaced = {id(own[name]): x for name, x in given.items()}
+        if clashes := [name for name, x in given.items() if replaced[id(own[name])] is not x]:
+            raise ValueError(f"functional_call: {clashes[0]} is tied to another name, which gets a different tensor")
+        given = {name: replaced[id(x)] for name, x in own.items() if id(x) in replaced}
+    if strict and (missing := sorted(own.keys() - given.keys())):
+        raise ValueError(f"functional_call: no tensor is given for {missing}")
+    modules = dict(module.named_modules(remove_duplicate=False))
+    places = {name: (vars(modules[name.rpartition(".")[0]]), name.rpartition(".")[2]) for name in given}
+    try:
+        for name, (members, key) in places.items():
+            members[key] = given[name]
+        return module(*(args if isinstance(args, tuple) else (args,)), **(kwargs or {}))
+    finally:
+        for name, (members, key) in places.items():
+            for each in dicts if members[key] is not given[name] else ():  # `forward` has assigned a new buffer
+                if isinstance(each, dict) and name in each:
+                    each[name] = members[key]
+            members[key] = own[name]
+
+
+def stack_module_state(models: Sequence[Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The parameters and the buffers of like modules, each stacked along a new first axis, for `vmap`."""
+    if not models or len({(type(model), model.training) for model in models}) > 1:
+        raise ValueError("stack_module_state: expected at least one module, all of one class and in one mode")
+
+    def stacked(members: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+        return {
+            name: stack([each[name].detach() for each in members]).requires_grad_(x.requires_grad)
+            for name, x in members[0].items()
+        }
+
+    return stacked([dict(each.named_parameters()) for each in models]), stacked(
+        [dict(each.named_buffers()) for each in models]
+    )
