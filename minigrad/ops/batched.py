@@ -23,7 +23,7 @@ from .shape import Copy
 class Level(NamedTuple):
     """One call of `vmap`. Later calls have higher numbers."""
 
-    number: int  # type: ignore[assignment]
+    number: int
     size: int
     randomness: str
 

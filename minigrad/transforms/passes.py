@@ -24,7 +24,7 @@ from .recording import Argument, Fixed, Ref, Step
 
 @dataclass(frozen=True)
 class Task:
-    """A step, or a kernel that does the work of several, whose ops `names` lists. A product is both, step and epilogue."""
+    """A step, or a kernel for the ops that `names` lists. A product has both, the kernel being its epilogue."""
 
     names: tuple[str, ...]
     step: Step | None = None

@@ -187,7 +187,7 @@ class Recorder(Observer):
     def ref(self, x: Operand) -> Ref:
         """Where a tensor lies, or of a batched one the first example."""
         if x._layout.batched:
-            x = wrap(*x._array[:2], x._memory, None)
+            x = wrap(x._array.first, x._array.layout, x._memory, None)
         if x._backend is not HOST:
             self.refuse(f"a tensor is on {x._backend.device}", "only steps on the CPU are compiled")
         if self.buffer(x._memory) is None:
