@@ -22,13 +22,19 @@ ROWS = [
         *((2, 2, 3, 3), (2, 2, 3, 2), (2,)),
     ),
     ("max_pool2d", lambda x: F.max_pool2d(x, 2), lambda x: windows(x, (2, 2), 2).max((4, 5)), (1, 2, 4, 5)),
-    ("avg_pool2d", lambda x: F.avg_pool2d(x, 2, 1, 1), lambda x: windows(x, (2, 2), 1, 1).mean((4, 5)), (1, 2, 2, 3)),
+    (
+        "avg_pool2d",
+        lambda x: F.avg_pool2d(x * 0.5, 2, 1, 1),
+        lambda x: windows(x * 0.5, (2, 2), 1, 1).mean((4, 5)),
+        (1, 2, 2, 3),
+    ),
     (
         "batch_norm",
         lambda x, w, b: F.batch_norm(x, None, None, w, b, True),
         lambda x, w, b: standardised(x, (0, 2)) * w[:, None] + b[:, None],
         *((3, 2, 2), (2,), (2,)),
     ),
+    ("batch_norm of rows", lambda x: F.batch_norm(x, None, None, training=True), lambda x: standardised(x, 0), (4, 3)),
     (
         "group_norm",
         lambda x, w: F.group_norm(x, 1, w),

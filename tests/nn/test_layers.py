@@ -92,6 +92,11 @@ def test_max_pooling_passes_nan_on_and_takes_integers():
     assert F.max_pool1d(mg.tensor([[-5, -2, -(2**60) - 1]]), 2, 2, 1).tolist() == [[-5, -2]]
 
 
+def test_averages_of_integers_are_truncated(torch):
+    ours, theirs = (lib.nn.AvgPool2d(2, 1, 1)(lib.arange(-9, 3).view(1, 3, 4)) for lib in (mg, torch))
+    assert (ours.tolist(), ours.dtype) == (theirs.tolist(), mg.int64)
+
+
 def test_convolution_follows_autocast():
     layer = nn.Conv2d(2, 3, 3)
     with mg.autocast("cpu"):

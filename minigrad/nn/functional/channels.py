@@ -14,9 +14,14 @@ __all__ = ["batch_norm", "dropout2d", "group_norm"]
 
 
 @fused
-def moments(x: Symbol, origin: Symbol) -> tuple[Symbol, Symbol]:
+def powers(x: Symbol, origin: Symbol) -> tuple[Symbol, Symbol]:
     x = x.double() - origin  # a variance may overflow where its root does not
-    return (x, x * x) if x.ndim == 2 else (x.sum(-1, keepdim=True), (x * x).sum(-1, keepdim=True))
+    return x, x * x
+
+
+@fused
+def summed_powers(x: Symbol, origin: Symbol) -> tuple[Symbol, ...]:
+    return tuple(power.sum(-1, keepdim=True) for power in powers.function(x, origin))
 
 
 @fused
@@ -52,12 +57,15 @@ def batch_norm(
     count, offset = x.shape[0] * x.shape[2], None
     x = x.squeeze(2)  # kernels are slow on rows of one element
     column = (-1, *[1] * (x.ndim - 2))
-    if training:
-        if count < 2:
+    if not count:
+        origin = variance = x.new_ones(x.shape[1])
+    elif training:
+        if count == 1:
             raise ValueError(f"batch_norm: training needs more than 1 value per channel, got shape {input.shape}")
         # Moments about a constant near the mean lose no digits, and have the right derivatives of every order.
         origin = x.detach().mean(2, keepdim=True)._wide().mean(0) if x.ndim == 3 else x.detach()._wide().mean(0)
-        offset, square = (terms.sum(0).view(-1) / count for terms in moments(x, origin))
+        terms = (summed_powers if x.ndim == 3 else powers)(x, origin)
+        offset, square = (each.sum(0).view(-1) / count for each in terms)
         origin, variance = origin.view(-1), (square - offset * offset).clamp(min=0)
         with no_grad():
             for running, now in ((running_mean, origin + offset), (running_var, variance * (count / (count - 1)))):
