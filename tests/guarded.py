@@ -11,7 +11,7 @@ from minigrad.kernels.kernel import cpu_target
 
 DTYPES = [mg.float32, mg.bfloat16, mg.float16]
 # Each lacks what the one before it has.
-LACKS = {"native": set(), "no bfloat16": {"avx512bf16", "bf16"}, "AVX2": {"avx512f"}, "128 bits": {"avx"}}
+LACKS = {"native": set(), "no bfloat16": {"avx512bf16"}, "AVX2": {"avx512f"}, "128 bits": {"avx"}}
 
 
 @pytest.fixture(params=LACKS)

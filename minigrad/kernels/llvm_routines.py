@@ -6,7 +6,9 @@ of them is a job for the thread pool.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
+import platform
 import struct
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -20,6 +22,8 @@ from ..backend.arrays import Layout, Shape
 from ..backend.dtypes import float32
 from .llvm_vectors import ATTRIBUTES, Vectors, name_of, type_of
 from .loops import broadcast_strides
+
+_BFDOT = "aarch64.neon.bfdot.v4f32.v8bf16"
 
 
 class Processor(NamedTuple):
@@ -37,7 +41,15 @@ class Processor(NamedTuple):
             return cls(16, 32, "x86.avx512bf16.dpbf16ps.512" if "avx512bf16" in features else None)
         if "sse" in features:
             return cls(8 if "avx" in features else 4, 16, None)
-        return cls(4, 32, "aarch64.neon.bfdot.v4f32.v8bf16" if "bf16" in features else None)
+        return cls(4, 32, _BFDOT if "bf16" in features or _linux_on_arm_has_bf16() else None)
+
+
+@cache
+def _linux_on_arm_has_bf16() -> bool:
+    """LLVM does not list this feature there. It is the bit HWCAP2_BF16 of AT_HWCAP2."""
+    return (sys.platform, platform.machine()) == ("linux", "aarch64") and bool(
+        ctypes.CDLL(None).getauxval(26) >> 14 & 1
+    )
 
 
 def _operator(instruction: str) -> Callable[[Word, Word | int], Word]:
@@ -180,7 +192,8 @@ class Routine(Vectors):
         """The module that defines `routine`."""
         # Buffers are larger than the page that guards a stack's end, so it is probed. Windows always does that.
         probes = "" if sys.platform == "win32" else '"probe-stack"="inline-asm"'
-        header = f"define void @routine({', '.join(self.signature)}) #0 {probes} {{\nstart:"
+        features = '"target-features"="+neon,+bf16"' if self.processor.pair_dot == _BFDOT else ""
+        header = f"define void @routine({', '.join(self.signature)}) #0 {probes} {features} {{\nstart:"
         return "\n".join([*sorted(self.declarations), header, *self.lines, "  ret void\n}", ATTRIBUTES])
 
 
