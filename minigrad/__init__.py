@@ -2,67 +2,73 @@
 
 import importlib as _importlib
 import typing as _typing
-from math import inf, pi
+from math import e, inf, nan, pi
 
 from numpy import dtype, iinfo
 
-from . import autograd, cuda, nn, ops, optim, utils
+from . import autograd, nn, ops, optim, utils
 from .autograd.fusion import fuse
-from .backend.dtypes import bfloat16, finfo, float16, float32, float64, int8, int16, int32, int64, uint8
+from .backend.dtypes import bfloat16, finfo, float16, float32, float64, int8, int16, int32, int64, uint8, uint16
 from .backend.dtypes import bool_ as bool
+from .backend.imports import after_import as _after_import
 from .backend.memory import empty_cache
 from .backend.naming import device
-from .backend.random import Generator, get_rng_state, manual_seed, set_rng_state
+from .backend.random import Generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state
 from .backend.threads import get_num_threads, set_num_threads
-from .core.creation import (
-    arange, as_tensor, empty, empty_like, eye, from_dlpack, from_numpy, full, full_like, linspace, multinomial,
-    ones, ones_like, rand, rand_like, randint, randn, randn_like, randperm, tensor, zeros, zeros_like,
-)  # fmt: skip
+from .core import combining as _combining, creation as _creation, functions as _functions, settings as _settings
+from .core.combining import *
+from .core.creation import *
 from .core.einsum import einsum
-from .core.functions import (
-    abs, add, all, allclose, amax, amin, any, argmax, argmin, argsort, bmm, cat, ceil, chunk, clamp, clone, cos,
-    cumsum, div, equal, erf, erfc, exp, expm1, flatten, flip, floor, gather, index_select, is_tensor, isclose,
-    isfinite, isinf, isnan, log, log1p, log_softmax, logsumexp, matmul, max, maximum, mean, min, minimum, mul,
-    narrow, neg, norm, outer, permute, pow, reciprocal, relu, repeat_interleave, reshape, round, rsqrt, sigmoid,
-    sign, sin, softmax, sort, split, sqrt, square, squeeze, stack, std, sub, sum, tanh, topk, transpose, tril, triu,
-    unbind, unsqueeze, var,
-)  # fmt: skip
+from .core.functions import *
 from .core.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from .core.tensor import Tensor
-from .formula.value import where
+from .core.settings import *
+from .core.storage import MemoryFormat as _MemoryFormat, Size
+from .core.tensor import Tensor, legacy_class as _legacy_class
+from .formula.value import result_type, where
 from .ops.matmul import autocast
 from .serialization import load, save
 
 if _typing.TYPE_CHECKING:
-    from . import distributed, models
+    from . import amp, backends, cuda, distributed, func, linalg, models, special
+    from .amp import GradScaler
+    from .func import vmap
+    from .nn.functional import conv1d, conv2d, cosine_similarity, max_pool2d
     from .transforms.compiling import compile
 else:
+    _PACKAGES = "amp", "backends", "cuda", "distributed", "func", "linalg", "models", "special"
+    _HOMES = dict.fromkeys(["conv1d", "conv2d", "cosine_similarity", "max_pool2d"], "nn.functional")
+    _HOMES |= {"GradScaler": "amp", "compile": "transforms.compiling", "vmap": "func"}
 
     def __getattr__(name: str) -> object:
-        """The packages that most programs never use are loaded when they are first named."""
-        if name == "compile":
-            return _importlib.import_module(".transforms.compiling", __name__).compile
-        if name not in ("distributed", "models"):
+        """What most programs never use is loaded when it is first named."""
+        if name in _HOMES:
+            return getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        if name not in _PACKAGES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return _importlib.import_module(f".{name}", __name__)
 
 
 __version__ = "0.1.0"
-half, float, double, int, long = float16, float32, float64, int32, int64
+half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
+preserve_format, contiguous_format, channels_last = _MemoryFormat
+HalfTensor, FloatTensor = _legacy_class("HalfTensor", half), _legacy_class("FloatTensor", float)
+DoubleTensor, BoolTensor = _legacy_class("DoubleTensor", double), _legacy_class("BoolTensor", bool)
+ByteTensor, IntTensor = _legacy_class("ByteTensor", uint8), _legacy_class("IntTensor", int)
+LongTensor = _legacy_class("LongTensor", long)
 
 __all__ = [
-    "Generator", "Tensor", "abs", "add", "all", "allclose", "amax", "amin", "any", "arange", "argmax", "argmin",
-    "argsort", "as_tensor", "autocast", "autograd", "bfloat16", "bmm", "bool", "cat", "ceil", "chunk", "clamp", "clone",
-    "compile", "cos", "cuda", "cumsum", "device", "distributed", "div", "double", "dtype", "einsum", "empty",
-    "empty_cache", "empty_like", "enable_grad", "equal", "erf", "erfc", "exp", "expm1", "eye", "finfo", "flatten",
-    "flip", "float", "float16", "float32", "float64", "floor", "from_dlpack", "from_numpy", "full", "full_like", "fuse",
-    "gather", "get_num_threads", "get_rng_state", "half", "iinfo", "index_select", "inf", "inference_mode", "int",
-    "int8", "int16", "int32", "int64", "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan",
-    "linspace", "load", "log", "log1p", "log_softmax", "logsumexp", "long", "manual_seed", "matmul", "max", "maximum",
-    "mean", "min", "minimum", "models", "mul", "multinomial", "narrow", "neg", "nn", "no_grad", "norm", "ones",
-    "ones_like", "ops", "optim", "outer", "permute", "pi", "pow", "rand", "rand_like", "randint", "randn", "randn_like",
-    "randperm", "reciprocal", "relu", "repeat_interleave", "reshape", "round", "rsqrt", "save", "set_grad_enabled",
-    "set_num_threads", "set_rng_state", "sigmoid", "sign", "sin", "softmax", "sort", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "sub", "sum", "tanh", "tensor", "topk", "transpose", "tril", "triu", "uint8", "unbind",
-    "unsqueeze", "utils", "var", "where", "zeros", "zeros_like",
+    "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "Generator", "GradScaler", "HalfTensor", "IntTensor",
+    "LongTensor", "Size", "Tensor", "amp", "autocast", "autograd", "backends", "bfloat16", "bool", "channels_last",
+    "compile", "contiguous_format", "conv1d", "conv2d", "cosine_similarity", "cuda", "device", "distributed", "double",
+    "dtype", "e", "einsum", "empty_cache", "enable_grad", "finfo", "float", "float16", "float32", "float64", "func",
+    "fuse", "get_num_threads", "get_rng_state", "half", "iinfo", "inf", "inference_mode", "initial_seed", "int", "int8",
+    "int16", "int32", "int64", "is_grad_enabled", "linalg", "load", "long", "manual_seed", "max_pool2d", "models",
+    "nan", "nn", "no_grad", "ops", "optim", "pi", "preserve_format", "result_type", "save", "seed", "set_grad_enabled",
+    "set_num_threads", "set_rng_state", "short", "special", "uint8", "uint16", "utils", "vmap", "where",
 ]  # fmt: skip
+__all__ += _combining.__all__
+__all__ += _creation.__all__
+__all__ += _functions.__all__
+__all__ += _settings.__all__
+
+_after_import("einops", lambda: _importlib.import_module(".einops", __name__))

@@ -8,6 +8,7 @@ import math
 import operator
 import zlib
 from collections.abc import Callable
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +53,10 @@ def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+def logit(x):
+    return np.log(x / (1 - x))
+
+
 def softmax(x, axis=-1):
     e = np.exp(x - x.max(axis, keepdims=True))
     return e / e.sum(axis, keepdims=True)
@@ -78,6 +83,16 @@ def dropped(shape, p):
     return seeded(F.dropout)(mg.ones(shape, dtype=mg.float64), p).numpy()
 
 
+def added_at(x, key, values):
+    np.add.at(x := x.copy(), key, values)
+    return x
+
+
+def assigned(x, key, values):
+    (x := x.copy())[key] = values
+    return x
+
+
 def edited(edit):
     def call(x, *others):
         x = x * 1
@@ -96,6 +111,7 @@ LABELS = np.array([6, 0, 3])
 IGNORING = np.array([6, -100, 3])
 QKV = (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3)
 ROWS = np.arange(3)
+REPEATS = np.array([[2, 0, 2], [2, 0, 2], [1, 3, 0], [0, 3, 3]])
 
 # Arithmetic
 row("add", lambda x, y: x + y, None, (3, 7), (7,))
@@ -139,7 +155,52 @@ for name in ("floor", "ceil", "sign", "abs", "tanh"):
     row(name, getattr(mg, name), getattr(np, name), WIDE)
 row("rsqrt", mg.rsqrt, lambda x: x**-0.5, POSITIVE)
 
+SIGNED = PROBABILITY * 2 - 1.03
+for name, x in {"tan": SIGNED, "asin": SIGNED, "acos": SIGNED, "atanh": SIGNED, "acosh": POSITIVE + 1}.items():
+    row(name, getattr(mg, name), getattr(np, name), x)
+for name in ("atan", "sinh", "cosh", "asinh", "exp2", "trunc", "deg2rad", "rad2deg", "signbit", "square"):
+    row(name, getattr(mg, name), getattr(np, name), WIDE)
+for name in ("log2", "log10"):
+    row(name, getattr(mg, name), getattr(np, name), POSITIVE)
+for name in ("atan2", "hypot", "copysign", "fmod", "logical_and", "logical_or", "logical_xor"):
+    row(name, getattr(mg, name), getattr(np, name), WIDE, (7,))
+for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"):
+    row(name, getattr(mg, name), getattr(np, name), IGNORING, LABELS)
+row("erfinv", mg.erfinv, np.vectorize(lambda x: NormalDist().inv_cdf((x + 1) / 2) / math.sqrt(2)), SIGNED)
+row("logit", lambda x: (x.logit(), x.logit(0.27)), lambda x: (logit(x), logit(x.clip(0.27, 0.73))), PROBABILITY)
+row("xlogy", mg.xlogy, lambda x, y: x * np.log(y), (7,), POSITIVE)
+row("frac", mg.frac, lambda x: np.modf(x)[0], WIDE)
+row("lerp", mg.lerp, lambda x, y, w: x + w * (y - x), (3, 7), (7,), PROBABILITY)
+row("addcmul", lambda x, y, z: x.addcmul(y, z, value=2), lambda x, y, z: x + 2 * y * z, (3, 7), (7,), (3, 1))
+row("addcdiv", lambda x, y, z: x.addcdiv(y, z, value=2), lambda x, y, z: x + 2 * y / z, (3, 7), (7,), POSITIVE)
+row("div trunc", lambda x, y: x.div(y, rounding_mode="trunc"), lambda x, y: np.trunc(x / y), WIDE, np.array(1.7))
+row("one bound", lambda x: (x.clamp_min(0), x.clamp_max(1)), lambda x: (x.clip(0), x.clip(None, 1)), WIDE)
+row("number first", lambda x: (mg.pow(2, x), mg.sub(1, x)), lambda x: (2**x, 1 - x), POSITIVE)
+row(
+    "nan_to_num",
+    lambda x, m: (mg.where(m, x, math.nan).nan_to_num(2), mg.where(m, x, -math.inf).nan_to_num(neginf=3)),
+    lambda x, m: (np.where(m, x, 2), np.where(m, x, 3)),
+    (3, 7),
+    MASK,
+)
+row(
+    "in place",
+    edited(lambda x, y: x.addcmul_(y, y).sqrt_().lerp_(y, 0.3).addcdiv_(y, x.clone()).clamp_min_(1).pow_(2)),
+    lambda x, y: np.maximum((z := 0.7 * np.sqrt(x + y * y) + 0.3 * y) + y / z, 1) ** 2,
+    POSITIVE,
+    PROBABILITY,
+)
+
 # Activations
+row("hardtanh", F.hardtanh, lambda x: x.clip(-1, 1), WIDE)
+row("hardsigmoid", F.hardsigmoid, lambda x: np.clip(x + 3, 0, 6) / 6, WIDE)
+row("celu", lambda x: F.celu(x, 2), lambda x: np.where(x > 0, x, 2 * np.expm1(x / 2)), WIDE)
+row("selu", F.selu, lambda x: 1.0507009873554805 * np.where(x > 0, x, 1.6732632423543772 * np.expm1(x)), WIDE)
+row("softsign", F.softsign, lambda x: x / (1 + abs(x)), WIDE)
+row("softshrink", F.softshrink, lambda x: np.sign(x) * np.maximum(abs(x) - 0.5, 0), WIDE)
+row("tanhshrink", F.tanhshrink, lambda x: x - np.tanh(x), WIDE)
+row("softmin", lambda x: F.softmin(x, 1), lambda x: softmax(-x))
+row("silu in place", lambda x: F.silu(x * 1, inplace=True), lambda x: x * sigmoid(x), WIDE)
 row("exp", mg.exp, np.exp)
 row("scale", ops.ScaleFunctor(2.5), lambda x: 2.5 * x)
 row("relu", F.relu, lambda x: np.maximum(x, 0), WIDE)
@@ -185,8 +246,120 @@ row("log_softmax", lambda x: x.log_softmax(-1), lambda x: np.log(softmax(x)))
 row("sort", lambda x: x.sort(0), lambda x: (np.sort(x, 0), np.argsort(x, 0)))
 row("topk", lambda x: x.topk(2), lambda x: (-np.sort(-x)[:, :2], np.argsort(-x)[:, :2]))
 row("all and any", lambda m: (m.all(0), m.any()), None, MASK)
+row(
+    "var_mean",
+    lambda x: (*mg.var_mean(x, 1), *mg.std_mean(x)),
+    lambda x: (x.var(1, ddof=1), x.mean(1), x.std(ddof=1), x.mean()),
+)
+row("prod", lambda x: (x.prod(0), x.prod(1, keepdims=True)), None, WIDE * MASK[::-1].T.reshape(3, 7) / 4)
+row("cumprod", lambda x: x.cumprod(1), None, WIDE * (np.arange(7) != ROWS[:, None] + 3) / 4)
+row(
+    "cummax",
+    lambda x: (x.cummax(1)[0], x.cummin(0)[0]),
+    lambda x: (np.maximum.accumulate(x, 1), np.minimum.accumulate(x)),
+)
+row("diff", lambda x, y: x.diff(2, prepend=y), lambda x, y: np.diff(x, 2, prepend=y), (3, 7), (3, 2))
+row("dist", mg.dist, lambda x, y: np.linalg.norm(x - y), (3, 7), (7,))
+row(
+    "nansum",
+    lambda x, m: [f(mg.where(m, x, math.nan), 1) for f in (mg.nansum, mg.nanmean)],
+    lambda x, m: [f(np.where(m, x, np.nan), 1) for f in (np.nansum, np.nanmean)],
+    (3, 7),
+    MASK,
+)
+row("count_nonzero", lambda x: x.count_nonzero(1), lambda x: np.count_nonzero(x, 1), MASK)
+row("median", lambda x: (x.median(), x.median(1)[0]), lambda x: (np.median(x), np.median(x, 1)))
+row("kthvalue", lambda x: x.kthvalue(2)[0], lambda x: np.sort(x)[:, 1])
+row("quantile", lambda x: x.quantile(0.4, 1), lambda x: np.quantile(x, 0.4, 1))
+for order in ("fro", 1, -math.inf):
+    row(f"linalg.norm {order}", lambda x, p=order: mg.linalg.norm(x, p), lambda x, p=order: np.linalg.norm(x, p))
+row("vector_norm", lambda x: mg.linalg.vector_norm(x, 3, 1), lambda x: np.linalg.vector_norm(x, ord=3, axis=1))
+row(
+    "unique",
+    lambda n: (*n.unique(True, True, True), *n.unique(True, True, True, 0)),
+    lambda n: (*np.unique(n, False, True, True), *np.unique(n, False, True, True, 0)),
+    REPEATS,
+)
+row("unique_consecutive", mg.unique_consecutive, lambda n: n.ravel()[np.diff(n.ravel(), prepend=-1) != 0], REPEATS)
+row("bincount", lambda n: n.bincount(minlength=2), np.bincount, REPEATS.ravel())
+row("searchsorted", mg.searchsorted, np.searchsorted, POSITIVE[1], POSITIVE)
+row(
+    "bucketize", lambda n, m: mg.bucketize(n, m, right=True), lambda n, m: np.searchsorted(m, n, "right"), REPEATS, ROWS
+)
+row("isin", mg.isin, np.isin, REPEATS, LABELS)
 
 # Shapes and indexing
+row("movedim", lambda x: x.movedim((0, 1), (-1, 0)), lambda x: np.moveaxis(x, (0, 1), (-1, 0)), (2, 3, 4))
+row("roll", lambda x: (x.roll(2), x.roll((1, -9), (0, 1))), lambda x: (np.roll(x, 2), np.roll(x, (1, -9), (0, 1))))
+row("rot90", lambda x: [x.rot90(k) for k in range(4)], lambda x: [np.rot90(x, k) for k in range(4)])
+row("tile", lambda x: x.tile((2,)), lambda x: np.tile(x, 2))
+row("ravel", lambda x: (x.ravel(), x.T.ravel()), None)
+row("select", lambda x: x.select(1, -2), lambda x: x[:, -2])
+row(
+    "tensor_split",
+    lambda x: (*x.tensor_split(3, 1), *x.tensor_split([1])),
+    lambda x: (*np.array_split(x, 3, 1), x[:1], x[1:]),
+)
+row("unfold", lambda x: x.unfold(1, 3, 2), lambda x: np.lib.stride_tricks.sliding_window_view(x, 3, 1)[:, ::2])
+row("diagonal", lambda x: (x.diagonal(1, 2, 0), x.diagonal(-1)), None, (3, 2, 4))
+row("diag", lambda x: (x.diag(1), x[0].diag(-1), x.trace()), lambda x: (np.diag(x, 1), np.diag(x[0], -1), x.trace()))
+row("diag_embed", mg.diag_embed, lambda x: x[..., None] * np.eye(3), (2, 3))
+row(
+    "edit a diagonal",
+    edited(lambda x, y: x.diagonal().mul_(y)),
+    lambda x, y: x * (1 + np.eye(3, 7) * (y[:, None] - 1)),
+    (3, 7),
+    (3,),
+)
+row("stacks", lambda x: (mg.hstack([x, x]), mg.vstack([x, x])), lambda x: (np.hstack([x, x]), np.vstack([x, x])), (3,))
+row("block_diag", mg.block_diag, lambda x, y: np.block([[x, np.zeros((2, 3))], [np.zeros(2), y]]), (2, 2), (3,))
+row("meshgrid", lambda x, y: mg.meshgrid(x, y, indexing="xy"), np.meshgrid, (3,), (4,))
+row("cartesian_prod", mg.cartesian_prod, lambda x, y: np.array([(a, b) for a in x for b in y]), (3,), (2,))
+row("broadcast_tensors", mg.broadcast_tensors, np.broadcast_arrays, (3, 1), (4,))
+for ours, theirs in {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}.items():
+    row(
+        f"pad {ours}",
+        lambda x, mode=ours: F.pad(x, (2, 1, 0, 2), mode),
+        lambda x, mode=theirs: np.pad(x, ((0, 0), (0, 2), (2, 1)), mode),
+        (2, 3, 4),
+    )
+row(
+    "pad and cut", lambda x: F.pad(x, (-2, 1), value=3), lambda x: np.pad(x[:, 2:], ((0, 0), (0, 1)), constant_values=3)
+)
+row("repeats by a mask", lambda x, m: x.repeat_interleave(m * 2, 1), lambda x, m: x.repeat(m * 2, 1), (3, 7), MASK[0])
+row("nonzero", lambda m: (m.nonzero(), *mg.where(m)), lambda m: (np.argwhere(m), *np.where(m)), MASK)
+row("masked_select", mg.masked_select, lambda x, m: x[:, m].ravel(), (3, 7), MASK[0])
+row("masked_scatter", mg.masked_scatter, lambda x, m, y: assigned(x, m, y[:14]), (3, 7), MASK, (15,))
+row("take", mg.take, np.take, (3, 7), REPEATS)
+row(
+    "take_along_dim", lambda x, n: x.take_along_dim(n, 1), lambda x, n: np.take_along_axis(x, n, 1), (3, 7), REPEATS[:1]
+)
+row(
+    "index_add",
+    lambda x, n, y: x.index_add(1, n, y),
+    lambda x, n, y: added_at(x, (..., n), y),
+    (3, 7),
+    REPEATS[0],
+    (3, 3),
+)
+row(
+    "index_copy",
+    lambda x, n, y: x.index_copy(1, n, y),
+    lambda x, n, y: assigned(x, (..., n), y),
+    (3, 7),
+    LABELS,
+    (3, 3),
+)
+row("index_fill", lambda x, n: x.index_fill(1, n, 2), lambda x, n: assigned(x, (..., n), 2), (3, 7), LABELS)
+row("index_put", lambda x, n, y: x.index_put([n], y, True), added_at, (3, 7), REPEATS[0], (7,))
+row(
+    "scatter_add",
+    lambda x, n, y: x.scatter_add(1, n, y),
+    lambda x, n, y: added_at(x, (ROWS[:, None], n), y[:, :3]),
+    (3, 7),
+    REPEATS[1:],
+    (3, 4),
+)
 row("reshape", lambda x: (x.reshape(7, -1), x.T.reshape(-1), x.flatten()), None)
 row("permute", lambda x: x.permute(2, 0, 1), lambda x: x.transpose(2, 0, 1), (2, 3, 4))
 row("expand", lambda x: x.expand(2, -1, 4), lambda x: np.broadcast_to(x, (2, 3, 4)), (3, 1))
@@ -215,6 +388,41 @@ row("matmul", lambda x, y: x @ y, None, (3, 4), (4, 5))
 row("matmul batch", lambda x, y: x @ y, None, (2, 1, 3, 4), (3, 4, 2))
 row("matmul rows", lambda x, y: x @ y.T, None, (2, 3, 4), (5, 4))
 row("matmul vectors", lambda x, v: (x @ v, v @ x, v @ v), None, (2, 4, 4), (4,))
+row(
+    "fixed products",
+    lambda x, v: (x.mm(x), x.mv(v), v.dot(v), x[None].bmm(x[None])),
+    lambda x, v: (x @ x, x @ v, v @ v, x[None] @ x),
+    (4, 4),
+    (4,),
+)
+for name, *shapes in [
+    ("addmm", (5,), (3, 4), (4, 5)),
+    ("addmv", (3,), (3, 4), (4,)),
+    ("baddbmm", (3, 1), (2, 3, 4), (2, 4, 5)),
+]:
+    row(name, lambda *x, name=name: getattr(mg, name)(*x, beta=2, alpha=3), lambda x, a, b: 2 * x + 3 * a @ b, *shapes)
+row("addr", mg.addr, lambda x, a, b: x + np.outer(a, b), (3, 4), (3,), (4,))
+row(
+    "tensordot",
+    lambda x, y: mg.tensordot(x, y, ([2, 0], [0, 1])),
+    lambda x, y: np.tensordot(x, y, ([2, 0], [0, 1])),
+    (2, 3, 4),
+    (4, 2, 5),
+)
+row("inner", mg.inner, np.inner, (3, 4), (2, 4))
+row("kron", mg.kron, np.kron, (2, 3), (2,))
+row("cross", mg.cross, np.cross, (2, 3), (2, 3))
+row("vecdot", lambda x, y: mg.linalg.vecdot(x, y), np.vecdot, (3, 7), (7,))
+for rows in (3, 26):
+    row(f"cdist of {rows}", mg.cdist, lambda x, y: np.linalg.norm(x[:, None] - y, axis=-1), (rows, 2), (2, 2))
+row(
+    "cosine_similarity",
+    F.cosine_similarity,
+    lambda x, y: x @ y / np.linalg.norm(x, axis=1) / np.linalg.norm(y),
+    (3, 7),
+    (7,),
+)
+row("pairwise_distance", F.pairwise_distance, lambda x, y: np.linalg.norm(x - y + 1e-6, axis=1), (3, 7), (7,))
 row("outer", mg.outer, np.outer, (3,), (4,))
 for equation, *shapes in [("bij,bkj->bki", (2, 3, 4), (2, 5, 4)), ("...ii,i,j", (2, 3, 3), (3,), (2,))]:
     row(f"einsum {equation}", lambda *x, e=equation: mg.einsum(e, *x), lambda *x, e=equation: np.einsum(e, *x), *shapes)

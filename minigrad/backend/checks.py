@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import Shape
-from .dtypes import FLOATS, DType, bool_, uint8
+from .dtypes import FLOATS, DType, bool_, uint8, whole_range
 
 Dims = int | Sequence[int] | None
 
@@ -67,3 +67,10 @@ def storable(op: str, value: Any, dtype: DType) -> Any:
     if not (limits.min - 1 < value < limits.max + 1 or (dtype == uint8 and -256 < value < 0)):
         raise DTypeError(f"{op}: {value} does not fit {dtype}, which holds {limits.min} to {limits.max}")
     return int(value) % 256 if dtype == uint8 else int(value)
+
+
+def check_whole(op: str, low: int, high: int, dtype: DType) -> None:
+    """Refuse to draw integers from `low` to below `high` unless there are some, and `dtype` holds them all."""
+    least, most = whole_range(dtype)
+    if not least <= low < high <= most + 1:
+        raise DTypeError(f"{op}: {dtype} holds the integers from {least} to {most}, not {low} to {high - 1}")

@@ -9,7 +9,9 @@ from .arrays import NUMBER_LAYOUTS, Array, Backend, Layout, make_layout
 from .host import HOST
 from .naming import device
 
-Device = str | device | None
+Device = str | int | device | None
+#: The index of the GPU that "cuda" means.
+current_gpu = [0]
 
 
 def backend_for(where: Device) -> Backend:
@@ -17,7 +19,7 @@ def backend_for(where: Device) -> Backend:
     if where is None:
         return HOST
     place = device(where)
-    return HOST if place.type == "cpu" else cuda.backend_for(place.index or 0)
+    return HOST if place.type == "cpu" else cuda.backend_for(current_gpu[0] if place.index is None else place.index)
 
 
 def backend_of(array: Array) -> Backend:

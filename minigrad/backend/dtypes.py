@@ -14,6 +14,7 @@ bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
 uint8: DType = np.dtype(np.uint8)
+uint16: DType = np.dtype(np.uint16)
 int8: DType = np.dtype(np.int8)
 int16: DType = np.dtype(np.int16)
 int32: DType = np.dtype(np.int32)
@@ -22,7 +23,7 @@ bool_: DType = np.dtype(np.bool_)
 
 HALVES = frozenset({float16, bfloat16})
 FLOATS = HALVES | {float32, float64}
-INTEGERS = frozenset({uint8, int8, int16, int32, int64})
+INTEGERS = frozenset({uint8, uint16, int8, int16, int32, int64})
 SUPPORTED = FLOATS | INTEGERS | {bool_}
 OF_NUMBER: dict[type, DType] = {float: float32, int: int64, bool: bool_}
 
@@ -58,6 +59,13 @@ def finfo(dtype: DType) -> SimpleNamespace:
         name: float(getattr(info, name)) for name in ("eps", "min", "max", "tiny", "smallest_normal", "resolution")
     }
     return SimpleNamespace(bits=info.bits, **limits)
+
+
+def whole_range(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest integer between which a dtype holds them all."""
+    if dtype in FLOATS:
+        return -int(2 / finfo(dtype).eps), int(2 / finfo(dtype).eps)
+    return (0, 1) if dtype == bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 @cache

@@ -8,7 +8,8 @@ import re
 class device:
     """Where a tensor lives: `device("cpu")`, `device("cuda")` or `device("cuda:1")`."""
 
-    def __init__(self, type: str | device, index: int | None = None) -> None:
+    def __init__(self, type: str | int | device, index: int | None = None) -> None:
+        type = f"cuda:{type}" if isinstance(type, int) else type
         name = str(type) if index is None else f"{type}:{index}"
         match = re.fullmatch(r"cpu|cuda(?::(\d+))?", name)
         if match is None:
@@ -27,3 +28,11 @@ class device:
 
     def __hash__(self) -> int:
         return hash(str(self))
+
+
+def gpu(op: str, name: str | int | device | None) -> device:
+    """The GPU of this name or number, by default the first."""
+    place = device("cuda" if name is None else name)
+    if place.type != "cuda":
+        raise ValueError(f"{op}: expected a CUDA device, got {place}")
+    return place

@@ -7,13 +7,21 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from ..backend import dlpack
-from ..backend.checks import DTypeError, ShapeError
+from ..backend.checks import check_whole
 from ..backend.devices import Device, backend_for
-from ..backend.dtypes import FLOATS, OF_NUMBER, DType, as_dtype, bool_, finfo, float32, int64
+from ..backend.dtypes import OF_NUMBER, DType, as_dtype, float32, int64
 from ..backend.random import Generator
 from ..ops import sampling
+from ..ops.indexing import Refuse
 from .grad_mode import no_grad
-from .tensor import Sizes, Tensor, check_tensors, filled, from_data, sizes
+from .storage import MemoryFormat, Sizes, check_tensors, filled, from_data, sizes
+from .tensor import Tensor
+
+__all__ = [
+    "arange", "as_tensor", "empty", "empty_like", "eye", "from_dlpack", "from_numpy", "full", "full_like", "linspace",
+    "logspace", "multinomial", "normal", "ones", "ones_like", "rand", "rand_like", "randint", "randint_like", "randn",
+    "randn_like", "randperm", "tensor", "tril_indices", "triu_indices", "zeros", "zeros_like",
+]  # fmt: skip
 
 
 class Options(TypedDict, total=False):
@@ -22,9 +30,14 @@ class Options(TypedDict, total=False):
     dtype: DType | None
     device: Device
     requires_grad: bool
+    memory_format: MemoryFormat
+    #: Transfers to a GPU work from any host memory.
+    pin_memory: bool
 
 
-def tensor(data: Any, dtype: DType | None = None, device: Device = None, requires_grad: bool = False) -> Tensor:
+def tensor(
+    data: Any, dtype: DType | None = None, device: Device = None, requires_grad: bool = False, pin_memory: bool = False
+) -> Tensor:
     """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
     x = from_data(data, dtype, device)
     return x.requires_grad_() if requires_grad else x
@@ -58,7 +71,7 @@ def _finished(x: Tensor, options: Options) -> Tensor:
     """`x`, as the options ask for it."""
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
-    x = x.to(dtype=options.get("dtype"), device=options.get("device"))
+    x = x.to(dtype=options.get("dtype"), device=options.get("device"), memory_format=options.get("memory_format"))
     return x.requires_grad_() if options.get("requires_grad") else x
 
 
@@ -74,6 +87,10 @@ def empty(*shape: Sizes, size: Sequence[int] | None = None, **options: Unpack[Op
 
 def _with_dtype(options: Options, default: DType) -> Options:
     return options if options.get("dtype") is not None else {**options, "dtype": default}
+
+
+def _from_numbers(numbers: Any, default: DType, options: Options) -> Tensor:
+    return _finished(tensor(numbers, _with_dtype(options, default)["dtype"], options.get("device")), options)
 
 
 @no_grad()
@@ -95,7 +112,7 @@ def ones(*shape: Sizes, size: Sequence[int] | None = None, **options: Unpack[Opt
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """An identity matrix of `n` rows and `m` columns."""
-    return Tensor(np.eye(n, m), **_with_dtype(options, float32))
+    return _from_numbers(np.eye(n, m), float32, options)
 
 
 def arange(start: float = 0, end: float | None = None, step: float = 1, **options: Unpack[Options]) -> Tensor:
@@ -106,40 +123,43 @@ def arange(start: float = 0, end: float | None = None, step: float = 1, **option
     bounds = [bound.item() if isinstance(bound, Tensor) else bound for bound in (start, end, step)]
     numbers = bounds[0] + bounds[2] * np.arange(max(0, math.ceil((bounds[1] - bounds[0]) / bounds[2])))
     whole = all(isinstance(bound, int | np.integer) for bound in bounds)
-    return Tensor(numbers, **_with_dtype(options, int64 if whole else float32))
+    return _from_numbers(numbers, int64 if whole else float32, options)
 
 
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced numbers from `start` to `end`."""
-    return Tensor(np.linspace(float(start), float(end), steps), **_with_dtype(options, float32))
+    return _from_numbers(np.linspace(float(start), float(end), steps), float32, options)
 
 
-@no_grad()
+def logspace(start: float, end: float, steps: int, base: float = 10.0, **options: Unpack[Options]) -> Tensor:
+    """`base` to the powers that `linspace` gives."""
+    return _from_numbers(np.logspace(float(start), float(end), steps, base=base), float32, options)
+
+
+def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    """The rows, and then the columns, of the elements that `tril` keeps."""
+    return _from_numbers(np.tril_indices(row, offset, col), int64, options)
+
+
+def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
+    """The rows, and then the columns, of the elements that `triu` keeps."""
+    return _from_numbers(np.triu_indices(row, offset, col), int64, options)
+
+
 def randn(
     *shape: Sizes, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
     """Numbers from the standard normal distribution."""
-    return empty(*shape, size=size, **options).normal_(generator=generator)
+    like = empty(*shape, size=size, dtype=options.get("dtype"))
+    return _finished(like._normal(0.0, 1.0, generator), options)
 
 
-@no_grad()
 def rand(
     *shape: Sizes, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
     """Numbers from the uniform distribution on [0, 1)."""
-    return empty(*shape, size=size, **options).uniform_(generator=generator)
-
-
-def _whole(op: str, x: Tensor, low: int, high: int, options: Options) -> Tensor:
-    """Integers from `low` to below `high` as the options ask for them, if the dtype holds them all."""
-    dtype = as_dtype(_with_dtype(options, int64)["dtype"])
-    if dtype in FLOATS:
-        least, most = -(exact := int(2 / finfo(dtype).eps)), exact
-    else:
-        least, most = (0, 1) if dtype == bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if low < least or high - 1 > most:
-        raise DTypeError(f"{op}: {dtype} holds the integers from {least} to {most}, not {low} to {high - 1}")
-    return _finished(x, options)
+    like = empty(*shape, size=size, dtype=options.get("dtype"))
+    return _finished(like._uniform(0.0, 1.0, generator), options)
 
 
 def randint(
@@ -152,13 +172,14 @@ def randint(
         low, high = 0, low
     if not isinstance(size, Sequence) or low >= high:
         raise ValueError(f"randint: expected low < high and a tuple as size, got {low}, {high} and {size!r}")
-    drawn = sampling.draw(sampling.integers, sizes([size]), int64, generator, int(low), int(high))
-    return _whole("randint", drawn, low, high, options)
+    check_whole("randint", low, high, as_dtype(_with_dtype(options, int64)["dtype"]))
+    return _finished(sampling.draw(sampling.integers, sizes([size]), int64, generator, int(low), int(high)), options)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """The integers below `n` in a random order."""
-    return _whole("randperm", sampling.draw(sampling.permutation, sizes([n]), int64, generator), 0, n, options)
+    check_whole("randperm", 0, n or 1, as_dtype(_with_dtype(options, int64)["dtype"]))
+    return _finished(sampling.draw(sampling.permutation, sizes([n]), int64, generator), options)
 
 
 def multinomial(
@@ -166,11 +187,25 @@ def multinomial(
 ) -> Tensor:
     """Indices drawn from each row of `input`, in proportion to its weights."""
     check_tensors("multinomial", input=input)
-    if input.ndim not in (1, 2):
-        raise ShapeError(f"multinomial: expected a vector or a matrix of weights, got shape {input.shape}")
-    weights = input.detach().double().cpu()
-    shape = sizes([*weights.shape[:-1], num_samples])
-    return sampling.draw(sampling.choices, shape, int64, generator, weights, bool(replacement)).to(input.device)
+    return input.multinomial(num_samples, replacement, generator=generator)
+
+
+@no_grad()
+def normal(
+    mean: Tensor | float = 0.0,
+    std: Tensor | float = 1.0,
+    size: Sequence[int] | None = None,
+    *,
+    generator: Generator | None = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Numbers from normal distributions, in the shape of `mean` and `std` or else of `size`."""
+    if not isinstance(like := mean + std, Tensor):
+        return empty(size=size or (), **options).normal_(float(mean), float(std), generator=generator)
+    if size is not None:
+        raise TypeError("normal: give a size, or tensors as mean and std, but not both")
+    Refuse(ValueError, "normal: std must not be negative")(like.new_zeros(()) > std)
+    return _finished(randn(generator=generator, **_like(like._real(), {})) * std + mean, options)
 
 
 def _like(input: Tensor, options: Options) -> dict[str, Any]:
@@ -180,14 +215,14 @@ def _like(input: Tensor, options: Options) -> dict[str, Any]:
 
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`empty` with the shape, dtype and device of `input`."""
-    return empty(**_like(input, options))
+    return empty(**_like(input, options))._for_each_example(input)
 
 
 def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> Tensor:
     """`full` with the shape, dtype and device of `input`."""
     if isinstance(input, Tensor) and input._layout.traced and not options and isinstance(fill_value, int | float):
         return input._constant(fill_value)
-    return full(**_like(input, options), fill_value=fill_value)
+    return full(**_like(input, options), fill_value=fill_value)._for_each_example(input)
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
@@ -208,3 +243,8 @@ def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`rand` with the shape, dtype and device of `input`."""
     return rand(**_like(input, options))
+
+
+def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Unpack[Options]) -> Tensor:
+    """`randint` with the shape, dtype and device of `input`."""
+    return randint(*((0, low) if high is None else (low, high)), **_like(input, options))

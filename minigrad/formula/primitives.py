@@ -15,6 +15,8 @@ from typing import Any, Protocol
 from ..backend.arrays import Shape
 from ..backend.checks import DTypeError, broadcast
 from ..backend.dtypes import FLOATS, DType, bool_, float32, int64, promote
+from . import elementary
+from .elementary import cosine, erf_slope, gap
 from .value import Other, V, Value, where
 
 Pullback = Callable[..., Sequence[Any]]
@@ -92,10 +94,6 @@ def normal_density(x: V) -> V:
     return (x * x * -0.5).exp() * (1 / math.sqrt(2 * math.pi))
 
 
-def _erf_slope(x: V) -> V:
-    return 2 / math.sqrt(math.pi) * (-x * x).exp()
-
-
 def _pow_pullback(g: Value, out: Value, x: Value, y: Value) -> Sequence[Value]:
     return g * where(y == 0, 0, y * x ** where(y == 0, 1, y - 1)), g * where((x == 0) & (y >= 0), 0, out * x.log())
 
@@ -127,13 +125,35 @@ def _floor_divide(x: Value, y: Value) -> Value:
     return where(y == 0, x / y, x._call("rint", ((x - x % y) / y,)))
 
 
-def _gap(x: Value, y: Value) -> Value:
-    """x - y, which for equal infinities is 0."""
-    return where((x == y) & x.isinf(), 0, x._real() - y._real())
-
-
 def _logaddexp_pullback(g: Value, out: Value, x: Value, y: Value) -> Sequence[Value]:
-    return [g * x._call("logistic", (sign * _gap(x, y),)) for sign in (1, -1)]
+    return [g * x._call("logistic", (sign * gap(x, y),)) for sign in (1, -1)]
+
+
+def _of_floats(name: str, body: Callable[..., Value], pullback: Pullback | None = None) -> Primitive:
+    """A formula that takes integers as floats. Without a pullback its gradient is derived."""
+
+    def typed(*args: Any) -> Value:
+        return body(*(x if x.dtype in FLOATS else x * 1.0 for x in args)).to(_real(*args))
+
+    return Primitive(name, pullback, body=typed, covers=None if pullback else 0)
+
+
+def _over(x: Value, length: Value) -> Value:
+    """x / length, or 0 at the origin."""
+    return where(length == 0, 0, x / where(length == 0, 1, length))
+
+
+def _atan2_pullback(g: Value, out: Value, y: Value, x: Value) -> Sequence[Value]:
+    return [sign * _over(_over(side, x.hypot(y)), x.hypot(y)) for sign, side in ((g, x), (-g, y))]
+
+
+def _xlogy_pullback(g: Value, out: Value, x: Value, y: Value) -> Sequence[Value]:
+    safe = where((x == 0) & (y <= 0), 1, y)
+    return [g * safe.log(), g * x / safe]
+
+
+def _truncated_quotient(x: Value, y: Value) -> Value:
+    return (x / y).trunc() if (x + y).is_floating_point() else (x - x.fmod(y)) // y
 
 
 def _flat(g: Value, out: Value, *args: Value) -> Sequence[float]:
@@ -160,14 +180,19 @@ _TABLE = [
     Primitive("tanh", lambda g, out, x: [g * ((1 - out) * (1 + out))], _real),
     Primitive("sin", lambda g, out, x: [g * x.cos()], _real),
     Primitive("cos", lambda g, out, x: [g * -x.sin()], _real),
-    Primitive("erf", lambda g, out, x: [g * _erf_slope(x)], _real),
-    Primitive("erfc", lambda g, out, x: [g * -_erf_slope(x)], _real),
+    Primitive("erf", lambda g, out, x: [g * erf_slope(x)], _real),
+    Primitive("erfc", lambda g, out, x: [g * -erf_slope(x)], _real),
     Primitive("ndtr", lambda g, out, x: [g * normal_density(x)], _real),
     Primitive("where", lambda g, out, mask, x, y: [None, where(mask, g, 0), where(mask, 0, g)], _chosen),
-    *(Primitive(name, _flat) for name in ("floor", "rint", "fmod", "product_error")),
+    Primitive("log2", lambda g, out, x: [g / x * math.log2(math.e)], _real),
+    Primitive("log10", lambda g, out, x: [g / x * math.log10(math.e)], _real),
+    Primitive("fmod", lambda g, out, x, y: [g, g * -(x / y).trunc()], _not_bool),
+    Primitive("copysign", lambda g, out, x, y: [g * (x.sign() * out.sign()), 0.0], _real),
+    *(Primitive(name, _flat) for name in ("floor", "rint", "product_error", "small_atan")),
     *(Primitive(name, None, _truth) for name in ("lt", "le", "eq", "ne")),
     *(Primitive(name, None, _bits) for name in ("and", "or", "xor", "not")),
     *(Primitive(name, None, _not_bool) for name in ("whole_floor_divide", "whole_remainder")),
+    Primitive("whole_right_shift", None, _bits),
     # Along the last axis, which is kept. A gradient is summed or spread along it as its argument needs.
     Primitive("sum", _passed, _counted, _one_per_row),
     Primitive("max", _max_pullback, promoted, _one_per_row),
@@ -201,7 +226,26 @@ _TABLE = [
     Primitive(
         "logistic", lambda g, out, x: [g * (out * x._call("logistic", (-x,)))], body=lambda x: 1 / (1 + (-x).exp())
     ),
-    Primitive("logaddexp", _logaddexp_pullback, body=lambda x, y: x.maximum(y) + (-_gap(x, y).abs()).exp().log1p()),
+    Primitive("logaddexp", _logaddexp_pullback, body=lambda x, y: x.maximum(y) + (-gap(x, y).abs()).exp().log1p()),
+    _of_floats("tan", lambda x: x.sin() / x.cos(), lambda g, out, x: [g * (1 + out * out)]),
+    _of_floats("asin", lambda x: x.atan2(cosine(x)), lambda g, out, x: [g / cosine(x)]),
+    _of_floats("acos", lambda x: cosine(x).atan2(x), lambda g, out, x: [-g / cosine(x)]),
+    _of_floats("atan", lambda x: x.atan2(1.0), lambda g, out, x: [g / (1 + x * x)]),
+    _of_floats("atan2", elementary.atan2, _atan2_pullback),
+    _of_floats("sinh", elementary.sinh, lambda g, out, x: [g * x.cosh()]),
+    _of_floats("cosh", elementary.cosh, lambda g, out, x: [g * x.sinh()]),
+    _of_floats("asinh", elementary.asinh, lambda g, out, x: [g / x.hypot(1.0)]),
+    _of_floats("acosh", elementary.acosh, lambda g, out, x: [g / ((x - 1).sqrt() * (x + 1).sqrt())]),
+    _of_floats("atanh", elementary.atanh, lambda g, out, x: [g / ((1 - x) * (1 + x))]),
+    _of_floats("hypot", elementary.hypot, lambda g, out, x, y: [g * _over(x, out), g * _over(y, out)]),
+    _of_floats("erfinv", elementary.erfinv, lambda g, out, x: [g / erf_slope(out)]),
+    _of_floats("logit", lambda x: (x / (1 - x)).log(), lambda g, out, x: [where(out.isnan(), out, g / (x * (1 - x)))]),
+    _of_floats("xlogy", lambda x, y: where((x == 0) & (y == y), 0, x * y.log()), _xlogy_pullback),
+    _of_floats("lerp", elementary.lerp),
+    _of_floats("addcdiv", lambda x, y, z, factor: x + factor * y / z),
+    Primitive("trunc", _flat, body=lambda x: where(x < 0, x.ceil(), x.floor())),
+    Primitive("sign", _flat, body=lambda x: where(x > 0, 1, where(x < 0, -1, x.floor())).to(x.dtype)),
+    Primitive("trunc_divide", _flat, body=_truncated_quotient),
     Primitive("addcmul", None, body=lambda x, y, z, factor: x + factor * y * z, covers=0),
     # The two halves of `clamp`. NaN on either side gives NaN, and at a tie x gets the whole gradient.
     Primitive("at_least", None, body=lambda x, low: where(_or_nan(x < low, low), low, x), covers=0),

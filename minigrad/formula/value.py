@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Self, TypeAlias, TypeVar, overload
+from typing import Any, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ..backend.dtypes import DType
 #: What may stand beside a value in an operation.
 Other: TypeAlias = "Value | float | np.ndarray"
 V = TypeVar("V", bound="Value")
+_DIVISIONS = {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}
 
 
 def _unary(primitive: str, description: str, dtype: DType | None = None) -> Callable[[V], V]:
@@ -25,6 +26,16 @@ def _unary(primitive: str, description: str, dtype: DType | None = None) -> Call
         return self._call(primitive, (self,)) if dtype is None else self.to(dtype)
 
     method.__name__, method.__qualname__, method.__doc__ = primitive, f"Value.{primitive}", description
+    return method
+
+
+def _binary(primitive: str, description: str, name: str = "") -> Callable[[V, Other], V]:
+    """The method for a primitive of two arguments."""
+
+    def method(self: V, other: Other) -> V:
+        return self._call(primitive, (self, other))
+
+    method.__name__, method.__qualname__, method.__doc__ = name or primitive, f"Value.{name or primitive}", description
     return method
 
 
@@ -89,6 +100,8 @@ class Value:
         """The number of elements."""
         return math.prod(self.shape)
 
+    nelement, ndimension = numel, dim
+
     def is_floating_point(self) -> bool:
         """Whether the dtype is one of the four float types."""
         return self.dtype in dtypes.FLOATS
@@ -99,12 +112,24 @@ class Value:
     __sub__, __rsub__ = _operator("sub"), _reflected("sub")
     __mul__, __rmul__ = _operator("mul"), _reflected("mul")
     __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
-    __and__ = __rand__ = _operator("and")
-    __or__ = __ror__ = _operator("or")
-    __xor__ = __rxor__ = _operator("xor")
-    __invert__ = _unary("not", "~self.")
+    __rfloordiv__, __rmod__ = _reflected("floor_divide"), _reflected("remainder")
+    floor_divide = __floordiv__ = _binary("floor_divide", "self / other, rounded down.")
+    remainder = __mod__ = _binary("remainder", "What `floor_divide` leaves, with the sign of `other`.")
+    fmod = _binary("fmod", "What a division that truncates leaves, with the sign of self.")
+    bitwise_and = __and__ = __rand__ = _binary("and", "self & other.", "bitwise_and")
+    bitwise_or = __or__ = __ror__ = _binary("or", "self | other.", "bitwise_or")
+    bitwise_xor = __xor__ = __rxor__ = _binary("xor", "self ^ other.", "bitwise_xor")
+    bitwise_right_shift = __rshift__ = _binary("whole_right_shift", "self >> other.", "bitwise_right_shift")
+
+    def bitwise_left_shift(self, other: Other) -> Self:
+        """self << other."""
+        return (self & self) * 2**other
+
+    def bitwise_not(self) -> Self:
+        """~self."""
+        return self._call("not", (self,))
+
+    __lshift__, __invert__ = bitwise_left_shift, bitwise_not
 
     def pow(self, exponent: Other) -> Self:
         """self to a power."""
@@ -143,9 +168,25 @@ class Value:
         """self · other."""
         return self * other
 
-    def div(self, other: Other) -> Self:
-        """self / other."""
-        return self / other
+    def div(self, other: Other, *, rounding_mode: str | None = None) -> Self:
+        """self / other, which `rounding_mode` may round down ("floor") or towards zero ("trunc")."""
+        if rounding_mode not in _DIVISIONS:
+            raise ValueError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+        return self._call(_DIVISIONS[rounding_mode], (self, other))
+
+    negative, subtract, multiply, divide, true_divide = neg, sub, mul, div, div
+
+    def addcmul(self, tensor1: Other, tensor2: Other, *, value: Other = 1) -> Self:
+        """self + value · tensor1 · tensor2."""
+        return self._call("addcmul", (self, tensor1, tensor2, value))
+
+    def addcdiv(self, tensor1: Other, tensor2: Other, *, value: Other = 1) -> Self:
+        """self + value · tensor1 / tensor2."""
+        return self._call("addcdiv", (self, tensor1, tensor2, value))
+
+    def lerp(self, end: Other, weight: Other) -> Self:
+        """self + weight · (end - self)."""
+        return self._call("lerp", (self, end, weight))
 
     def square(self) -> Self:
         """self²."""
@@ -194,6 +235,39 @@ class Value:
         """Where the value is zero."""
         return self == 0
 
+    def logical_and(self, other: Value) -> Self:
+        """Where neither value is zero."""
+        return (self != 0) & (other != 0)
+
+    def logical_or(self, other: Value) -> Self:
+        """Where either value is not zero."""
+        return (self != 0) | (other != 0)
+
+    def logical_xor(self, other: Value) -> Self:
+        """Where just one of the values is zero."""
+        return (self != 0) ^ (other != 0)
+
+    def signbit(self) -> Self:
+        """Where the sign is negative, as that of -0.0 is."""
+        return self._call("copysign", (1.0, self)) < 0
+
+    def isposinf(self) -> Self:
+        """Where the value is +inf."""
+        return self == math.inf
+
+    def isneginf(self) -> Self:
+        """Where the value is -inf."""
+        return self == -math.inf
+
+    def nan_to_num(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Self:
+        """Numbers in the place of NaN and the infinities: by default 0, and the largest of each sign."""
+        if not self.is_floating_point():
+            return self.where(self == self, self)
+        largest = dtypes.finfo(self.dtype).max
+        x = self.masked_fill(self.isposinf(), largest if posinf is None else posinf)
+        x = x.masked_fill(self.isneginf(), -largest if neginf is None else neginf)
+        return x.masked_fill(self.isnan(), nan or 0.0)
+
     def isnan(self) -> Self:
         """Where the value is NaN."""
         return self != self
@@ -227,17 +301,21 @@ class Value:
 
     clip = clamp
 
-    def maximum(self, other: Other) -> Self:
-        """The larger of each pair."""
-        return self._call("maximum", (self, other))
+    def clamp_min(self, min: Other) -> Self:
+        """self, raised to `min`."""
+        return self.clamp(min=min)
 
-    def minimum(self, other: Other) -> Self:
-        """The smaller of each pair."""
-        return self._call("minimum", (self, other))
+    def clamp_max(self, max: Other) -> Self:
+        """self, lowered to `max`."""
+        return self.clamp(max=max)
 
-    def logaddexp(self, other: Other) -> Self:
-        """ln(exp self + exp other), without overflow."""
-        return self._call("logaddexp", (self, other))
+    maximum = _binary("maximum", "The larger of each pair.")
+    minimum = _binary("minimum", "The smaller of each pair.")
+    copysign = _binary("copysign", "|self| with the sign of `other`.")
+    logaddexp = _binary("logaddexp", "ln(exp self + exp other), without overflow.")
+    hypot = _binary("hypot", "√(self² + other²), without overflow.")
+    atan2 = _binary("atan2", "The angle of the point (other, self).")
+    xlogy = _binary("xlogy", "self · ln other, which is 0 where self is.")
 
     def _constant(self, number: float) -> Self:
         """`number`, in the place of each element."""
@@ -255,6 +333,20 @@ class Value:
     rsqrt = _unary("rsqrt", "1 / √x.")
     sin = _unary("sin", "The sine.")
     cos = _unary("cos", "The cosine.")
+    tan = _unary("tan", "The tangent.")
+    asin = _unary("asin", "The inverse sine.")
+    acos = _unary("acos", "The inverse cosine.")
+    atan = _unary("atan", "The inverse tangent.")
+    sinh = _unary("sinh", "The hyperbolic sine.")
+    cosh = _unary("cosh", "The hyperbolic cosine.")
+    asinh = _unary("asinh", "The inverse hyperbolic sine.")
+    acosh = _unary("acosh", "The inverse hyperbolic cosine.")
+    atanh = _unary("atanh", "The inverse hyperbolic tangent.")
+    log2 = _unary("log2", "The logarithm to the base 2.")
+    log10 = _unary("log10", "The logarithm to the base 10.")
+    erfinv = _unary("erfinv", "The inverse of the error function.")
+    sign = sgn = _unary("sign", "-1, 0 or 1.")
+    trunc = _unary("trunc", "x rounded towards zero.")
     erf = _unary("erf", "The error function.")
     erfc = _unary("erfc", "1 - erf x, exact in the tail.")
     floor = _unary("floor", "The largest whole number that is not above x.")
@@ -263,9 +355,26 @@ class Value:
         """The smallest whole number that is not below x."""
         return -(-self).floor() if self.is_floating_point() else self.floor()
 
-    def sign(self) -> Self:
-        """-1, 0 or 1."""
-        return where(self > 0, 1, where(self < 0, -1, self.floor())).to(self.dtype)
+    def frac(self) -> Self:
+        """What `trunc` takes away."""
+        return self - self.trunc()
+
+    def exp2(self) -> Self:
+        """2ˣ."""
+        return 2.0**self
+
+    def deg2rad(self) -> Self:
+        """Degrees as radians."""
+        return self * (math.pi / 180)
+
+    def rad2deg(self) -> Self:
+        """Radians as degrees."""
+        return self * (180 / math.pi)
+
+    def logit(self, eps: float | None = None) -> Self:
+        """ln(x / (1 - x)), the inverse of sigmoid. With `eps`, x first keeps that far from 0 and 1."""
+        x = self if eps is None else self._wide().clamp(eps, 1 - eps)
+        return x._call("logit", (x,)).to(self._real().dtype)
 
     # Reductions. Inside a formula they run along the last axis only.
 
@@ -308,19 +417,38 @@ class Value:
     bfloat16 = _unary("bfloat16", "self as bfloat16.", dtypes.bfloat16)
     float = _unary("float", "self as float32.", dtypes.float32)
     double = _unary("double", "self as float64.", dtypes.float64)
+    byte = _unary("byte", "self as uint8.", dtypes.uint8)
+    char = _unary("char", "self as int8.", dtypes.int8)
+    short = _unary("short", "self as int16.", dtypes.int16)
     int = _unary("int", "self as int32.", dtypes.int32)
     long = _unary("long", "self as int64.", dtypes.int64)
     bool = _unary("bool", "self as bool.", dtypes.bool_)
 
 
+def result_type(*operands: Value | float) -> DType:
+    """The dtype in which tensors and numbers meet."""
+    return dtypes.promote(
+        *[
+            (x.dtype, dtypes.DIMENSIONED if x.ndim else dtypes.ZERO_DIM)
+            if isinstance(x, Value)
+            else (dtypes.OF_NUMBER[type(x)], dtypes.NUMBER)
+            for x in operands
+        ]
+    )
+
+
+@overload
+def where(condition: V) -> tuple[V, ...]: ...
 @overload
 def where(condition: V, input: Other, other: Other) -> V: ...
 @overload
 def where(condition: Other, input: V, other: Other) -> V: ...
 @overload
 def where(condition: Other, input: Other, other: V) -> V: ...
-def where(condition: Other, input: Other, other: Other) -> Value:
-    """`input` where `condition` is true, else `other`. Either may be a number."""
+def where(condition: Any, input: Any = None, other: Any = None) -> Any:
+    """`input` where `condition` is true, else `other`; either may be a number. Alone, its `nonzero` positions."""
+    if input is None and other is None and isinstance(condition, Value):
+        return condition.nonzero(as_tuple=True)  # type: ignore[attr-defined]  # a symbol has no positions
     for x in (condition, input, other):
         if isinstance(x, Value):
             for number, beside in (input, other), (other, input):

@@ -39,6 +39,7 @@ _DOUBLE = _Precision(53, 1023, exp_terms=13, log_terms=11, erf_terms=13, tail_sc
 
 # ln 2 in two parts. The first is short, so that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
+_LOG10_2_HIGH, _LOG10_2_LOW = 0.30078125, 2.4874566398119521e-4
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -71,15 +72,37 @@ def _expm1(x: Expr, p: _Precision) -> Expr:
     return call("muladd", s, q, s - 0.5) * 2
 
 
-def _log(x: Expr, p: _Precision) -> Expr:
+def _logarithm(x: Expr, p: _Precision, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """`combine(e, ln m)` for x = m · 2ᵉ with m near 1."""
     denormal = x < 2.0 ** (1 - p.max_exponent)
     normal = where(denormal, x * 2.0**p.digits, x)
     m, e = call("mantissa", normal), call("exponent", normal) - where(denormal, p.digits, 0)
     large = m > math.sqrt(2)
     m, e = where(large, m * 0.5, m), where(large, e + 1, e)
     s = (m - 1) / (m + 1)  # log m = 2 atanh s
-    y = call("muladd", e, math.log(2), s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(p.log_terms)]))
+    y = combine(e, s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(p.log_terms)]))
     return where(x > 0, where(x < math.inf, y, x), where(call("eq", x, 0), -math.inf, math.nan))
+
+
+def _log(x: Expr, p: _Precision) -> Expr:
+    return _logarithm(x, p, lambda e, rest: call("muladd", e, math.log(2), rest))
+
+
+def _log2(x: Expr, p: _Precision) -> Expr:
+    return _logarithm(x, p, lambda e, rest: e + rest * math.log2(math.e))
+
+
+def _log10(x: Expr, p: _Precision) -> Expr:
+    """The small terms are added first, so that a power of ten gives a whole number."""
+    return _logarithm(x, p, lambda e, rest: e * _LOG10_2_HIGH + (e * _LOG10_2_LOW + rest * math.log10(math.e)))
+
+
+def _atan(x: Expr, p: _Precision) -> Expr:
+    """For x from 0 to 1. Above tan(π/8) it is π/4 plus the angle from there."""
+    far = x > math.tan(math.pi / 8)
+    t = where(far, (x - 1) / (x + 1), x)
+    series = _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(2 * p.log_terms - 1)])
+    return call("muladd", t, series, where(far, math.pi / 4, 0))
 
 
 def _log1p(x: Expr, p: _Precision) -> Expr:
@@ -140,6 +163,9 @@ COMPOSITES: dict[str, Callable[..., Expr]] = {
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,
+    "log2": _log2,
+    "log10": _log10,
+    "small_atan": _atan,
     "tanh": _tanh,
     "ndtr": _ndtr,
     "erf": _erf,

@@ -18,7 +18,7 @@ from .loops import CONTIGUOUS, PARTIAL, STRIDED, UNIFORM, Access
 from .program import BITS, BOOL, NUMBER, REDUCTIONS, Program, Step
 
 #: The composites that CUDA's maths library has.
-NATIVE = ("exp", "expm1", "log", "log1p", "tanh", "ndtr", "erf", "erfc")
+NATIVE = ("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "ndtr", "erf", "erfc")
 #: The largest block. It leaves each thread 128 registers.
 MOST_THREADS = 512
 
@@ -71,6 +71,7 @@ _STORED = {
     dtypes.float32: "float",
     dtypes.float64: "double",
     dtypes.uint8: "unsigned char",
+    dtypes.uint16: "unsigned short",
     dtypes.int8: "signed char",
     dtypes.int16: "short",
     dtypes.int32: "int",

@@ -15,7 +15,7 @@ from .composites import expand
 from .program import BITS, BOOL, WHOLE, Program, Step
 from .spec import Spec
 
-_NATIVE = ("exp", "expm1", "log", "log1p", "tanh")
+_NATIVE = ("exp", "expm1", "log", "log1p", "log2", "log10", "tanh")
 _RENAMED = {
     "sub": "subtract",
     "mul": "multiply",
@@ -72,6 +72,7 @@ def _operations(xp: Any, shape: Shape, dtype: DType) -> dict[str, Callable[..., 
     return {
         "pow": power,
         "floor_divide": checking(xp.floor_divide),
+        "fmod": lambda a, b: (checking(xp.fmod) if b.dtype == int64 else xp.fmod)(a, b),
         "remainder": checking(xp.remainder),
         "column": lambda: xp.arange(columns, dtype=dtype),
         "columns": lambda: xp.full((), columns, dtype),

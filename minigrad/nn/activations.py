@@ -11,8 +11,9 @@ from .module import Module, Parameter
 from .stateless import Stateless
 
 __all__ = [
-    "ELU", "GELU", "GLU", "Hardshrink", "Hardswish", "LeakyReLU", "LogSigmoid", "LogSoftmax", "Mish", "PReLU", "ReLU",
-    "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softplus", "Tanh", "Threshold",
+    "CELU", "ELU", "GELU", "GLU", "SELU", "Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU",
+    "LogSigmoid", "LogSoftmax", "Mish", "PReLU", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softmin", "Softplus",
+    "Softshrink", "Softsign", "Tanh", "Tanhshrink", "Threshold",
 ]  # fmt: skip
 
 
@@ -95,6 +96,40 @@ class Hardshrink(_Activation, function=F.hardshrink):
         super().__init__(inplace, lambd=lambd)
 
 
+class Hardtanh(_Activation, function=F.hardtanh):
+    """x clamped to [min_val, max_val]."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(inplace, min_val=min_val, max_val=max_val)
+
+
+class Hardsigmoid(_Activation, function=F.hardsigmoid):
+    """relu6(x + 3) / 6."""
+
+
+class CELU(ELU, function=F.celu):
+    """x above zero, else alpha · (exp(x / alpha) - 1)."""
+
+
+class SELU(_Activation, function=F.selu):
+    """`ELU` with the alpha and the scale under which mean 0 and variance 1 stay as they are."""
+
+
+class Softsign(Stateless, function=F.softsign):
+    """x / (1 + |x|)."""
+
+
+class Softshrink(Stateless, function=F.softshrink):
+    """x, moved towards zero by up to `lambd`."""
+
+    def __init__(self, lambd: float = 0.5) -> None:
+        super().__init__(lambd=lambd)
+
+
+class Tanhshrink(Stateless, function=F.tanhshrink):
+    """x - tanh x."""
+
+
 class GLU(Stateless, function=F.glu):
     """The first half along `dim` times the sigmoid of the second."""
 
@@ -111,6 +146,10 @@ class Softmax(Stateless, function=F.softmax):
 
 class LogSoftmax(Softmax, function=F.log_softmax):
     """The logarithm of `Softmax`."""
+
+
+class Softmin(Softmax, function=F.softmin):
+    """`Softmax` of -x."""
 
 
 class PReLU(Module):

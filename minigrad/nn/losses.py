@@ -1,12 +1,12 @@
-"""The losses as modules."""
+"""The losses and similarities as modules."""
 
 from ..core.tensor import Tensor
 from . import functional as F
 from .stateless import Stateless
 
 __all__ = [
-    "BCELoss", "BCEWithLogitsLoss", "CrossEntropyLoss", "HuberLoss", "KLDivLoss", "L1Loss", "MSELoss", "NLLLoss",
-    "SmoothL1Loss",
+    "BCELoss", "BCEWithLogitsLoss", "CosineSimilarity", "CrossEntropyLoss", "HuberLoss", "KLDivLoss", "L1Loss",
+    "MSELoss", "NLLLoss", "SmoothL1Loss",
 ]  # fmt: skip
 
 
@@ -80,3 +80,10 @@ class CrossEntropyLoss(Stateless, function=F.cross_entropy):
         label_smoothing: float = 0.0,
     ) -> None:
         super().__init__(weight=weight, reduction=reduction, ignore_index=ignore_index, label_smoothing=label_smoothing)
+
+
+class CosineSimilarity(Stateless, function=F.cosine_similarity):
+    """`functional.cosine_similarity` as a module."""
+
+    def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
+        super().__init__(dim=dim, eps=eps)

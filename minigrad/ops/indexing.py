@@ -59,7 +59,7 @@ def parse_key(key: Sequence[Any], shape: Shape) -> tuple[Basic, dict[int, Operan
         elif k.dtype == bool_:
             if k.shape != shape[axis : axis + width]:
                 raise IndexError(f"index: a mask of shape {k.shape} does not fit shape {shape} at dim {axis}")
-            for positions in Nonzero(k.sum().item())(k):
+            for positions in nonzero(k):
                 tensors[view_axis()] = positions
                 basic.append(ALL if width else None)
         else:
@@ -80,6 +80,11 @@ class Nonzero(Op):
     def run(self, backend: Backend, out: Any, mask: Array) -> None:
         for each, positions in zip(out if mask.ndim > 1 else [out], mask.reshape(mask.shape or (1,)).nonzero()):
             each[...] = positions
+
+
+def nonzero(mask: Operand) -> tuple[Any, ...]:
+    """`Nonzero`, which has to wait for the count."""
+    return Nonzero(mask.sum().item())(mask)
 
 
 class Arange(Op):
@@ -144,6 +149,18 @@ class Slice(View):
         return [Unslice(self, inputs[0].shape)(grad)]
 
 
+class Diagonal(View):
+    """The diagonal of the last two axes."""
+
+    def view(self, backend: Backend, x: Array) -> Array:
+        shape, strides = (*x.shape[:-2], min(x.shape[-2:])), (*x.strides[:-2], sum(x.strides[-2:]))
+        return backend.xp.lib.stride_tricks.as_strided(x, shape, strides)
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        (x,), places = inputs, positions_along(grad, -1)
+        return [AddAt((x.ndim - 2, x.ndim - 1), "add_at", x.shape)(grad, places, places)]
+
+
 class Unslice(Op):
     """Zeros of `shape`, with the operand in the place that a `Slice` reads."""
 
@@ -194,6 +211,16 @@ class _Indexed(Op):
         for axis, index in zip(self.axes, indices):
             backend.check_range(self.name, index, -x.shape[axis] if self.caller == "index" else 0, x.shape[axis])
 
+    def add(self, backend: Backend, out: Array, start: Array, values: Array, indices: Sequence[Array]) -> None:
+        """Store `start` with the values added at the indices. Halves are rounded once."""
+        wide = compute_dtype(out.dtype)
+        total = out if wide == out.dtype and out.flags.c_contiguous else backend.allocator(out.shape, wide)()
+        if total is not start:
+            total[...] = start
+        backend.add_at(total, self.key(indices), values.astype(wide, copy=False))
+        if total is not out:
+            backend.store(out, total)
+
     def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
         return range(len(needs) - len(self.axes), len(needs))
 
@@ -225,12 +252,7 @@ class AddAt(_Indexed):
         return values.like(self.shape)
 
     def run(self, backend: Backend, out: Array, values: Array, *indices: Array) -> None:
-        wide = compute_dtype(out.dtype)
-        total = out if wide == out.dtype else backend.allocator(self.shape, wide)()
-        total.fill(0)
-        backend.add_at(total, self.key(indices), values.astype(wide, copy=False))
-        if total is not out:
-            backend.store(out, total)
+        self.add(backend, out, 0, values, indices)
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [Take(self.axes)(grad, *kept.values()), *[None] * len(kept)]
@@ -259,8 +281,26 @@ class Put(_Indexed):
             written = Take(self.axes)(grad, *indices)
             counts = AddAt(self.axes, "add_at", x.shape)(Full(x.like(written.shape, float32))(1.0), *indices)
             Refuse(InplaceError, "assignment: an index is repeated, so the values' gradient is not defined")(counts > 1)
-            written = unbroadcast(Expand((1,) * (values.ndim - written.ndim) + written.shape)(written), values.shape)
-        return [rest, written, *[None] * len(indices)]
+        return [rest, None if written is None else _summed(written, values), *[None] * len(indices)]
+
+
+class AddInto(Put):
+    """x with `x[indices] += values`, at repeated indices every time."""
+
+    def run(self, backend: Backend, out: Array, x: Array, values: Array, *indices: Array) -> None:
+        self.check(backend, x, indices)
+        shape = self.selected(x.shape, indices)
+        values = values.reshape(values.shape[max(values.ndim - len(shape), 0) :])
+        self.add(backend, out, x, backend.xp.broadcast_to(values, shape), indices)
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        added = _summed(Take(self.axes)(grad, *kept.values()), inputs[1]) if needs[1] else None
+        return [grad, added, *[None] * len(kept)]
+
+
+def _summed(grad: Operand, values: Layout) -> Operand:
+    """The gradient of assigned values, which may have had more axes of length one."""
+    return unbroadcast(Expand((1,) * (values.ndim - grad.ndim) + grad.shape)(grad), values.shape)
 
 
 def along_axis(op: str, shape: Shape, axis: int, index: Operand) -> list[Operand]:

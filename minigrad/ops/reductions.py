@@ -188,3 +188,21 @@ class Argsort(Op):
         if places.size == bound.size * self.count:
             return places.reshape(*x.shape[:-1], -1) % x.shape[-1]
         return np.argsort(beaten, kind="stable")[..., : np.bincount(places // x.shape[-1]).max()]
+
+
+class Search(Op):
+    """Where values would go in a sorted vector, or those of each row in that row: before equal ones, or after."""
+
+    right: bool
+
+    def infer(self, ordered: Layout, x: Layout) -> Layout:
+        if not ordered.ndim or (ordered.ndim > 1 and (ordered.ndim, ordered.shape[:-1]) != (x.ndim, x.shape[:-1])):
+            raise ShapeError(f"searchsorted: values of shape {x.shape} do not fit a sequence of shape {ordered.shape}")
+        return x.like(dtype=int64)
+
+    def run(self, backend: Backend, out: Array, *arrays: Array) -> None:
+        ordered, x = (backend.to_host(each).astype(compute_dtype(each.dtype), copy=False) for each in arrays)
+        found = np.empty(out.shape, int64)
+        for row in np.ndindex(ordered.shape[:-1]):
+            found[row] = np.searchsorted(ordered[row], x[row], "right" if self.right else "left")
+        out[...] = backend.from_host(found)

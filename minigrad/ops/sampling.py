@@ -54,6 +54,11 @@ def uniform(source: "np.random.Generator", out: np.ndarray, low: float, high: fl
     np.clip(out, least, most, out=out)
 
 
+def exponential(source: "np.random.Generator", out: np.ndarray, rate: float, least: float) -> None:
+    """The exponential distribution, from `least` on."""
+    out[...] = np.maximum(source.standard_exponential(out.shape) / rate, least)
+
+
 def stored_range(low: float, high: float, dtype: DType) -> tuple[float, float]:
     """The least and the greatest number of a dtype from `low` up to but without `high`; any, if there is none."""
     with np.errstate(over="ignore"):

@@ -328,7 +328,6 @@ def test_random_numbers_follow_the_seed_and_their_distributions():
         (lambda x: x[0, 0, 0], IndexError, "too many"),
         (lambda x: x[x], IndexError, "float32"),
         (lambda x: x[x[0].to(mg.uint8)], IndexError, "mask or positions"),
-        (lambda x: mg.Tensor(2, 3), TypeError, r"empty\(2, 3\)"),
         (lambda x: F.elu(x, nn.Parameter(x[0, 0])), TypeError, "alpha.*no gradient"),
         (lambda x: x[1.0], IndexError, "1.0"),
         (lambda x: x[mg.ones(3).bool()], IndexError, r"mask of shape \(3,\)"),

@@ -33,6 +33,7 @@ VARIANTS = {
 }
 #: Where PyTorch has a result, and minigrad refuses or gives another on purpose.
 DIFFERENT = {("pow", "int64"), ("threshold", "int64"), ("threshold", "uint8"), ("soft labels", "no columns")}
+DIFFERENT |= {("hardtanh", "int64"), ("pairwise_distance", "uint8"), ("avg_pool2d", "int64")}
 DIFFERENT |= {(f"attention {kind}", f"no {axis}") for kind in ("bias", "mask") for axis in ("rows", "columns")}
 #: The rows whose own code converts to the input's dtype, or overflows it between two ops.
 NARROWING = {"cast", "noise", "pow", "small powers"}
@@ -132,7 +133,7 @@ def test_a_result_that_fits_is_not_lost_on_the_way(row, dtype, scale):
 
     with observing(log := Names()):
         wanted = run(mg.float64)
-    if dtype == mg.float32 and re.search("matmul|linear|attention|conv|kl_div|lambda", log.names):
+    if dtype == mg.float32 and re.search("matmul|linear|attention|conv|dot|kl_div|lambda", row.name + log.names):
         return  # sums of products are float32 sums, in which terms that would cancel can overflow
     for got, want in zip(run(dtype), wanted, strict=True):
         if (fits := abs(want) < mg.finfo(dtype).max / 2).any():

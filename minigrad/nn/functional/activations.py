@@ -1,19 +1,32 @@
-"""The activations as functions. `inplace=True` works wherever the output determines the gradient."""
+"""The activations as functions. `inplace=True` saves memory wherever the output determines the gradient."""
 
 import functools
 import math
+from collections.abc import Callable
 
 from ... import ops
 from ...backend.checks import ShapeError
 from ...backend.dtypes import DType
+from ...core.edits import overwrite
 from ...core.tensor import Tensor, check_tensors
+from ...ops import derived
 
 __all__ = [
-    "elu", "gelu", "glu", "hardshrink", "hardswish", "leaky_relu", "log_softmax", "logsigmoid", "mish", "prelu", "relu",
-    "relu6", "sigmoid", "silu", "softmax", "softplus", "swish", "tanh", "threshold",
+    "celu", "elu", "gelu", "glu", "gumbel_softmax", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu",
+    "log_softmax", "logsigmoid", "mish", "prelu", "relu", "relu6", "selu", "sigmoid", "silu", "softmax", "softmin",
+    "softplus", "softshrink", "softsign", "swish", "tanh", "tanhshrink", "threshold",
 ]  # fmt: skip
 
 _gelu = functools.cache(ops.GeluFunctor)
+
+
+def _run(name: str, op: Callable[..., Tensor], input: Tensor, inplace: bool, *settings: float) -> Tensor:
+    """Apply an op. In place, the tape keeps a copy of the input unless the output determines the gradient."""
+    if not inplace:
+        return op(input, *settings)
+    if isinstance(op, ops.Functor) and "out" in op.forms():
+        return op(input, inplace=True)
+    return overwrite(name, op, input, *settings)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -43,27 +56,27 @@ def gelu(input: Tensor, approximate: str = "none", inplace: bool = False) -> Ten
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """x · sigmoid(x), also called swish."""
-    return ops.SiluFunctor()(input, inplace=inplace)
+    return _run("silu", ops.SiluFunctor(), input, inplace)
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """x · tanh(softplus(x))."""
-    return ops.MishFunctor()(input, inplace=inplace)
+    return _run("mish", ops.MishFunctor(), input, inplace)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above zero, else alpha · (exp x - 1)."""
-    return ops.EluFunctor(alpha)(input, inplace=inplace)
+    return _run("elu", ops.EluFunctor(alpha), input, inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x above zero, else negative_slope · x."""
-    return ops.LeakyReluFunctor(negative_slope)(input, inplace=inplace)
+    return _run("leaky_relu", ops.LeakyReluFunctor(negative_slope), input, inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """x · relu6(x + 3) / 6."""
-    return ops.HardswishFunctor()(input, inplace=inplace)
+    return _run("hardswish", ops.HardswishFunctor(), input, inplace)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = math.inf, inplace: bool = False) -> Tensor:
@@ -78,7 +91,7 @@ def logsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """x above `threshold`, else `value`."""
-    return ops.ThresholdFunctor(threshold, value)(input, inplace=inplace)
+    return _run("threshold", ops.ThresholdFunctor(threshold, value), input, inplace)
 
 
 def hardshrink(input: Tensor, lambd: float = 0.5, inplace: bool = False) -> Tensor:
@@ -87,6 +100,47 @@ def hardshrink(input: Tensor, lambd: float = 0.5, inplace: bool = False) -> Tens
 
 
 swish = silu
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """x clamped to [min_val, max_val]."""
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val {min_val} is above max_val {max_val}")
+    return _run("hardtanh", derived.hardtanh, input, inplace, min_val, max_val)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """relu6(x + 3) / 6."""
+    return _run("hardsigmoid", derived.hardsigmoid, input, inplace)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x above zero, else alpha · (exp(x / alpha) - 1)."""
+    if alpha == 0:
+        raise ValueError("celu: alpha must not be 0")
+    return _run("celu", derived.scaled_elu, input, inplace, 1.0, float(alpha), float(alpha))
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`elu` with the alpha and the scale under which mean 0 and variance 1 stay as they are."""
+    return _run("selu", derived.scaled_elu, input, inplace, 1.0507009873554805, 1.7580993408473768, 1.0)
+
+
+def softsign(input: Tensor) -> Tensor:
+    """x / (1 + |x|)."""
+    return derived.softsign(input)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """x, moved towards zero by up to `lambd`."""
+    if lambd < 0:
+        raise ValueError(f"softshrink: lambd must not be negative, not {lambd}")
+    return derived.softshrink(input, float(lambd))
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    """x - tanh x."""
+    return derived.tanhshrink(input)
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
@@ -114,3 +168,19 @@ def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     check_tensors("log_softmax", input=input)
     return input.log_softmax(dim, dtype)
+
+
+def softmin(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """`softmax` of -x."""
+    check_tensors("softmin", input=input)
+    return (-input._as(dtype)._real()).softmax(dim, dtype)
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1.0, hard: bool = False, *, dim: int = -1) -> Tensor:
+    """A relaxed draw of one class. If `hard` it is one-hot, and only the gradient is relaxed."""
+    check_tensors("gumbel_softmax", logits=logits)
+    x = logits._real()._wide()
+    y = ((x - x.new_empty(x.shape).exponential_().log()) / tau).softmax(dim)
+    if hard:
+        y = y.new_zeros(y.shape).scatter_(dim, y.argmax(dim, True), 1.0) + (y - y.detach())
+    return y.to(logits._real().dtype)

@@ -1,10 +1,64 @@
-"""Lengths of vectors and angles between them."""
+"""Padding, and the lengths of vectors and the angles between them."""
 
 from collections.abc import Sequence
 
+from ...backend.checks import ShapeError
+from ...core.combining import broadcast_tensors
+from ...core.storage import sizes
 from ...core.tensor import Tensor, check_tensors
+from ...core.views import join
+from ...formula.value import result_type
 
-__all__ = ["normalize"]
+__all__ = ["cosine_similarity", "normalize", "pad", "pairwise_distance"]
+
+
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    """Lengthen the last axis by pad[0] in front and pad[1] behind, the one before it by the next two, and so on.
+
+    A negative amount cuts. `mode` is "constant" (`value`, or 0), "reflect", "replicate" or "circular".
+    """
+    check_tensors("pad", input=input)
+    amounts = sizes([pad])
+    if mode not in ("constant", "reflect", "replicate", "circular") or (value and mode != "constant"):
+        raise ValueError(
+            f"pad: mode must be 'constant', or without a value 'reflect', 'replicate' or 'circular', not {mode!r}"
+        )
+    if len(amounts) % 2 or len(amounts) > 2 * input.ndim:
+        raise ShapeError(f"pad: {amounts} must be a pair for each of the last axes of shape {input.shape}")
+    x = input
+    for dim, before, after in zip(range(-1, -input.ndim - 1, -1), amounts[::2], amounts[1::2]):
+        size = x.size(dim)
+        longest = {
+            "reflect": size - 1,
+            "circular": size + min(before, after, 0),
+            "replicate": size and max(before, after),
+        }
+        if size + before + after < 0 or max(before, after) > longest.get(mode, max(before, after)):
+            raise ShapeError(
+                f"pad: cannot pad dim {dim} of shape {input.shape} by ({before}, {after}) in mode {mode!r}"
+            )
+        if mode == "circular":  # it wraps around what the cuts leave
+            x = x.narrow(dim, -min(before, 0), size + min(before, 0) + min(after, 0))
+        if max(before, after) > 0:
+            x = join(
+                [_border(x, dim, max(before, 0), 0, mode, value), x, _border(x, dim, max(after, 0), -1, mode, value)],
+                dim,
+            )
+        if mode != "circular" and min(before, after) < 0:
+            x = x.narrow(dim, -min(before, 0), size + before + after)
+    return x.clone() if x is input or min(amounts) < 0 else x
+
+
+def _border(x: Tensor, dim: int, width: int, end: int, mode: str, value: float | None) -> Tensor:
+    """What goes beside the entry `end`, which is 0 or -1."""
+    shape, size = (*x.shape[:dim], width, *x.shape[dim:][1:]), x.size(dim)
+    if mode == "constant":
+        return x.new_full((), value or 0).expand(shape)
+    if mode == "replicate":
+        return x.narrow(dim, end, 1).expand(shape)
+    if mode == "reflect":
+        return x.narrow(dim, size - 1 - width if end else 1, width).flip(dim)
+    return x.narrow(dim, 0 if end else size - width, width)
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
@@ -13,3 +67,18 @@ def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: 
     x = input._real()
     wide = x._wide()
     return (wide / wide.norm(p, dim, keepdim=True).clamp(min=eps)).to(x.dtype)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along `dim`. A length below `eps` counts as `eps`."""
+    shape = broadcast_tensors(x1, x2)[0].shape
+    # Only `dim` has to be repeated before the lengths are taken.
+    wanted = [size if axis == dim % len(shape) else -1 for axis, size in enumerate(shape)]
+    a, b = (normalize(x[(None,) * (len(shape) - x.ndim)].expand(wanted)._real()._wide(), 2, dim, eps) for x in (x1, x2))
+    return (a * b).sum(dim).to(result_type(x1, x2, 1.0))
+
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    """The p-norm of x1 - x2 + eps along the last axis."""
+    check_tensors("pairwise_distance", x1=x1, x2=x2)
+    return (x1._real()._wide() - x2._real()._wide() + eps).norm(p, -1, keepdim).to(result_type(x1, x2, 1.0))
