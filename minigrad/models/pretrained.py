@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Self
 
 from .._files import StrPath, is_ours
 from ..backend.dtypes import DType, float32
+from ..backend.memory import empty_cache
 from ..backend.random import get_rng_state, set_rng_state
 from ..core.functions import equal
 from ..core.tensor import Tensor
@@ -95,16 +96,17 @@ class Pretrained(Module):
         """
         source = name_or_folder
         model = cls._blank(cls.config_class.from_pretrained(source, revision=revision, **overrides))
-        stored = _read_weights(source, revision, f"{cls.base_model_prefix}.")
+        stored = _read_weights(source, revision, f"{cls.base_model_prefix}.", dtype)
+        empty_cache()  # of the file's own tensors, where they were cast
         # A checkpoint is of no use without these. The pooler, the heads and a subclass's layers can be trained afresh.
         parts = (model if is_ours(cls.__module__) else cls._architecture()._blank(model.config)).base_model
         backbone = tuple(f"{name}." for name, _ in parts.named_children() if name != "pooler")
-        fresh = model._adopt(stored, backbone, source, dtype, ignore_mismatched_sizes)
+        fresh = model._adopt(stored, backbone, source, ignore_mismatched_sizes)
         model._initialize(model.modules(), only=set(map(id, fresh.values())))
         if fresh:
             message = f"{source} has no fitting weights for {_listed(fresh)}; they are random until trained"
             warnings.warn(message, stacklevel=2)
-        if unused := [name for name in stored if name.startswith(backbone)]:
+        if unused := [name for name in sorted(stored) if name.startswith(backbone)]:
             warnings.warn(f"{cls.__name__} does not use the weights {_listed(unused)} of {source}", stacklevel=2)
         ours = model._architecture().__name__
         if _CLASSIFIERS.search(ours) and not any(name.startswith("classifier") for name in fresh):
@@ -122,9 +124,7 @@ class Pretrained(Module):
         """The library's class that this model is, or derives from."""
         return next(kind for kind in cls.__mro__ if is_ours(kind.__module__))
 
-    def _adopt(
-        self, stored: _Weights, backbone: tuple[str, ...], source: StrPath, dtype: DType, lenient: bool
-    ) -> _Weights:
+    def _adopt(self, stored: _Weights, backbone: tuple[str, ...], source: StrPath, lenient: bool) -> _Weights:
         """Move the tensors that fit out of `stored` into the model. Returns the parameters that got none."""
         output, prefix = stored.get(f"{self._output}.weight"), f"{self.base_model_prefix}."
         tied = self.config.tie_word_embeddings
@@ -140,7 +140,7 @@ class Pretrained(Module):
             if value is not None and value.shape == parameter.shape:
                 if not value.is_floating_point():
                     raise ValueError(f"cannot load {source}: {name} is {value.dtype}; quantised weights do not load")
-                parameter.data = value.to(dtype)  # one at a time, so that memory never holds the model twice
+                parameter.data = value
             elif value is not None and (needed or not lenient):
                 advice = "" if needed else "; pass ignore_mismatched_sizes=True for a new head"
                 shapes = f"{name} has shape {value.shape}, but the config needs {parameter.shape}"
@@ -175,7 +175,7 @@ class Pretrained(Module):
             warnings.warn(f"{message} or has in another shape", stacklevel=2)
 
 
-def _read_weights(source: StrPath, revision: str | None, prefix: str) -> _Weights:
+def _read_weights(source: StrPath, revision: str | None, prefix: str, dtype: DType) -> _Weights:
     """A checkpoint's tensors under today's names, without the family's prefix."""
     try:
         paths = [hub.find(source, _WEIGHTS, _WEIGHTS + ".index.json", revision=revision)]
@@ -191,9 +191,11 @@ def _read_weights(source: StrPath, revision: str | None, prefix: str) -> _Weight
         tensors = load(path)
         if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
             raise ValueError(f"{path} holds nested state, not just a model's weights")
-        for name, value in tensors.items():
+        while tensors:  # cast one at a time and the newest first, so that each takes the memory that others left
+            name, value = tensors.popitem()
+            name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name.removeprefix(prefix)))
             if not _CONSTANTS.search(name):
-                stored[re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name.removeprefix(prefix)))] = value
+                stored[name] = value.to(dtype) if value.is_floating_point() else value
     return stored
 
 
