@@ -3,10 +3,10 @@
 import argparse
 import math
 import sys
-import tempfile
 from pathlib import Path
 
 from generate import load, write
+from resuming import claim_folder
 from text_files import python_reference, read_text
 from tqdm import trange
 
@@ -108,11 +108,8 @@ def parse_arguments(argv):
     for name, least in (("rank", 1), ("steps", 1), ("batch_size", 1), ("length", 2)):
         if getattr(args, name) < least:
             raise ValueError(f"--{name.replace('_', '-')} must be at least {least}")
-    if args.save:  # found out now, and not after the training
-        if (args.save / "config.json").exists():
-            raise ValueError(f"{args.save} already holds a model; name another folder")
-        args.save.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=args.save).close()
+    if args.save:
+        claim_folder(args.save)
     return args
 
 
@@ -130,6 +127,7 @@ def main(argv=None):
         print(f"{args.model} learns from {cut:,} tokens; {len(ids) - cut:,} are held out")
         prompt = args.prompt or tokenizer.decode(ids[:4].tolist()).rstrip("\ufffd")
 
+        mg.manual_seed(args.seed)
         check_gradient()
         report("before", model, tokenizer, ids[cut:], prompt, args)
         model.requires_grad_(False)

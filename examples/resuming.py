@@ -2,9 +2,18 @@
 
 import contextlib
 import signal
+import tempfile
 
 import minigrad as mg
 from minigrad import distributed
+
+
+def claim_folder(folder):
+    """Find out before the training, and not after it, whether the model can be saved here."""
+    if (folder / "config.json").exists():
+        raise ValueError(f"{folder} already holds a model; name another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder).close()
 
 
 class Checkpoint:

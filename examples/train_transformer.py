@@ -4,14 +4,13 @@ import argparse
 import importlib.util
 import math
 import sys
-import tempfile
 import zlib
 from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
 from character_bert import save_as_bert
-from resuming import Checkpoint, deferred_interrupts
+from resuming import Checkpoint, claim_folder, deferred_interrupts
 from text_files import python_reference, read_text
 from tqdm import trange
 
@@ -169,10 +168,7 @@ def parse_arguments(argv):
     if args.save:
         if importlib.util.find_spec("tokenizers") is None or not version("tokenizers").startswith("0."):
             raise ValueError('--save needs tokenizers 0.x: run pip install ".[pretrained]" in the minigrad checkout')
-        if (args.save / "config.json").exists() and not args.resume:
-            raise ValueError(f"{args.save} already holds a model; name another folder")
-        args.save.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=args.save).close()
+        claim_folder(args.save)
     return args
 
 

@@ -224,3 +224,13 @@ def test_tokenizer_pads_to_the_longest_and_cuts_at_the_models_limit(saved, tmp_p
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(ValueError, match="cannot read the tokenizer"):
         models.load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("kind", [models.RobertaForMaskedLM, models.GPT2LMHeadModel, models.LlamaForCausalLM])
+def test_a_forward_pass_reads_no_values_and_so_compiles(make, batch, kind):
+    model, ids, mask = make(kind), batch["input_ids"], batch["attention_mask"]
+    loss = mg.compile(lambda ids, mask: model(ids, mask, labels=ids).loss, fullgraph=True)
+    with mg.no_grad():
+        for _ in range(3):
+            loss(ids, mask)
+        assert mg.allclose(loss(ids.flip(0), mask.flip(1)), model(ids.flip(0), mask.flip(1), labels=ids.flip(0)).loss)
