@@ -209,7 +209,7 @@ def main(argv=None):
     if args.plot:
         plot(losses, baseline.item(), args.plot)
     if args.save:
-        print(f'saved; try it with: fill_mask.py --model "{args.save}" "a short sente[MASK]ce"')
+        print(f'saved; try it with: fill_mask.py --model "{args.save}" "the func[MASK]ion returns"')
 
 
 if __name__ == "__main__":
