@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import time
@@ -26,7 +25,7 @@ def timed(function):
 
 
 def work(name, engine, dtype):
-    """Load a model, then answer each batch size on the input with the seconds that one token takes."""
+    """Load a model, then answer each batch size on the input with the seconds for all the tokens and for the first."""
     if engine == "minigrad":
         import huggingface_hub.file_download  # noqa: F401  (its memory is not the loader's)
 
@@ -47,7 +46,7 @@ def work(name, engine, dtype):
         def generate(count, ids=ids, settings=settings):
             assert model.generate(ids, max_new_tokens=count, **settings).shape[1] == PROMPT + count
 
-        print((timed(lambda: generate(1 + NEW)) - timed(lambda: generate(1))) / NEW, flush=True)  # less the prompt's
+        print(json.dumps([timed(lambda: generate(1 + NEW)), timed(lambda: generate(1))]), flush=True)
 
 
 def bandwidth():
@@ -71,15 +70,15 @@ def measure(name, rounds, limit):
         def ask(engine, batch):
             time.sleep(0.05)  # lets the other engine's threads stop spinning
             print(batch, file=workers[engine].stdin, flush=True)
-            return float(workers[engine].stdout.readline())
+            return json.loads(workers[engine].stdout.readline())
 
         print(f"\n{name}\n{'':22}  batch  ms a token  of transformers' float32  of the bandwidth")
         for batch in (1, 2):
-            warm = [{engine: ask(engine, batch) for engine in ENGINES} for _ in range(1 + rounds)][1:]
-            for engine in ENGINES:
-                seconds = statistics.median(times[engine] for times in warm)
-                ratio = statistics.median(times[engine] / times["transformers", "float32"] for times in warm)
-                share = loads[engine]["size"] / seconds / limit
+            answers = [{engine: ask(engine, batch) for engine in ENGINES} for _ in range(1 + rounds)]
+            best = {engine: [*map(min, zip(*(each[engine] for each in answers)))] for engine in ENGINES}
+            times = {engine: (whole - first) / NEW for engine, (whole, first) in best.items()}
+            for engine, seconds in times.items():
+                ratio, share = seconds / times["transformers", "float32"], loads[engine]["size"] / seconds / limit
                 print(f"{' '.join(engine):22}  {batch:5}  {1000 * seconds:10.1f}  {ratio:24.2f}  {share:16.0%}")
         for engine in ENGINES[:2]:
             size, peak = loads[engine]["size"] / 1e6, loads[engine]["peak"] / 1e6
@@ -89,7 +88,7 @@ def measure(name, rounds, limit):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help="Hugging Face names, or folders")
-    parser.add_argument("--rounds", type=int, default=5, help="the medians are over this many")
+    parser.add_argument("--rounds", type=int, default=5, help="the times are the best of this many")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
