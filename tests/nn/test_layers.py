@@ -15,6 +15,8 @@ LAYERS = [
     ("Conv2d(4, 6, (2, 3), (3, 2), (1, 2), (2, 1), 2, False)", IMAGE),
     ("Conv2d(4, 8, (2, 4), padding='same', dilation=(3, 1), groups=4)", IMAGE[1:]),
     ("Conv2d(4, 2, 1, 2, 'valid')", IMAGE),
+    ("Conv2d(4, 2, 3, padding=(1, 2), padding_mode='reflect')", IMAGE),
+    ("Conv1d(4, 2, 4, padding='same', padding_mode='circular')", SEQUENCE[1:]),
     ("Conv1d(4, 2, 8, 8)", (2, 4, 17)),
     ("Conv1d(4, 2, 10, 8, 3)", (2, 4, 30)),
     ("Conv1d(4, 2, 3, 4, 1, 2)", SEQUENCE),
@@ -95,6 +97,12 @@ def test_max_pooling_passes_nan_on_and_takes_integers():
 def test_averages_of_integers_are_truncated(torch):
     ours, theirs = (lib.nn.AvgPool2d(2, 1, 1)(lib.arange(-9, 3).view(1, 3, 4)) for lib in (mg, torch))
     assert (ours.tolist(), ours.dtype) == (theirs.tolist(), mg.int64)
+
+
+@pytest.mark.parametrize("options", [(), (True, -1, "left")])
+def test_pad_sequence(options, torch):
+    ours, theirs = (lib.nn.utils.rnn.pad_sequence(lib.arange(8).view(4, 2).split(3), *options) for lib in (mg, torch))
+    assert ours.tolist() == theirs.tolist()
 
 
 def test_convolution_follows_autocast():

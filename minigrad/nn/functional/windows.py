@@ -17,9 +17,9 @@ from ...core.tensor import Tensor, check_tensors
 from ...formula.symbol import Symbol
 from ...formula.value import where
 from ...ops.fused import fused
-from ...ops.indexing import Slice, Unslice
 from ...ops.matmul import Matmul, autocasted, check_same_dtype
 from ...ops.windows import Windows
+from .vectors import pad
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "conv1d", "conv2d", "max_pool1d",
@@ -29,15 +29,6 @@ __all__ = [
 #: One number for all the axes of an image or a sequence, or one for each.
 Ints: TypeAlias = int | Sequence[int]
 _MOST_OPERANDS = 8  # for one kernel; a longer window is reduced as a row
-
-
-def pad(x: Tensor, margins: Sequence[int], mode: str = "constant", value: float = 0) -> Tensor:
-    if mode != "constant":
-        raise ValueError(f"padding_mode {mode!r} is not supported")
-    pairs = [(0, 0)] * (x.ndim - len(margins) // 2) + list(zip(margins[::2], margins[1::2]))[::-1]
-    inner = Slice(tuple((before, before + n, 1) for (before, _), n in zip(pairs, x.shape)))
-    frame = Unslice(inner, tuple(n + sum(pair) for pair, n in zip(pairs, x.shape)))
-    return frame(x).masked_fill(frame(x.new_ones(()).expand(x.shape)) == 0, value) if value else frame(x)
 
 
 def for_each_axis(name: str, value: Ints, count: int, least: int = 1) -> Shape:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...core.functions import stack
 from ...core.tensor import Tensor
-from ..functional.windows import pad
+from ..functional.vectors import pad
 
 __all__ = ["pad_sequence"]
 
