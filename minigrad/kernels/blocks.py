@@ -6,13 +6,13 @@ from typing import NamedTuple
 from ..backend.arrays import Layout
 from ..backend.dtypes import DType, bfloat16, float32
 from .llvm_routines import Processor, Routine, Word, compiled
-from .microkernels import HEIGHT, dot_products, outer_products, pack, tile_vectors, walk_of
+from .microkernels import HEIGHT, dot_products, outer_products, pack, walk_of
 
 #: Up to this many rows, reading b is all the work, so it is read once, where it lies.
 SKINNY = 8
 #: The `work` that is over before a second thread helps.
 BRIEF = 1 << 20
-_DEPTH = 256  # of a block, in 32-bit words
+_DEPTH, _WIDTH = 256, 64  # of a block of b, in 32-bit words
 
 
 class Matrix(NamedTuple):
@@ -53,13 +53,21 @@ class Method(NamedTuple):
     b_pitch: int
 
 
+def _in_pairs(a: Matrix, b: Matrix) -> bool:
+    return a.dtype == b.dtype == bfloat16 and Processor.this().pair_dot is not None
+
+
+def streams(a: Matrix, b: Matrix, k: int) -> bool:
+    """Whether a's rows are just what the microkernel wants, so that any number of them can pass by a block of b."""
+    return a.across == a.dtype.itemsize and (k % 2 == 0 if _in_pairs(a, b) else a.dtype == float32)
+
+
 def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
     """The method for blocks of up to these sizes."""
     cpu = Processor.this()
     a_by_rows, b_by_rows = a.across == a.dtype.itemsize, b.across == b.dtype.itemsize
     pack_a = pack_b = a_pitch = b_pitch = 0
-    pairs = a.dtype == b.dtype == bfloat16 and cpu.pair_dot is not None
-    height = m if m <= 2 else 4
+    pairs, height = _in_pairs(a, b), m if m <= 2 else 4
     if m <= SKINNY and a_by_rows and b.down == b.dtype.itemsize and k >= cpu.lanes:
         microkernel = compiled(dot_products, cpu, a.dtype, b.dtype, height, pairs and k % 2 == 0)
         depth, width = 1 << 12, n if m <= height else 64
@@ -69,9 +77,10 @@ def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
         microkernel, width = compiled(outer_products, cpu, a.dtype, b.dtype, height, False), n
     else:
         microkernel = compiled(outer_products, cpu, float32, float32, HEIGHT, pairs)
-        per_word, width, depth = 2 if pairs else 1, tile_vectors(cpu, HEIGHT) * cpu.lanes, _DEPTH
-        # A copy pays if the original has to be converted, or is scattered and read many times.
-        if not (a_by_rows and k % 2 == 0 if pairs else a.dtype == float32 and (a_by_rows or n <= 128)):
+        per_word, width, depth = 2 if pairs else 1, _WIDTH, _DEPTH
+        if streams(a, b, k):
+            depth *= 2
+        elif a.dtype != float32 or n > 2 * width:  # it has to be converted, or is scattered and read many times
             pack_a, a_pitch = compiled(pack, cpu, a.dtype, pairs, walk_of(*a.transposed)), pitch(m) // per_word
         if not (b.dtype == float32 and b_by_rows and abs(b.down) <= 4 * width):
             pack_b, b_pitch = compiled(pack, cpu, b.dtype, pairs, walk_of(*b)), 4 * width // per_word

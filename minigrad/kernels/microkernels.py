@@ -18,7 +18,7 @@ TRANSPOSED = "transposed"
 HEIGHT = 6
 
 
-def tile_vectors(processor: Processor, height: int) -> int:
+def _tile_vectors(processor: Processor, height: int) -> int:
     """How many vectors wide a tile of sums can be, with registers left for a row of b and an element of a."""
     return 4 if 4 * (height + 1) < processor.registers else 2
 
@@ -48,7 +48,7 @@ def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pai
     def widened(x: str, dtype: DType) -> str:
         return x if pairs else ir.decode(x, dtype)
 
-    for vectors in (each for each in (4, 2, 1) if each <= tile_vectors(ir.processor, height)):
+    for vectors in (each for each in (4, 2, 1) if each <= _tile_vectors(ir.processor, height)):
         width = vectors * ir.lanes
         stop = n - (n - start) % width if vectors > 1 else n
         with ir.range(start, stop, width) as left:
@@ -80,7 +80,7 @@ def dot_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pairs
     With `pairs`, k must be even.
     """
     a, a_down, _, b, _, b_across, c, c_down, m, n, k, accumulate = ir.parameters(12)
-    width, stride = tile_vectors(ir.processor, height), ir.lanes * (2 if pairs else 1)
+    width, stride = _tile_vectors(ir.processor, height), ir.lanes * (2 if pairs else 1)
     a_rows, c_rows, whole = _rows(a, a_down, m, height), _rows(c, c_down, m, height), k - k % stride
 
     def load(start: Word, step: Word, dtype: DType, count: Word | None) -> str:

@@ -15,7 +15,7 @@ from ..backend.arrays import Layout, Shape, reshaped
 from ..backend.cores import available_cores
 from ..backend.dtypes import FLOATS, DType, float32
 from ..backend.jobs import Job, Jobs, in_place
-from .blocks import BRIEF, SKINNY, Matrix, Method, even_part, method, multiply, pitch, work
+from .blocks import BRIEF, SKINNY, Matrix, Method, even_part, method, multiply, pitch, streams, work
 from .llvm_routines import Processor, Routine, as_plan, batch_axes, compiled
 from .llvm_tiles import Array, run_on_tile, tile_kernel
 from .microkernels import HEIGHT
@@ -24,8 +24,9 @@ from .spec import Spec
 
 #: The program of a product without an epilogue.
 PLAIN = Program([Expr("load", value=0)])
-# A tile's float32 sums and the packed blocks share a core's second-level cache. They take under 700 KB of stack.
-_MOST_ROWS, _MOST_COLUMNS = 258, 256
+# The most rows and columns of a tile, whose sums share a core's second-level cache with the packed blocks, and take
+# under 700 KB of stack with them. A tall tile packs b least often, but a square one is best if a is packed too.
+_TALL, _SQUARE, _FLAT = (516, 128), (258, 256), (SKINNY, 2048)
 _CORES = available_cores()
 
 
@@ -65,9 +66,8 @@ def _job(ir: Routine) -> None:
         run_on_tile(ir, address + plan.epilogue, own, row, rows, left, columns)
 
 
-def _tile(count: int, m: int, n: int, k: int) -> tuple[int, int]:
+def _tile(most: tuple[int, int], count: int, m: int, n: int, k: int) -> tuple[int, int]:
     """A chunk's rows and columns. Large ones pack less, and small ones occupy more cores. The sums are the same."""
-    most = (m, 2048) if m <= SKINNY else (_MOST_ROWS, _MOST_COLUMNS)
     while True:
         rows, columns = min(even_part(m, most[0], HEIGHT), m), min(even_part(n, most[1], 64), n)
         chunks = count * -(-m // rows) * -(-n // columns)
@@ -106,14 +106,15 @@ def prepare(spec: Spec, a: Layout, b: Layout, args: Sequence[Layout], outs: Sequ
             a, b = b.viewed(np.matrix_transpose), a.viewed(np.matrix_transpose)
             jobs = prepare(replace(spec, shape=(count, m)), a, b, found[: len(args)], found[len(args) :])
             return replace(jobs, jobs=[job.moved(lambda at: (1 - at if at < 2 else at, 0)) for job in jobs.jobs])
-    rows, columns = _tile(count, m, n, k)
+    left, right = Matrix.of(a), Matrix.of(b)
+    rows, columns = _tile(_FLAT if m <= SKINNY else _TALL if streams(left, right, k) else _SQUARE, count, m, n, k)
     if spec.program == PLAIN and outs[0].dtype == float32 and outs[0].contiguous and not args:
         down, buffer, epilogue = 4 * n, 0, tuple[int, ...]()
     else:
         down, buffer = pitch(columns), rows * pitch(columns)
         arrays = [Array.buffer(float32, spec.shape, down, 4), *(Array.of(x, spec.shape) for x in (*args, *outs))]
         epilogue = tile_kernel(spec.program, spec.dtype, spec.shape, arrays, range(1 + len(args), len(arrays)))
-    how, arguments = method(Matrix.of(a), Matrix.of(b), down, rows, columns, k), 1 + len(args) + len(outs)
+    how, arguments = method(left, right, down, rows, columns, k), 1 + len(args) + len(outs)
     plan = as_plan(_Plan(m, n, k, rows, columns, buffer, arguments, how, batch_axes(batch, (a, b)), epilogue))
     chunks = count * -(-m // rows) * -(-n // columns)
     brief = count * work(m, n, k) <= BRIEF
