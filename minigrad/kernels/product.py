@@ -71,8 +71,8 @@ def _tile(most: tuple[int, int], count: int, m: int, n: int, k: int) -> tuple[in
     while True:
         rows, columns = min(even_part(m, most[0], HEIGHT), m), min(even_part(n, most[1], 64), n)
         chunks = count * -(-m // rows) * -(-n // columns)
-        # Below 128 × 128 the packing shows, which is worth it only to give every core its share.
-        small = m > SKINNY and rows * columns < 2 * 128 * 128 and chunks % _CORES == 0
+        # Smaller tiles pack more often or read shorter runs, which is worth it only to give every core its share.
+        small = rows * columns < 2 * 128 * 128 and chunks % _CORES == 0
         if chunks >= 4 * _CORES or small or work(rows, columns, k) <= BRIEF or (rows <= 24 and columns <= 64):
             return rows, columns
         most = (rows, columns // 2) if columns > max(rows, 64) else (-(-rows // 2), columns)
