@@ -6,12 +6,13 @@ from typing import Any
 
 from .autograd.mapping import vmap
 from .autograd.pulling import Pullback, jvp, vjp
-from .autograd.trees import rebuilt
+from .autograd.trees import leaves, rebuilt
 from .backend.checks import ShapeError
 from .core.creation import eye
 from .core.functions import stack
 from .core.tensor import Tensor
-from .nn.module import Module
+from .nn.module import Module, Parameter
+from .ops.operand import Origin
 
 __all__ = [
     "functional_call", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp", "stack_module_state", "vjp",
@@ -55,8 +56,8 @@ def grad_and_value(func: _Function, argnums: Argnums = 0, has_aux: bool = False)
         if not isinstance(call.result, Tensor) or call.result.ndim:
             got = f"shape {call.result.shape}" if isinstance(call.result, Tensor) else type(call.result).__name__
             raise ShapeError(f"grad: the function must return a 0-d tensor, not {got}; use vjp or jacrev, or has_aux")
-        # What `func` computed may be needed again by the tape around it, and is then kept.
-        grads = _by_argument(call, argnums, call.pull([None], retain_graph=False))
+        retain = any(isinstance(x, Tensor) and x.requires_grad for x in leaves(call.aux))
+        grads = _by_argument(call, argnums, call.pull([None], retain))
         return grads, (call.output, call.aux) if has_aux else call.output
 
     return _transform("grad", func, argnums, has_aux, finish)
@@ -139,28 +140,41 @@ def functional_call(
     given = {name: x for each in dicts for name, x in each.items()}
     if len(given) < sum(map(len, dicts)):
         raise ValueError("functional_call: a name is in more than one of the dicts")
+    modules = dict(module.named_modules(remove_duplicate=False))
     own = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
-    if unknown := sorted(given.keys() - own.keys()):
+    places = {name: (modules.get(name.rpartition(".")[0]), name.rpartition(".")[2]) for name in (*own, *given)}
+    if unknown := [name for name, (owner, key) in places.items() if owner is None or key not in vars(owner)]:
         raise ValueError(f"functional_call: {type(module).__name__} has no parameter or buffer named {unknown}")
     if tie_weights:
-        replaced = {id(own[name]): x for name, x in given.items()}
-        if clashes := [name for name, x in given.items() if replaced[id(own[name])] is not x]:
+        replaced = {id(own[name]): x for name, x in given.items() if name in own}
+        if clashes := [name for name, x in given.items() if name in own and replaced[id(own[name])] is not x]:
             raise ValueError(f"functional_call: {clashes[0]} is tied to another name, which gets a different tensor")
-        given = {name: replaced[id(x)] for name, x in own.items() if id(x) in replaced}
-    if strict and (missing := sorted(own.keys() - given.keys())):
-        raise ValueError(f"functional_call: no tensor is given for {missing}")
-    modules = dict(module.named_modules(remove_duplicate=False))
-    places = {name: (vars(modules[name.rpartition(".")[0]]), name.rpartition(".")[2]) for name in given}
+        given |= {name: replaced[id(x)] for name, x in own.items() if id(x) in replaced}
+    if strict and (missing := sorted(own.keys() ^ given.keys())):
+        raise ValueError(f"functional_call: with strict=True the names must be the module's, but {missing} differ")
+    members = {name: (vars(places[name][0]), places[name][1]) for name in given}
+    before = {name: table[key] for name, (table, key) in members.items()}
+    parameters = {id(x): _as_parameter(x) for name, x in given.items() if isinstance(before[name], Parameter)}
+    placed = {name: parameters.get(id(x), x) for name, x in given.items()}
     try:
-        for name, (members, key) in places.items():
-            members[key] = given[name]
+        for name, (table, key) in members.items():
+            table[key] = placed[name]
         return module(*(args if isinstance(args, tuple) else (args,)), **(kwargs or {}))
     finally:
-        for name, (members, key) in places.items():
-            for each in dicts if members[key] is not given[name] else ():  # `forward` has assigned a new buffer
+        for name, (table, key) in members.items():
+            for each in dicts if table[key] is not placed[name] else ():  # `forward` has assigned a new buffer
                 if isinstance(each, dict) and name in each:
-                    each[name] = members[key]
-            members[key] = own[name]
+                    each[name] = table[key]
+            table[key] = before[name]
+
+
+def _as_parameter(x: Tensor) -> Tensor:
+    """The same tensor in the class by which `parameters()` finds it."""
+    if not isinstance(x, Tensor) or isinstance(x, Parameter):
+        return x
+    alias = x._alias(x._current_edge())
+    alias.__class__, alias._origin = Parameter, Origin(x, None, x._memory.history)
+    return alias
 
 
 def stack_module_state(models: Sequence[Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

@@ -1,5 +1,6 @@
 """Nested tuples, lists and dicts, as the function transforms take and give them."""
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,8 +22,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return function(tree)
     mapped, kind = [map_leaves(function, child) for child in children], type(tree)
     if isinstance(tree, dict):
-        items = dict(zip(tree, mapped))
-        return kind(**items) if hasattr(kind, "__dataclass_fields__") else items
+        result = copy.copy(tree)
+        result.update(zip(tree, mapped))
+        return result
     return kind(*mapped) if hasattr(kind, "_fields") else kind(mapped)
 
 
@@ -32,16 +34,16 @@ def rebuilt(like: Any, values: Iterable[Any]) -> Any:
     return map_leaves(lambda _: next(remaining), like)
 
 
-def matched(what: str, prefix: Any, tree: Any) -> list[Any]:
-    """For each leaf of `tree` that of `prefix`, which has the same containers, or one leaf for a whole branch."""
+def matched(what: str, prefix: Any, tree: Any, exact: bool = False) -> list[Any]:
+    """For each leaf of `tree` that of `prefix`, which has the same containers, or unless `exact` a leaf for a branch."""
     children = _children(tree)
-    if _children(prefix) is None:
+    if _children(prefix) is None and (children is None or not exact):
         return [prefix] * len(leaves(tree))
     if isinstance(prefix, dict) and isinstance(tree, dict) and prefix.keys() == tree.keys():
         prefix = [prefix[key] for key in tree]
-    elif children is None or isinstance(prefix, dict) or isinstance(tree, dict) or len(prefix) != len(tree):
+    elif children is None or not isinstance(prefix, tuple | list) or isinstance(tree, dict) or len(prefix) != len(tree):
         outline = map_leaves(lambda _: ..., tree)
         raise ValueError(
             f"{what} is {map_leaves(lambda _: ..., prefix)}, which does not fit {outline}".replace("Ellipsis", "_")
         )
-    return [leaf for own, child in zip(prefix, children or ()) for leaf in matched(what, own, child)]
+    return [leaf for own, child in zip(prefix, children or ()) for leaf in matched(what, own, child, exact)]

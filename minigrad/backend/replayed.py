@@ -21,7 +21,7 @@ class _Recorder(Protocol):
     def refuse(self, cause: str, remedy: str) -> None:
         """Note that the line now running cannot be replayed."""
 
-    def read(self) -> None:
+    def read(self, x: Any) -> None:
         """Python is about to read a tensor's values."""
 
 

@@ -74,7 +74,8 @@ class Batch(NamedTuple):
         if any(not levels <= _strides(y).keys() for y in out):
             raise InplaceError(
                 f"vmap: in-place {op.name} at {users_line()} would store each example's values in one tensor; "
-                "use the out-of-place form, or make the tensor from a batched one, as by x.new_zeros"
+                "use the out-of-place form, or make the tensor from a batched one, as by x.new_zeros. "
+                "For BatchNorm's statistics, call eval() or use GroupNorm"
             )
         level, mapped = max(levels), tuple([max(levels) in _strides(x) for x in args])
         mode.recording = False

@@ -48,7 +48,7 @@ def check_editable(name: str, x: Operand) -> None:
             return
         if x._origin.steps is None:
             raise InplaceError(
-                f"in-place {name} on a view from split, chunk, unbind or a no_grad block "
+                f"in-place {name} on a view from split, chunk, unbind, vmap, compile or a no_grad block "
                 "cannot be differentiated; edit a .clone(), or a view taken by indexing"
             )
         x = x._origin.base

@@ -185,7 +185,7 @@ class Operand(Value):
         if self._layout.batched:
             self._array.refuse_reading()
         if listening.recorder is not None:
-            listening.recorder.read()
+            listening.recorder.read(self)
         return self._array
 
     def item(self) -> Any:
@@ -239,8 +239,8 @@ class Operand(Value):
             return self._edge
         if origin.steps is None:
             raise InplaceError(
-                "this view came from split, chunk, unbind or a no_grad block, and its base has since been "
-                "modified in place; take the view again, or .clone() it first"
+                "this view came from split, chunk, unbind, vmap, compile or a no_grad block, and its base has since "
+                "been modified in place; take the view again, or .clone() it first"
             )
         op, source, edge = origin.retrace()[-1]
         if edge is not None:

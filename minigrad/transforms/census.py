@@ -12,10 +12,12 @@ from typing import Any
 
 from ..backend.callers import is_users
 
-#: The parts of minigrad whose code reads the attributes of modules.
-_LEAVES = ("minigrad.nn", "minigrad.models")
+#: The parts of minigrad whose code reads the attributes of modules and optimizers.
+_LEAVES = ("minigrad.nn", "minigrad.models", "minigrad.optim", "minigrad.amp")
 #: Names by which code reaches attributes that it does not spell out.
-_DYNAMIC = frozenset({"getattr", "hasattr", "setattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"})
+_DYNAMIC = frozenset(
+    {"getattr", "hasattr", "setattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "model_dump"}
+)
 
 
 class Unreplayable(RuntimeError):
@@ -31,15 +33,15 @@ class Census:
 
     def __init__(self) -> None:
         self.codes: dict[int, CodeType] = {}
+        self.ours: list[CodeType] = []  # those of `_LEAVES`
         #: The namespace and name of each global that a user's code mentions.
         self.globals: list[tuple[dict[str, Any], str]] = []
         #: The attributes that a user's code reads of `self`, by its class, and those that it reads of anything else.
         self.own: defaultdict[type | None, set[str]] = defaultdict(set)
         self.read: set[str] = set()
-        #: The attributes that it calls, and those that it sets or asks about, which may be missing.
+        #: The attributes that it only calls.
         self.called: set[str] = set()
-        self.optional: set[str] = set()
-        self.read_by_library: set[str] = set()
+        self.read_by_library = {"forward"}
         self.dynamic = False
         self.lines: dict[str, str] = {}
         #: Counts the additions.
@@ -77,6 +79,7 @@ class Census:
         if not is_users(module):
             self._settled.add(id(code))
             if str(module).startswith(_LEAVES):
+                self.ours.append(code)
                 self.read_by_library.update(code.co_names)
                 self.size += 1
             return
@@ -102,15 +105,17 @@ class Census:
             elif kind.endswith("_ATTR") or kind == "IMPORT_FROM":
                 of_first = before.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and before.argval == first
                 (self.own[owner] if of_first and not step.is_jump_target else self.read).add(name)
-                if not kind.startswith("LOAD"):
-                    self.optional.add(name)
             elif not kind.endswith("_DEREF"):
                 continue
             if step.positions is not None and (kind.startswith("STORE") or name not in self.lines):
                 self.lines[name] = f"{code.co_filename}:{step.positions.lineno}"
         if _DYNAMIC.intersection(code.co_names) or any(step.opname == "MATCH_CLASS" for step in steps):
             self.dynamic = True
-            self.optional.update(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
+            self.read.update(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
+
+    def line_of(self, name: str) -> str | None:
+        """A line that mentions what a place's name begins with."""
+        return self.lines.get(name.partition("[")[0])
 
     def names(self, kind: type, name: str, value: object) -> bool:
         """Whether a user's code mentions this attribute of an object of this class."""

@@ -11,6 +11,7 @@ import copy
 import dataclasses
 import functools
 import operator
+import sys
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -25,9 +26,11 @@ from ..ops.functor import forget_traces
 from ..ops.matmul import autocast_state
 from ..ops.op import Op
 from ..ops.op import mode as thread
+from ..optim.optimizer import Optimizer
 from .census import Census, Unreplayable
+from .reach import PLAIN
 from .replay import Recording, Replay
-from .watch import PLAIN, Watch, spelled
+from .watch import Watch, spelled
 
 _P = ParamSpec("_P")
 _Q = ParamSpec("_Q")
@@ -47,6 +50,7 @@ class _Arguments:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []
+        self.containers: list[object] = []
         self._parts: list[object] = [thread.recording, *autocast_state.dtypes.items(), *kwargs]
         for value in (*args, *kwargs.values()):
             self._add(value)
@@ -68,6 +72,8 @@ class _Arguments:
             self.objects.append(value)
         elif (fields := _fields(value)) is not None:
             self._parts.append((type(value), len(fields)))
+            self.containers += [] if isinstance(value, tuple) else [value]
+            self.objects += [] if type(value) in (tuple, list, dict) else [type(value)]
             for field in fields:
                 self._add(field)
         else:
@@ -77,20 +83,21 @@ class _Arguments:
 
 def _fields(value: Any) -> Sequence[Any] | None:
     """The contents of something that a caller may make anew for each call, such as a batch."""
-    if isinstance(value, tuple | list):
+    if type(value) in (tuple, list):
         return value
-    if isinstance(value, Mapping):
-        return [*value.keys(), *value.values()]
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
-    if (dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)) and not callable(value):
-        own = (
-            vars(value)
-            if hasattr(value, "__dict__")
-            else {name: getattr(value, name) for name in vars(type(value))["__slots__"]}
-        )
-        return _fields(own) if any(isinstance(field, Tensor) for field in own.values()) else None
-    return None
+    if callable(value) or isinstance(value, Optimizer | types.ModuleType):
+        return None
+    own = vars(value) if type(value).__dictoffset__ else {}
+    if dataclasses.is_dataclass(value):
+        own = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)} | own
+    if isinstance(value, Mapping):
+        return [*value.keys(), *value.values(), *own, *own.values()]
+    if isinstance(value, tuple | list):
+        return [*value, *own, *own.values()]
+    is_data = all(isinstance(x, (Tensor, tuple, list, dict, *PLAIN)) for x in own.values())
+    return [*own, *own.values()] if is_data and any(isinstance(x, Tensor) for x in own.values()) else None
 
 
 @dataclasses.dataclass
@@ -151,9 +158,8 @@ class _Engine:
                     signature.states = [state, *(other for other in signature.states if other is not state)]
                 if state.replay is not None and state.replay.accepts(tensors):
                     self.new_in_a_row = 0
-                    return (
-                        self._observed(state.replay, tensors, numbers) if observers else state.replay(tensors, numbers)
-                    )
+                    replay = functools.partial(self._observed, state.replay) if observers else state.replay
+                    return replay(tensors, numbers, arguments.containers)
                 found = state
                 del tensors
                 break
@@ -162,11 +168,11 @@ class _Engine:
             return self.function(*args, *numbers, **kwargs)
         return self._record(signature, found, arguments, numbers)
 
-    def _observed(self, replay: Replay, tensors: list[Tensor], numbers: Sequence[Any]) -> Any:
+    def _observed(self, replay: Replay, tensors: list[Tensor], *rest: Sequence[Any]) -> Any:
         op = _Replayed(f"compiled {getattr(self.function, '__name__', 'function')}")
         for observer in thread.observers:
             observer.launching(op)
-        result = replay(tensors, numbers)
+        result = replay(tensors, *rest)
         for observer in thread.observers:
             observer.applied(op, (), tensors[replay.inputs :], result.grad_fn if isinstance(result, Tensor) else None)
         return result
@@ -176,7 +182,9 @@ class _Engine:
         is_full = len(self.signatures) >= _MOST_SIGNATURES
         oldest = self.signatures.pop(next(iter(self.signatures))).states if is_full else []
         if self.new_in_a_row >= _MOST_NEW_IN_A_ROW or (is_full and not any(state.replay for state in oldest)):
-            self._thrashes("its arguments' shapes or Python values", "pad to a few shapes, and pass numbers as tensors")
+            self._thrashes(
+                "its arguments' shapes, Python values or objects", "pad to a few shapes, and pass numbers as tensors"
+            )
         # Arguments that never come again should cost nothing.
         return _Signature(arguments.objects, rest=int(self.census.size > 0))
 
@@ -200,8 +208,11 @@ class _Engine:
             return result
         try:
             if arguments.have_changed():
-                call.recorder.refuse("the call changes a list or dict that it was given", "return a new one")
-            call.finish(result, self.census)
+                call.recorder.refuse(
+                    "the call changes grad mode, or a list, dict or batch that it was given",
+                    "use a with block, or return a new one",
+                )
+            call.finish(result, self.census, arguments.containers)
             if state is None:
                 self._remember(signature, _State(watch, first=call))
             elif state.first is not None:
@@ -228,7 +239,7 @@ class _Engine:
             signature.wasted += signature.states.pop().replay is None
         if signature.wasted >= _MOST_WASTED:
             name = signature.states[1].watch.difference() or "the kinds of its tensors"
-            self._thrashes(name, "keep a number that changes in a tensor")
+            self._thrashes(name, "keep it in a tensor, or read it outside the function")
             signature.states, signature.wasted = [each for each in signature.states if each.replay], 0
             self._rest(signature)
 
@@ -279,7 +290,10 @@ class Compiled(Generic[_P, _R]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return Compiled, (self._replays.function, self._replays.strict)
+        # As a decorator it has taken the function's name, so it must be pickled by that name itself.
+        name = getattr(self, "__qualname__", "")
+        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_named else (Compiled, (self._replays.function, self._replays.strict))
 
     def _explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """The plan for these arguments, or without any the one that was used last."""
@@ -298,8 +312,16 @@ def _compiled_module(module: _M, strict: bool) -> _M:
     def reduce(self: Module, protocol: int) -> Any:
         return _compiled_module, (module, strict)
 
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return module.forward(*args, **kwargs)
+
+    def replace(self: Module, other: Callable[..., Any]) -> None:
+        type(self).forward = staticmethod(other)
+
+    compiled = Compiled(forward, strict)
     members = {
-        "forward": staticmethod(Compiled(types.MethodType(kind.forward, module), strict)),
+        "forward": property(lambda self: compiled, replace),  # so that a `forward` among the attributes cannot hide it
+        "__new__": lambda cls, *args, **kwargs: kind(*args, **kwargs),  # as in `type(model)(config)`
         "_orig_mod": property(lambda self: module),
         "__reduce_ex__": reduce,
         "__deepcopy__": lambda self, memo: _compiled_module(copy.deepcopy(module, memo), strict),

@@ -58,9 +58,9 @@ class Task:
         return launch, (*factors, *args[1:], *outs)
 
 
-def optimized(steps: Sequence[Step], layouts: Sequence[Layout], kept: Collection[int]) -> list[Task]:
+def optimized(steps: Sequence[Step], kept: Collection[int], constants: Collection[int]) -> list[Task]:
     """Tasks that leave in the buffers `kept` what the steps do."""
-    tasks = _alive(_tasks(_merged(steps, layouts, kept)), kept)
+    tasks = _alive(_tasks(_merged(steps, {*kept, *constants})), kept)
     return _alive(_fused(tasks, kept), kept)
 
 
@@ -71,7 +71,7 @@ def _layouts(args: Iterable[Argument]) -> tuple[Layout, ...]:
     return tuple(map(layout, args))
 
 
-def _merged(steps: Sequence[Step], layouts: Sequence[Layout], kept: Collection[int]) -> list[Step]:
+def _merged(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
     """Without the steps that repeat an earlier one."""
     writes = Counter(y.buffer for step in steps for y in step.outs)
     last_read = {x.buffer: index for index, step in enumerate(steps) for x in step.args if isinstance(x, Ref)}

@@ -19,7 +19,8 @@ from ..backend.replayed import listening
 from ..ops.op import Observer, Op, observing
 from ..ops.operand import Differentiable, Memory, Node, Operand, wrap
 from .census import Unreplayable
-from .watch import PLAIN, address, spelled
+from .reach import PLAIN
+from .watch import address, spelled
 
 
 class Ref(NamedTuple):
@@ -105,6 +106,11 @@ class Recorder(Observer):
         #: The first contents of the tensors that were made from data, and those of them that NumPy can see.
         self.constants: dict[int, np.ndarray] = {}
         self.foreign: set[int] = set()
+        self._launched = ""  # the line of the op that is running
+        #: The buffers that `replayed` functions read, which they do before any step of a replay has written them.
+        self.consulted: set[int | None] = set()
+        #: Whether the call has so far changed what one of these objects holds.
+        self.has_changed: Callable[[Sequence[object]], bool] = lambda owners: False
         self.lines: dict[int, str] = {}
         #: Tensors that were there before, but are not among the inputs.
         self.strangers: list[Operand] = []
@@ -128,7 +134,10 @@ class Recorder(Observer):
         """Note that the line now running cannot be replayed."""
         self.fault = self.fault or Unreplayable(users_line(), cause, remedy)
 
-    def read(self) -> None:
+    def read(self, x: Operand) -> None:
+        if self._calling:
+            self._consult([x])
+            return
         self.refuse(
             "Python reads a tensor's values (as `.item()`, `if`, printing and indexing by a mask do)",
             "return the tensor and read it outside, or use `where`",
@@ -137,7 +146,7 @@ class Recorder(Observer):
             raise self.fault
 
     def made(self, x: Operand) -> None:
-        if x._backend is HOST:
+        if x._backend is HOST and not self._calling:
             index = self._add(x)
             self.constants[index], self.lines[index] = copied(x._array), users_line()
             self.foreign.update([index] * x._memory.foreign)
@@ -145,6 +154,8 @@ class Recorder(Observer):
     def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if self._calling:
             return function(*args)
+        if self.has_changed(args):  # a replay makes its stores last
+            self.refuse("an optimizer's setting is changed before its step", "set it outside")
         self.steps.append(Step(function, tuple(map(self.argument, args)), (), users_line()))
         # What it reads and changes, it reads and changes again on each replay.
         profile, self._calling = sys.getprofile(), True
@@ -160,7 +171,20 @@ class Recorder(Observer):
             self._numbers.append(value)
         return result
 
+    def launching(self, op: Differentiable) -> None:
+        self.check_finished()
+        self._launched = users_line()
+
+    def check_finished(self) -> None:
+        """An op that raised has no step, and whether it does depends on its values."""
+        if self._launched and not self.fault:
+            self.fault = Unreplayable(self._launched, "an op's error is caught", "catch it outside")
+
     def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+        line, self._launched = self._launched, ""
+        if self._calling:
+            self._consult(args)
+            return
         # A `Function`, or an op on batched tensors, has been seen already as the ops that it came to.
         is_batched = any(isinstance(x, Operand) and x._layout.batched for x in (*args, *results))
         if isinstance(op, Op) and not (op.is_view or is_batched or isinstance(op, Call)):
@@ -168,11 +192,14 @@ class Recorder(Observer):
             for y in results:
                 if self.buffer(y._memory) is None and y._memory.version == 0:  # else it is written in place
                     self._add(y)
-            self.steps.append(Step(op, taken, tuple(map(self.ref, results)), users_line()))
+            self.steps.append(Step(op, taken, tuple(map(self.ref, results)), line))
 
     def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
         if any(each.op and each.age > self.age for each in (node, *node.parents())):
             self.refuse("backward reaches ops that ran before the call", "call backward outside, or detach")
+
+    def _consult(self, args: Sequence[Any]) -> None:
+        self.consulted.update(self.buffer(x._memory) for x in args if isinstance(x, Operand))
 
     def _add(self, x: Operand) -> int:
         self._buffers[x._memory] = len(self.layouts), address(x._array)

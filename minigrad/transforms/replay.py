@@ -6,6 +6,7 @@ import pickle
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,12 @@ from ..backend.memory import SMALLEST, empty_cache
 from ..core.tensor import Tensor
 from ..ops.operand import Memory, Origin, wrap
 from .census import Census, Unreplayable
+from .reach import Place
 from .recording import Given, Recorder, Ref, window
 from .schedule import Schedule
-from .suspended import Suspended, parts_of
+from .suspended import Suspended, parts_of, share_state
 from .template import Template
-from .watch import Place, Watch, place_on_tape
+from .watch import Watch, place_on_tape
 
 
 class _Made(NamedTuple):
@@ -29,6 +31,12 @@ class _Made(NamedTuple):
     is_leaf: bool
 
 
+class _Container(NamedTuple):
+    """A hole for a list, dict or batch among the arguments."""
+
+    number: int
+
+
 class _Before(NamedTuple):
     """An input as the call found it. Nothing here keeps an old gradient alive."""
 
@@ -36,11 +44,12 @@ class _Before(NamedTuple):
     array: weakref.ref[np.ndarray]
     grad: weakref.ref[Tensor] | None
     on_tape: object
+    version: int
 
     @staticmethod
     def of(x: Tensor) -> _Before:
         grad = None if x._grad is None else weakref.ref(x._grad)
-        return _Before(weakref.ref(x), weakref.ref(x._array), grad, _on_tape(x))
+        return _Before(weakref.ref(x), weakref.ref(x._array), grad, _on_tape(x), x._memory.version)
 
 
 def _on_tape(x: Tensor) -> object:
@@ -65,19 +74,21 @@ class Recording:
     def __init__(self, watch: Watch, inputs: Sequence[Tensor], numbers: Sequence[Any], strict: bool) -> None:
         self.watch, self.recorder = watch, Recorder(inputs, numbers, strict)
         self._values, self._draws = watch.read(), watch.draws()
+        self.recorder.has_changed = partial(watch.has_changed, self._values)
         self._before = list(map(_Before.of, inputs))
 
-    def finish(self, result: Any, census: Census) -> None:
+    def finish(self, result: Any, census: Census, containers: Sequence[object]) -> None:
         """Note the result and the changes. Raises `Unreplayable`."""
         recorder, values, before = self.recorder, self._values, self._before
-        del self._values, self._before
+        del self._values, self._before, recorder.has_changed
+        recorder.check_finished()
         inputs = {index: x for index, was in enumerate(before) if (x := was.tensor()) is not None}
         self._tensors: list[Any] = [inputs.get(index) for index in range(len(before))]
         self._numbers = {id(x): index for index, x in inputs.items()}
         try:
             self._note_changes(values, census)
             self._note_tensors(inputs, before)
-            self._note_result(result, inputs)
+            self._note_result(result, inputs, containers)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:
             recorder.refuse(f"the result holds something that cannot be copied ({error})", "return tensors")
         finally:
@@ -93,8 +104,8 @@ class Recording:
 
     def _note_changes(self, values: Sequence[Any], census: Census) -> None:
         def refuse(name: str, cause: str, remedy: str) -> None:
-            if self.recorder.fault is None and name in census.lines:
-                self.recorder.fault = Unreplayable(census.lines[name], cause, remedy)
+            if self.recorder.fault is None and (line := census.line_of(name)):
+                self.recorder.fault = Unreplayable(line, cause, remedy)
             self.recorder.refuse(cause, remedy)
 
         #: The places that get a tensor, by its number, or else a flag.
@@ -105,18 +116,29 @@ class Recording:
                     (place, self._number(value), None) if isinstance(value, Tensor) else (place, None, value)
                 )
             else:
-                refuse(place.name, f"the call changes {place.name}", "change it outside, or keep it in a tensor")
+                refuse(place.name, f"the call changes {place.name}", "change it outside, or make it one tensor")
         for (name, first), (_, second) in zip(self._draws, self.watch.draws()):
             if first != second:
-                refuse(name, f"{name} draws random numbers in Python", "draw them with minigrad.rand, or pass them in")
+                refuse(
+                    name,
+                    f"random numbers in Python are drawn from {name}",
+                    "draw them with minigrad.rand, or pass them in",
+                )
 
     def _note_tensors(self, inputs: dict[int, Tensor], before: Sequence[_Before]) -> None:
         #: The tensors whose `.grad` or `.data` is set, each with the number of its value, and whose `requires_grad` is.
         self.grads: list[tuple[int, int | None]] = []
         self.data: list[tuple[int, int]] = []
         self.tracked: list[tuple[int, bool]] = []
+        written = {y.buffer for step in self.recorder.steps for y in step.outs}
         for index, x in inputs.items():
             was, now = before[index], _on_tape(x)
+            if (
+                x._array is was.array()
+                and x._memory.version != was.version
+                and self.recorder.buffer(x._memory) not in written
+            ):
+                self.recorder.refuse("a tensor is edited by another thread, or through NumPy", "do that outside")
             if x._grad is not (was.grad and was.grad()) or (x._grad is None and was.grad is not None):
                 self.grads.append((index, None if x._grad is None else self._number(x._grad)))
             if x._array is not was.array():
@@ -129,11 +151,12 @@ class Recording:
                     cause = "a tensor from outside gets a hook, or an in-place edit that backward must follow"
                     self.recorder.refuse(cause, "do that outside, or to a .clone()")
 
-    def _note_result(self, result: Any, inputs: dict[int, Tensor]) -> None:
+    def _note_result(self, result: Any, inputs: dict[int, Tensor], containers: Sequence[object]) -> None:
         recorder, tensors = self.recorder, self._tensors
+        given = {id(each): _Container(index) for index, each in enumerate(containers)}
 
         def hole(value: Any) -> object:
-            return self._number(value) if isinstance(value, Tensor) else recorder.given(value)
+            return self._number(value) if isinstance(value, Tensor) else recorder.given(value) or given.get(id(value))
 
         is_tensor = isinstance(result, Tensor)
         self.result = self._number(result) if is_tensor else Template(result, self.watch.objects, hole)
@@ -153,7 +176,15 @@ class Recording:
             recorder.refuse("a result is a tensor that compile cannot see", "pass it as an argument")
         numbers = {id(x): index for index, x in inputs.items()}
         self.parts = [Suspended(part, recorder, self.watch.objects, numbers) for part in parts_of(recorder, owners)]
+        templates = [x for x in (self.result, *(part.template for part in self.parts)) if isinstance(x, Template)]
+        if share_state(self.parts, [*given, *(self.result.copied if isinstance(self.result, Template) else ())]):
+            cause = "a hook or a Function shares a list or the like with the caller, or with another result's"
+            recorder.refuse(cause, "compile the backward pass with it")
+        for template in templates:
+            template.copied.clear()
         written = {y.buffer for step in recorder.steps for y in step.outs}
+        if written & recorder.consulted:
+            recorder.refuse("an optimizer's setting is a tensor that the call computes", "set it outside")
         if _overlap(tensors[: recorder.inputs], [index for index in written if index < recorder.inputs]):
             recorder.refuse("a tensor that is edited shares a NumPy array with another", "pass a .clone()")
         if recorder.foreign & {*written, *(x.ref.buffer for x in self.made)}:
@@ -215,7 +246,7 @@ class Replay:
         """Whether it is safe for these inputs."""
         return not _overlap(tensors, self.schedule.written)
 
-    def __call__(self, tensors: list[Any], numbers: Sequence[Any]) -> Any:
+    def __call__(self, tensors: list[Any], numbers: Sequence[Any], containers: Sequence[object]) -> Any:
         call, schedule, inputs = self.call, self.schedule, self.inputs
         # The old gradients go first, as they did in the plain call, so that the new ones can take their memory.
         for index in self._cleared:
@@ -247,6 +278,7 @@ class Replay:
             tensors[index].data = tensors[value]
         for place, value, flag in call.stores:
             place.write(flag if value is None else tensors[value])
-        if isinstance(call.result, Template):
-            return call.result.filled(lambda x: values[schedule.numbers + x.number] if type(x) is Given else tensors[x])
-        return tensors[call.result]
+        if not isinstance(call.result, Template):
+            return tensors[call.result]
+        sources: dict[type, Sequence[Any]] = {Given: values[schedule.numbers :], _Container: containers}
+        return call.result.filled(lambda x: tensors[x] if type(x) is int else sources[type(x)][x.number])

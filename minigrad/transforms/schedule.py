@@ -42,7 +42,7 @@ class Schedule:
 
     def __init__(self, recording: Recorder, results: Collection[int], saved: Collection[int]) -> None:
         self._inputs, layouts, kept = recording.inputs, list(recording.layouts), {*results, *saved}
-        self.tasks = optimized(recording.steps, layouts, kept.union(range(self._inputs)))
+        self.tasks = optimized(recording.steps, kept.union(range(self._inputs)), recording.constants)
         written = {y for task in self.tasks for y in task.writes}
         #: The inputs that are written, and those that are needed at all.
         self.written = sorted(y for y in written if y < self._inputs)

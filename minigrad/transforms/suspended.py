@@ -6,8 +6,9 @@ and walks them, and this is itself a function that is recorded and replayed.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field
+import types
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -41,13 +42,15 @@ class _Boundary(NamedTuple):
     position: int | None
 
 
-@dataclass
+@dataclass(eq=False)
 class Part:
     """The nodes between the tensors `outputs` and the tensors `sources`. Both are given by their numbers."""
 
-    outputs: dict[Edge, int] = field(default_factory=dict)
-    sources: dict[Edge, int] = field(default_factory=dict)
-    nodes: dict[Node, None] = field(default_factory=dict)
+    #: How many other parts lie behind it, at most, on a path to the inputs.
+    level: int
+    outputs: dict[Edge, int]
+    sources: dict[Edge, int]
+    nodes: dict[Node, None]
 
     @property
     def is_freed(self) -> bool:
@@ -80,31 +83,41 @@ def parts_of(recording: Recorder, tensors: Mapping[Edge, int]) -> list[Part]:
                     nodes[edge[0]] = None
                     stack.append(edge[0])
         level = levels[output] = max((levels.get(edge, -1) for edge in sources), default=-1) + 1
-        parts += [Part()] * (level == len(parts))
-        parts[level].outputs[output] = tensors[output]
-        parts[level].sources |= sources
-        parts[level].nodes |= nodes
+        # Results that share nodes get one part, unless one of them is needed for the other.
+        part = Part(level, {output: tensors[output]}, sources, nodes)
+        for other in [each for each in parts if each.level == level and not each.nodes.keys().isdisjoint(nodes)]:
+            parts.remove(other)
+            part = Part(level, other.outputs | part.outputs, other.sources | part.sources, other.nodes | part.nodes)
+        parts.append(part)
+    parts.sort(key=attrgetter("level"))
     live = [part for part in parts if not part.is_freed]
     if any(node.op and any(owner() is not None for _, owner in node.owners) for part in live for node in part.nodes):
         recording.refuse("retain_grad is called for a backward pass outside", "return the tensor and call it on that")
     special = [part for part in live if part.has_users_code]
-    if any(not a.nodes.keys().isdisjoint(b.nodes) for a in special for b in live if a is not b) or _share_code(special):
+    if any(not a.nodes.keys().isdisjoint(b.nodes) for a in special for b in live if a is not b):
         cause = "hooks, Functions or checkpoints lie both before and after a result that other results depend on"
         recording.refuse(cause, "return it detached, or compile the backward pass with it")
     return parts
 
 
-def _share_code(parts: Sequence[Part]) -> bool:
-    """Whether closures may pass something from one part's backward to another's, as a module's backward hooks do."""
-    return sum(any(_function(node) == "_Tap" for node in part.nodes) for part in parts) > 1
+def share_state(parts: Sequence[Suspended], outside: Collection[int]) -> bool:
+    """Whether the hooks or `Function`s of a part can leave something for another part, or in the objects `outside`."""
+    seen: set[int] = set()
+    for template in (part.template for part in parts if part.template is not None and part.runs_users_code):
+        cells = {key for key, x in template.copied.items() if isinstance(x, types.CellType)}
+        if not template.copied.keys().isdisjoint(outside) or cells & seen:
+            return True
+        seen |= cells
+    return False
 
 
 class Suspended:
     """A part, without the arrays of the call that it was recorded in."""
 
-    def __init__(self, part: Part, recording: Recorder, existing: Container[int], inputs: Mapping[int, int]) -> None:
+    def __init__(self, part: Part, recording: Recorder, existing: Container[object], inputs: Mapping[int, int]) -> None:
         self.outputs, self.sources = list(part.outputs.values()), list(part.sources.values())
         self.template: Template | None = None
+        self.runs_users_code = any(node.hooks or _function(node) for node in part.nodes)
         #: What the template needs of a replay: buffers, tensors and given numbers, and the positions of those buffers.
         self.buffers: set[int] = set()
         self.tensors: list[int] = []

@@ -22,7 +22,7 @@ _SHARED = (type, types.ModuleType, types.CodeType, Layout, Backend, Op)
 
 
 class _Writer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, existing: Container[int], hole: Callable[[Any], object]) -> None:
+    def __init__(self, file: io.BytesIO, existing: Container[object], hole: Callable[[Any], object]) -> None:
         super().__init__(file)
         self.existing, self.hole = existing, hole
         self.holes: list[object] = []
@@ -59,7 +59,7 @@ class Template:
     def __init__(
         self,
         value: Any,
-        existing: Container[int],
+        existing: Container[object],
         hole: Callable[[Any], object],
         reduce: Callable[[Any], Any] = lambda value: None,
     ) -> None:
@@ -71,6 +71,8 @@ class Template:
         writer = Writer(file, existing, hole)
         writer.dump(value)
         self.text, self.holes = file.getvalue(), writer.holes
+        #: The mutable objects of which each new value has a copy. Whoever has looked at them clears it.
+        self.copied = {key: x for key, (_, x) in writer.memo.copy().items() if not isinstance(x, tuple | str | bytes)}
         #: The objects that every copy refers to.
         self.shared = [x.value for x in self.holes if type(x) is Fixed and x.key not in writer.namespaces]
 

@@ -1,42 +1,23 @@
-"""The Python state that a recording depends on, and the quick check that it is still the same.
+"""The quick check that the Python state which a recording depends on is still the same.
 
-It is all that can be reached from the function and its arguments through the names that its code mentions. Tensors
-are not part of it: whichever tensor lies in a place is an input of the replay, if it is of the same kind.
+Tensors are not part of that state: whichever tensor lies in a place is an input of the replay, if it is of the same
+kind as the one that was there.
 """
 
 from __future__ import annotations
 
-import collections
-import functools
-import io
 import itertools
 import operator
 import pickle
-import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Backend, Layout
-from ..backend.callers import is_ours, is_users
-from ..backend.naming import device
-from ..backend.random import Generator
 from ..core.tensor import Tensor
-from ..nn.module import Module
-from ..ops.functor import Functor
-from ..ops.op import Op
-from ..optim.optimizer import Optimizer
-from .census import Census, Unreplayable
+from .census import Census
+from .reach import MISSING, PLAIN, Place, Reach
 
-MISSING = object()
-#: Values that count as the same when they are equal.
-PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype, device, type(...))
-_FIXED = (*PLAIN, Op, Layout, Backend, Generator, io.IOBase)
-_WRAPPERS = (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod, property, functools.partial)
-_WRAPPED = ("__func__", "__self__", "fget", "func", "args", "keywords")
-_STREAMS = {"Random", "RandomState", "Generator"}
-_MOST_PLACES, _MOST_ARRAY_BYTES = 200_000, 1 << 20
 _GRAD, _LAYOUT, _MEMORY = map(operator.attrgetter, ("_grad", "_layout", "_memory"))
 
 
@@ -54,191 +35,11 @@ def same(a: Any, b: Any) -> bool:
     return isinstance(a, PLAIN) and spelled(a) == spelled(b)
 
 
-class Place(NamedTuple):
-    """An entry of a dict or a list, or an attribute. `read` is None for the items of a collection."""
-
-    read: Callable[..., Any] | None
-    owner: Any
-    key: Any
-    #: The nearest name that leads here.
-    name: str
-
-    @property
-    def is_writeable(self) -> bool:
-        return self.read not in (None, _class_attribute) or (type(self.owner) is list and self.key is not None)
-
-    def write(self, value: Any) -> None:
-        """Put another value here."""
-        if self.read in (getattr, _cell_contents):
-            setattr(self.owner, self.key, value)
-        else:
-            self.owner[self.key] = value
-
-
-class _Walk:
-    """Finds the places."""
-
-    def __init__(self, census: Census, roots: Iterable[Any]) -> None:
-        self.census = census
-        self.places: dict[Callable[..., Any], list[Place]] = collections.defaultdict(list)
-        self.collections: list[tuple[Collection[Any], str]] = []
-        #: An optimizer's settings and counts, of which only the truth matters: it hands them to each replay itself.
-        self.loose: list[Place] = []
-        self.arrays: list[np.ndarray] = []
-        self.streams: list[tuple[object, str]] = []
-        self.seen: dict[int, object] = {}
-        self.stack = [(root, "an argument") for root in roots]
-        for namespace, name in {(id(each), name): (each, name) for each, name in census.globals}.values():
-            self.seen[id(namespace)] = namespace
-            self.place(dict.get, namespace, name, name)
-        while self.stack:
-            value, name = self.stack.pop()
-            if id(value) not in self.seen and not isinstance(value, _FIXED):
-                self.visit(value, name)
-            if len(self.seen) + len(self.stack) > _MOST_PLACES:
-                raise self.refusal(name, f"{name} leads to over {_MOST_PLACES:,} objects", "pass only what is needed")
-
-    def refusal(self, name: str, cause: str, remedy: str) -> Unreplayable:
-        return Unreplayable(self.census.lines.get(name, "the call"), cause, remedy)
-
-    def place(self, read: Callable[..., Any], owner: Any, key: Any, name: str) -> None:
-        self.places[read].append(Place(read, owner, key, name))
-        self.stack.append((read(owner, key, MISSING), name))
-
-    def collection(self, items: Collection[Any], name: str) -> None:
-        self.collections.append((items, name))
-        self.stack += [(item, name) for item in items]
-
-    def visit(self, value: Any, name: str) -> None:
-        if isinstance(value, Tensor):
-            edge = value._edge
-            self.stack += [(hook, name) for _, hook in edge[0].hooks] if edge and edge[0].op is None else []
-            if not vars(value) and is_ours(type(value).__module__):
-                return
-        self.seen[id(value)] = value
-        if isinstance(value, dict):
-            self.collection(value.keys(), name)
-            for key in value:
-                self.place(dict.get, value, key, name)
-        elif isinstance(value, list | tuple | set | frozenset | collections.deque | bytearray):
-            self.collection(value, name)
-        elif isinstance(value, np.ndarray):
-            if value.nbytes > _MOST_ARRAY_BYTES:
-                raise self.refusal(name, f"the large NumPy array {name} is read", "make it a tensor beforehand")
-            self.arrays.append(value)
-        elif isinstance(value, types.FunctionType):
-            self.function(value)
-        elif isinstance(value, types.CellType):
-            self.place(_cell_contents, value, "cell_contents", name)
-        elif isinstance(value, _WRAPPERS):
-            self.stack += [(getattr(value, part, None), name) for part in _WRAPPED]
-        elif isinstance(value, type):
-            self.definitions(value, value)
-        elif type(value).__name__ in _STREAMS and not is_users(type(value).__module__):
-            self.streams.append((value, name))
-        elif isinstance(value, Iterator):
-            raise self.refusal(name, f"the iterator {name} is used", "pass its items as arguments")
-        elif not hasattr(value, "__dict__") or callable(value):
-            self.stack += [
-                (getattr(value, part, None), name) for part in ("__wrapped__", "__self__") if _has(value, part)
-            ]
-        if not isinstance(value, type | types.FunctionType) or getattr(value, "__dict__", None):
-            self.attributes(value)
-
-    def function(self, function: types.FunctionType) -> None:
-        code = function.__code__
-        if id(code) in self.census.codes:
-            self.stack += zip(function.__closure__ or (), code.co_freevars)
-            if is_users(function.__module__):
-                for part in ("__code__", "__defaults__", "__kwdefaults__"):
-                    self.place(getattr, function, part, function.__name__)
-
-    def definitions(self, cls: type, of: type) -> None:
-        """The attributes that the objects of a class find in it."""
-        census = self.census
-        for base in cls.__mro__:
-            if is_users(base.__module__) and (id(base), id(of)) not in self.seen:
-                self.seen[id(base), id(of)] = base  # type: ignore[index]
-                for name, value in vars(base).items():
-                    is_code = isinstance(value, (types.FunctionType, *_WRAPPERS)) or is_ours(type(value).__module__)
-                    named = census.names(of, name, value) or census.names(type, name, value)
-                    if is_code or named or name in census.optional or name == "saves":
-                        self.place(_class_attribute, base, name, name)
-
-    def attributes(self, value: Any) -> None:
-        census, kind = self.census, type(value)
-        if isinstance(value, type) or kind.__module__.startswith(__package__):  # not our own records
-            return
-        self.seen[id(kind)] = kind
-        self.definitions(kind, kind)
-        slots = [
-            name
-            for base in kind.__mro__
-            if is_users(base.__module__)
-            for name, member in vars(base).items()
-            if isinstance(member, types.MemberDescriptorType)
-        ]
-        for name in slots:
-            if census.dynamic or census.names(kind, name, getattr(value, name, None)):
-                self.place(getattr, value, name, name)
-        if not hasattr(value, "__dict__"):
-            return
-        own, is_module = vars(value), isinstance(value, Module)
-        is_library = any(is_ours(base.__module__) for base in kind.__mro__)
-        everything = (census.dynamic or isinstance(value, Collection)) and not isinstance(value, types.ModuleType)
-        everything |= is_library and not is_module
-        if everything or is_module:
-            self.collections.append((own.keys(), kind.__name__))
-        # A name that only the class has may come to be hidden by the object's own.
-        inherited = [name for base in kind.__mro__ if is_users(base.__module__) for name in vars(base)]
-        for name in dict.fromkeys([*own, *(() if everything or is_module else [*inherited, *census.optional])]):
-            found = own.get(name, print)
-            by_library = is_module and (name in census.read_by_library or isinstance(found, Module | Tensor | Functor))
-            if everything or by_library or name in census.optional or census.names(kind, name, found):
-                if isinstance(value, Optimizer) and name in ("param_groups", "state") and self.is_private(value, name):
-                    self.settings(own, name)
-                else:
-                    self.place(dict.get, own, name, name)
-
-    def is_private(self, optimizer: Optimizer, name: str) -> bool:
-        return type(optimizer)._rule is not Optimizer._rule and not self.census.names(type(optimizer), name, None)
-
-    def settings(self, own: dict[str, Any], name: str) -> None:
-        """A built-in optimizer's list of groups, or its state by parameter."""
-        holder = own[name]
-        self.places[dict.get].append(Place(dict.get, own, name, name))
-        tables = holder.values() if isinstance(holder, dict) else holder
-        self.collections += [(holder, name), (tables, name)]
-        for table in tables:
-            self.collections.append((table.keys(), name))
-            for key, value in table.items():
-                if isinstance(value, int | float | np.floating) or key == "betas":
-                    self.loose.append(Place(dict.get, table, key, key))
-                else:
-                    self.place(dict.get, table, key, key)
-
-
-def _has(value: object, name: str) -> bool:
-    """`hasattr` that runs no `__getattr__`."""
-    return hasattr(type(value), name) or name in getattr(value, "__dict__", ())
-
-
-def _cell_contents(cell: types.CellType, name: str, default: object) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return default
-
-
-def _class_attribute(cls: type, name: str, default: object) -> object:
-    return vars(cls).get(name, default)
-
-
 class Watch:
     """The state as it is now."""
 
     def __init__(self, census: Census, roots: Iterable[Any], given: Sequence[Tensor]) -> None:
-        walk = _Walk(census, [*roots, *given])
+        walk = Reach(census, [*roots, *given])
         #: Everything that was there before the call, by its identity.
         self.objects = walk.seen
         self._readers = [
@@ -298,6 +99,12 @@ class Watch:
         if list(map(_contents, self._arrays)) != self._contents:
             found.append((Place(None, None, None, "a NumPy array"), MISSING))
         return found or [(place, b) for place, a, b in zip(self._places, before, self.read()) if not same(a, b)]
+
+    def has_changed(self, before: Sequence[Any], owners: Sequence[object]) -> bool:
+        """Whether a place in one of these dicts no longer holds what `read` gave."""
+        wanted = {id(owner) for owner in owners if type(owner) is dict}
+        places = ((place, value) for place, value in zip(self._places, before) if id(place.owner) in wanted)
+        return bool(wanted) and not all(same(place.owner.get(place.key), value) for place, value in places)
 
     def difference(self) -> str | None:
         """The name of something other than a tensor that is no longer the same."""

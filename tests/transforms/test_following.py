@@ -254,10 +254,10 @@ def unreplayable():
         "indexing by a mask": lambda x: x[x > 0],
         "changes log": lambda x: log.append(x) or x,
         "changes counts": lambda x: counts.update(calls=counts["calls"] + 1) or x * counts["calls"],
-        "iterator items": lambda x: x * next(items),
-        "iterator clock": lambda x: x * clock(),
+        "getter items": lambda x: x * next(items),
+        "getter clock": lambda x: x * clock(),
         "random numbers in Python": lambda x: x * 2 if random.random() < 2 else x,
-        "rng draws random": lambda x: x + mg.tensor(rng.random(3)),
+        "drawn from rng": lambda x: x + mg.tensor(rng.random(3)),
         "before the call": lambda x: (x + outer).sum().backward() or x,
     }
 
