@@ -35,7 +35,7 @@ def rebuilt(like: Any, values: Iterable[Any]) -> Any:
 
 
 def matched(what: str, prefix: Any, tree: Any, exact: bool = False) -> list[Any]:
-    """For each leaf of `tree` that of `prefix`, which has the same containers, or unless `exact` a leaf for a branch."""
+    """For each leaf of `tree` that of `prefix`, with the same containers, or unless `exact` a leaf for a branch."""
     children = _children(tree)
     if _children(prefix) is None and (children is None or not exact):
         return [prefix] * len(leaves(tree))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,6 +18,11 @@ _LEAVES = ("minigrad.nn", "minigrad.models", "minigrad.optim", "minigrad.amp")
 #: Names by which code reaches attributes that it does not spell out.
 _DYNAMIC = frozenset(
     {"getattr", "hasattr", "setattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "model_dump"}
+)
+
+#: The instructions after `getattr` in `getattr(a.b, "name")` or `getattr(a.b, "name", default)`.
+_SPELLED_OUT = re.compile(
+    r"(PUSH_NULL )?LOAD_(FAST|DEREF|GLOBAL)(_BORROW)? (LOAD_ATTR )*LOAD_CONST (LOAD_\w+ )?(PRE)?CALL\b"
 )
 
 
@@ -109,9 +115,11 @@ class Census:
                 continue
             if step.positions is not None and (kind.startswith("STORE") or name not in self.lines):
                 self.lines[name] = f"{code.co_filename}:{step.positions.lineno}"
-        if _DYNAMIC.intersection(code.co_names) or any(step.opname == "MATCH_CLASS" for step in steps):
-            self.dynamic = True
-            self.read.update(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
+        for index, step in enumerate(steps):
+            if step.opname == "MATCH_CLASS" or (step.opcode in dis.hasname and step.argval in _DYNAMIC):
+                self.read.update(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
+                following = " ".join(each.opname for each in steps[index + 1 : index + 12])
+                self.dynamic |= not (str(step.argval).endswith("attr") and _SPELLED_OUT.match(following))
 
     def line_of(self, name: str) -> str | None:
         """A line that mentions what a place's name begins with."""

@@ -238,7 +238,10 @@ class _Engine:
         if len(signature.states) > _MOST_STATES:
             signature.wasted += signature.states.pop().replay is None
         if signature.wasted >= _MOST_WASTED:
-            name = signature.states[1].watch.difference() or "the kinds of its tensors"
+            name = (
+                signature.states[1].watch.difference()
+                or "the kinds of its tensors, or the distance between views of one"
+            )
             self._thrashes(name, "keep it in a tensor, or read it outside the function")
             signature.states, signature.wasted = [each for each in signature.states if each.replay], 0
             self._rest(signature)

@@ -27,7 +27,6 @@ class _Made(NamedTuple):
     """A tensor that the call made and that outlives it."""
 
     ref: Ref
-    is_view: bool
     is_leaf: bool
 
 
@@ -45,11 +44,12 @@ class _Before(NamedTuple):
     grad: weakref.ref[Tensor] | None
     on_tape: object
     version: int
+    has_attributes: bool
 
     @staticmethod
     def of(x: Tensor) -> _Before:
         grad = None if x._grad is None else weakref.ref(x._grad)
-        return _Before(weakref.ref(x), weakref.ref(x._array), grad, _on_tape(x), x._memory.version)
+        return _Before(weakref.ref(x), weakref.ref(x._array), grad, _on_tape(x), x._memory.version, bool(vars(x)))
 
 
 def _on_tape(x: Tensor) -> object:
@@ -139,6 +139,12 @@ class Recording:
                 and self.recorder.buffer(x._memory) not in written
             ):
                 self.recorder.refuse("a tensor is edited by another thread, or through NumPy", "do that outside")
+            if vars(x) and not was.has_attributes:
+                self.recorder.refuse("a tensor from outside gets an attribute", "set it outside")
+            if self.recorder.buffer(x._memory) in written and self.watch.sees(x):
+                self.recorder.refuse(
+                    "a tensor is edited whose memory the code names as a NumPy array", "use the tensor"
+                )
             if x._grad is not (was.grad and was.grad()) or (x._grad is None and was.grad is not None):
                 self.grads.append((index, None if x._grad is None else self._number(x._grad)))
             if x._array is not was.array():
@@ -161,13 +167,18 @@ class Recording:
         is_tensor = isinstance(result, Tensor)
         self.result = self._number(result) if is_tensor else Template(result, self.watch.objects, hole)
         self.made: list[_Made] = []
-        while len(self.made) + recorder.inputs < len(tensors):
-            x = tensors[index := len(self.made) + recorder.inputs]
-            kind = place_on_tape(x)
-            self.made.append(_Made(recorder.ref(x), x._origin is not None, kind == ()))
-            self.grads += [] if x._grad is None else [(index, self._number(x._grad))]
-            if type(x) is not Tensor or vars(x) or x._layout.batched or kind not in (None, True, ()):
-                recorder.refuse("a new tensor has a class, attributes or hooks of its own", "add them outside")
+        self._note_made()
+        #: The new views whose memory the caller can reach another way, with the number of their base and their steps.
+        self.views: list[tuple[int, int | None, Any]] = []
+        buffers = Counter(x.ref.buffer for x in self.made)
+        for index, (ref, _) in enumerate(self.made, recorder.inputs):
+            origin = tensors[index]._origin
+            if origin is not None and (ref.buffer < recorder.inputs or buffers[ref.buffer] > 1):
+                is_known = origin.steps is not None and (
+                    ref.buffer >= recorder.inputs or id(origin.base) in self._numbers
+                )
+                self.views.append((index, self._number(origin.base), origin.steps) if is_known else (index, None, None))
+        self._note_made()
         edges = [(x._current_edge(), index) for index, x in enumerate(tensors) if x is not None]
         owners = {edge: index for edge, index in reversed(edges) if edge is not None}
         #: The tensors that have the place of another on the tape.
@@ -190,6 +201,15 @@ class Recording:
         if recorder.foreign & {*written, *(x.ref.buffer for x in self.made)}:
             recorder.refuse("the memory of a NumPy array is written or returned", "make its tensor outside")
 
+    def _note_made(self) -> None:
+        recorder, tensors = self.recorder, self._tensors
+        while (index := len(self.made) + recorder.inputs) < len(tensors):
+            x, kind = tensors[index], place_on_tape(tensors[index])
+            self.made.append(_Made(recorder.ref(x), kind == ()))
+            self.grads += [] if x._grad is None else [(index, self._number(x._grad))]
+            if type(x) is not Tensor or vars(x) or x._layout.batched or kind not in (None, True, ()):
+                recorder.refuse("a new tensor has a class, attributes or hooks of its own", "add them outside")
+
     def compare(self, other: Recording) -> None:
         """Raise unless both calls did the same."""
         a, b, remedy = self.recorder, other.recorder, "pass what changes as a tensor, or change it outside"
@@ -208,7 +228,7 @@ class Recording:
     def _outline(self) -> object:
         stores = [(id(place), *rest) for place, *rest in self.stores]
         parts = [(part.outputs, part.sources) for part in self.parts]
-        effects = stores, self.grads, self.data, self.tracked, self.aliases
+        effects = stores, self.grads, self.data, self.tracked, self.aliases, self.views
         return len(self.recorder.steps), self.result, self.made, effects, parts
 
 
@@ -228,12 +248,11 @@ class Replay:
         ]
         numbered = list(enumerate(call.made, self.inputs))
         self._leaves = [index for index, x in numbered if x.is_leaf]
-        self._views = [
-            i for i, x in numbered if x.is_view and (x.ref.buffer < self.inputs or buffers[x.ref.buffer] > 1)
-        ]
         returned = call.result.holes if isinstance(call.result, Template) else [call.result]
         mentioned = {*(x for x in returned if type(x) is int), *(value for _, value, _ in call.stores)}
-        mentioned.update(*call.grads, *call.data, *call.tracked, *call.aliases, schedule.used)
+        mentioned.update(
+            *call.grads, *call.data, *call.tracked, *call.aliases, *(view[:2] for view in call.views), schedule.used
+        )
         mentioned.update(*(part.sources + part.tensors for part in call.parts))
         self._unused = [index for index in range(self.inputs) if index not in mentioned]
         self._cleared = [index for index, _ in call.grads if index < self.inputs]
@@ -270,8 +289,9 @@ class Replay:
             part.record(tensors, values, memories, schedule.numbers)
         for index, owner in call.aliases:
             tensors[index]._edge = tensors[owner]._edge
-        for index in self._views:  # the steps from its base are not known, so an edit that backward must follow raises
-            tensors[index]._origin = Origin(tensors[index].detach(), None, tensors[index]._memory.history)
+        for index, base, steps in call.views:
+            x = tensors[index]
+            x._origin = Origin(x.detach() if base is None else tensors[base], steps, x._memory.history)
         for index, value in call.grads:
             tensors[index]._grad = None if value is None else tensors[value]
         for index, value in call.data:

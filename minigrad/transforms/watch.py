@@ -88,6 +88,10 @@ class Watch:
         except AttributeError:  # something else has taken a tensor's place
             return None
 
+    def sees(self, x: Tensor) -> bool:
+        """Whether one of the NumPy arrays may lie in a tensor's memory."""
+        return any(np.may_share_memory(array, x._array) for array in self._arrays)
+
     def draws(self) -> list[tuple[str, bytes]]:
         """The states of Python's and NumPy's random generators."""
         return [(name, pickle.dumps(stream)) for stream, name in self._streams]

@@ -11,6 +11,7 @@ import sys
 import time
 import types
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,10 +21,11 @@ import minigrad as mg
 from minigrad import nn
 from minigrad.kernels import llvm_target
 from minigrad.nn import functional as F
+from tests.op_table import results
 from tests.transforms.test_values import assert_close
 
 pytestmark = pytest.mark.filterwarnings("error:compile")
-SCALE = 1.0
+SCALE, WEIGHT = 1.0, mg.ones(3, requires_grad=True)
 
 
 class Lion(mg.optim.Optimizer):
@@ -246,6 +248,93 @@ def test_arrays_and_cached_tensors(replays):
     assert compiled().tolist() == [6, 2]
 
 
+class Settings:
+    scale = 1.0
+
+
+class Batchlike(dict):
+    pass
+
+
+def roundabout_ways():
+    """For each way in which a function may come by a number: the function, an argument, and how the number changes."""
+    settings, table, child, batch = Settings(), {"scale": 1.0}, type("Child", (Settings,), {}), Batchlike(x=mg.ones(1))
+    reference, values, layer, batch.scale = weakref.ref(settings), table.values(), nn.Identity(), 1.0
+    optimizer = mg.optim.SGD([mg.ones(1, requires_grad=True)], lr=1.0)
+    group, one = optimizer.param_groups[0], mg.ones(1)
+
+    def doubled():
+        settings.scale = 2.0
+
+    def helper():
+        return getattr(helper, "scale", 1.0)
+
+    doubling = type("Doubling", (nn.Identity,), {"forward": lambda self, x: x * 2})
+    return {
+        "a weak reference": (lambda x: x * reference().scale, one, doubled),
+        "a view of a dict": (lambda x: x * sum(values), one, lambda: table.update(scale=2.0)),
+        "a subclass": (lambda x: x * child.scale, one, lambda: setattr(child, "scale", 2.0)),
+        "a missing attribute": (lambda x: x * helper(), one, lambda: setattr(helper, "scale", 2.0)),
+        "a computed name": (lambda x: x * getattr(settings, "SCALE".lower()), one, doubled),
+        "a batch's attribute": (lambda batch: batch["x"] * batch.scale, batch, lambda: setattr(batch, "scale", 2.0)),
+        "another class": (lambda x: layer(x) * 1, one, lambda: setattr(layer, "__class__", doubling)),
+        "a state dict": (
+            lambda x: x * optimizer.state_dict()["param_groups"][0]["lr"], one, lambda: group.update(lr=2.0)
+        ),
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("way", roundabout_ways())
+def test_roundabout_ways_to_a_number(way, replays):
+    function, argument, change = roundabout_ways()[way]
+    compiled = settled(function, argument, fullgraph=True)
+    assert compiled(argument).item() == 1 and replays
+    change()
+    assert compiled(argument).item() == 2
+
+
+def test_a_rate_in_a_tensor(replays):
+    p, rate = mg.zeros(1, requires_grad=True), mg.tensor(1.0)
+    optimizer = mg.optim.SGD([p], lr=rate)
+    step = settled(lambda: (optimizer.zero_grad(), p.sum().backward(), optimizer.step()), fullgraph=True)
+    rate.fill_(10)
+    step()
+    assert p.item() == -14 and len(replays) == 2
+
+
+def test_a_rate_that_is_changed_for_one_step_is_refused():
+    p = mg.zeros(1, requires_grad=True)
+    optimizer = mg.optim.SGD([p], lr=1.0)
+
+    def step():
+        p.grad, optimizer.param_groups[0]["lr"] = mg.ones(1), 0.5
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] = 1.0
+
+    with pytest.warns(UserWarning, match="changed before its step"):
+        settled(step)()
+    assert p.item() == -2.5
+
+
+def test_a_compiled_modules_class_makes_modules_of_their_own():
+    compiled, x = mg.compile(nn.Linear(2, 2)), mg.ones(2)
+    other = type(compiled)(2, 2)
+    assert mg.equal(other(x), F.linear(x, other.weight, other.bias))
+
+
+def catching(x):
+    try:
+        return x[mg.tensor([7])]
+    except IndexError:
+        return x
+
+
+def hooking(x):
+    grads, y = [], x * WEIGHT
+    y.register_hook(grads.append)
+    return y.sum(), grads
+
+
 def unreplayable():
     log, counts, items, clock = [], {"calls": 0}, iter(range(99)), functools.partial(next, iter(range(99)))
     rng, outer = np.random.default_rng(0), mg.ones(3, requires_grad=True) + 1
@@ -258,6 +347,8 @@ def unreplayable():
         "getter clock": lambda x: x * clock(),
         "random numbers in Python": lambda x: x * 2 if random.random() < 2 else x,
         "drawn from rng": lambda x: x + mg.tensor(rng.random(3)),
+        "error is caught": catching,
+        "shares a list": hooking,
         "before the call": lambda x: (x + outer).sum().backward() or x,
     }
 
@@ -269,7 +360,7 @@ def test_what_cannot_be_replayed_warns_once_or_raises(cause, replays):
         warnings.simplefilter("always")
         for _ in range(40):
             x = mg.randn(3)
-            assert_close([compiled(x)], [plain(x)])
+            assert_close(results(compiled(x))[:1], results(plain(x))[:1])
     (message,) = [str(each.message) for each in seen]
     assert cause in message and re.search(r"test_following.py:\d+", message) and not replays
     with pytest.raises(RuntimeError, match=cause):

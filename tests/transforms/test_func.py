@@ -114,8 +114,7 @@ def program(lib, choice):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:There is a performance drop")
-def test_nested_transforms_match_pytorch(torch, monkeypatch):
-    monkeypatch.setattr(mg, "func", func, raising=False)
+def test_nested_transforms_match_pytorch(torch):
     for seed in range(40):
 
         def run(lib, seed=seed):
@@ -282,10 +281,30 @@ def test_a_backward_that_the_tape_cannot_follow_has_no_jvp():
         func.jvp(lambda x: Double.apply(x) + x, (mg.ones(2),), (mg.ones(2),))
 
 
+def test_a_backward_that_is_not_linear_has_no_jvp():
+    class Clip(mg.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, grad: grad.clamp(-0.1, 0.1))
+
+    with pytest.raises(RuntimeError, match="Clip is not linear"):
+        func.jvp(Clip.apply, (mg.ones(2),), (mg.ones(2),))
+
+
+def test_a_module_finds_the_tensors_that_replace_its_parameters():
+    class Penalty(nn.Linear):
+        def forward(self):
+            return sum(p.square().sum() for p in self.parameters())
+
+    given = {"weight": mg.ones(1, 1), "bias": mg.full((1,), 3.0)}
+    grads = func.grad(lambda given: func.functional_call(Penalty(1, 1), given))(given)
+    assert (grads["weight"].item(), grads["bias"].item()) == (2, 6)
+
+
 def test_results_are_on_the_tape_only_where_it_needs_them():
     weight, x = mg.ones(2, requires_grad=True), mg.ones(2)
     assert not any(y.requires_grad for y in func.grad_and_value(lambda x: x.square().sum())(x))
     assert all(y.requires_grad for y in func.grad_and_value(lambda x: (x * weight).square().sum())(x))
+    assert not func.grad(lambda w: func.grad(lambda x: (x * w).square().sum())(x).sum())(x).requires_grad
     with mg.no_grad():
         slope = func.grad(lambda x: (x * weight).square().sum())(weight)
     assert slope.tolist() == [2, 2] and not slope.requires_grad and weight.grad is None

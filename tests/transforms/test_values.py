@@ -259,6 +259,33 @@ def test_the_gradient_at_one_result_counts_what_others_made_of_it(replays):
     assert len(replays) >= 8
 
 
+def test_results_that_share_nothing_are_differentiated_apart(replays):
+    compiled = mg.compile(lambda x, y: (x.exp().sum(), y.sin().sum()), fullgraph=True)
+    for _ in range(5):
+        x, y = mg.randn(3, requires_grad=True), mg.randn(3, requires_grad=True)
+        for loss in compiled(x, y):
+            loss.backward()
+        assert_close([x.grad, y.grad], [x.detach().exp(), y.detach().cos()], 1e-6)
+    assert replays
+
+
+def test_results_that_are_views_can_be_edited(replays):
+    def halves(x):
+        y = x * x
+        return y[:2], y[1:]
+
+    def edited(function, x):
+        first, second = function(x.requires_grad_())
+        second.mul_(x[:2])
+        return first, mg.autograd.grad(first.sum() + second.square().sum(), x)[0]
+
+    compiled = mg.compile(halves, fullgraph=True)
+    for _ in range(5):
+        x = mg.randn(3, dtype=mg.float64)
+        assert_close(edited(compiled, x), edited(halves, x.detach()))
+    assert replays
+
+
 def test_the_tapes_guards_hold(replays):
     layer = mg.compile(nn.Sequential(nn.Linear(3, 3), nn.Tanh()))
     for _ in range(6):
