@@ -21,7 +21,7 @@ from .op import Inputs, Op, apply, as_operands, layout_of_arg
 from .operand import Kept, Needs, Operand
 from .shape import Grads, copier, reshape, unbroadcast
 
-_ACCELERATE = np.show_config("dicts")["Build Dependencies"]["blas"]["name"] == "accelerate"
+_ACCELERATE = np.show_config("dicts")["Build Dependencies"]["blas"].get("name") == "accelerate"
 _BIASED = Program([Expr("load", value=0) + Expr("load", value=1)])
 
 

@@ -90,6 +90,16 @@ def test_any_elementwise_kernel_is_an_epilogue(columns, flat):
     assert all(mg.equal(mg.Tensor._wrap(got), each) for got, each in zip(arrays[-2:], want))
 
 
+def test_numpy_keeps_the_products_that_it_is_better_at(monkeypatch):
+    def generated():
+        layouts = {dtype: mg.ones(4, 4, dtype=dtype)._layout for dtype in (*DTYPES, mg.float64, mg.int64)}
+        return [dtype for dtype, x in layouts.items() if isinstance(LINEAR.prepare(HOST, (x, x), (x,)), Jobs)]
+
+    assert generated() == DTYPES
+    monkeypatch.setattr(sys.modules[Matmul.__module__], "_ACCELERATE", True)
+    assert generated() == [mg.bfloat16, mg.float16]
+
+
 def test_what_cannot_be_an_epilogue_is_refused():
     x = mg.ones(4, 4)._layout
     assert LINEAR.prepare_with(layers.softmax.spec((x,), [mg.float32]), x, x, [], [x]) is None

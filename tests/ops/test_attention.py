@@ -97,6 +97,15 @@ def test_a_bad_score_spoils_its_own_query(bad, key):
         assert np.isnan(result.numpy()).tolist() == [[False] * 8, [True] * 8, [False] * 8]
 
 
+def test_nan_and_inf_in_the_operands_reach_the_result(rng):
+    for queries, keys in [(1, 40), (20, 40), (20, 700)] * 5:
+        q, k, v = (Guarded(rng, (4, size, 8), mg.float32, special=True) for size in (queries, keys, keys))
+        got = F.scaled_dot_product_attention(*(mg.tensor(x.array) for x in (q, k, v)), scale=0.3)
+        with np.errstate(invalid="ignore"):
+            want = reference(q.wide, k.wide, v.wide, q.wide, 0.0, False, 0.3, 1.0)[0]
+        np.testing.assert_allclose(got.numpy(), want, atol=1e-5)
+
+
 @pytest.mark.parametrize("heads", [(2, 2), (1, 1), (2, 3), (6, 6)])
 @pytest.mark.parametrize(("queries", "mask_shape"), [(5, (5, 7)), (5, (6, 5, 7)), (1, (2, 1, 1, 7)), (1, (6, 1, 7))])
 def test_grouped_heads_equal_repeated_ones(heads, queries, mask_shape):
