@@ -106,7 +106,7 @@ class Census:
             name, kind = step.argval, step.opname
             if kind.endswith(("_GLOBAL", "_NAME")):
                 self.globals.append((sys.modules, name) if kind == "IMPORT_NAME" else (namespace, name))
-            elif kind == "LOAD_METHOD" or (kind == "LOAD_ATTR" and "self" in step.argrepr.rpartition("|")[2:]):
+            elif kind == "LOAD_METHOD" or (kind == "LOAD_ATTR" and "NULL|self" in step.argrepr):
                 self.called.add(name)
             elif kind.endswith("_ATTR") or kind == "IMPORT_FROM":
                 of_first = before.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and before.argval == first
