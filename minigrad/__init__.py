@@ -6,8 +6,7 @@ from math import e, inf, nan, pi
 
 from numpy import dtype, iinfo
 
-from . import autograd, nn, ops, optim, utils
-from .autograd.fusion import fuse
+from . import ops
 from .backend.dtypes import bfloat16, finfo, float16, float32, float64, int8, int16, int32, int64, uint8, uint16
 from .backend.dtypes import bool_ as bool
 from .backend.imports import after_import as _after_import
@@ -26,26 +25,30 @@ from .core.storage import MemoryFormat as _MemoryFormat, Size
 from .core.tensor import Tensor, legacy_class as _legacy_class
 from .formula.value import result_type, where
 from .ops.matmul import autocast
-from .serialization import load, save
 
 if _typing.TYPE_CHECKING:
-    from . import amp, backends, cuda, distributed, func, linalg, models, special
+    from . import amp, autograd, backends, cuda, distributed, func, linalg, models, nn, optim, special, utils
     from .amp import GradScaler
+    from .autograd.fusion import fuse
+    from .cuda import accelerator
     from .func import vmap
     from .nn.functional import conv1d, conv2d, cosine_similarity, max_pool2d
+    from .serialization import load, save
     from .transforms.compiling import compile
 else:
-    _PACKAGES = "amp", "backends", "cuda", "distributed", "func", "linalg", "models", "special"
     _HOMES = dict.fromkeys(["conv1d", "conv2d", "cosine_similarity", "max_pool2d"], "nn.functional")
-    _HOMES |= {"GradScaler": "amp", "compile": "transforms.compiling", "vmap": "func"}
+    _HOMES |= {"GradScaler": "amp", "accelerator": "cuda", "compile": "transforms.compiling", "vmap": "func"}
+    _HOMES |= {"fuse": "autograd.fusion", "load": "serialization", "save": "serialization"}
 
     def __getattr__(name: str) -> object:
-        """What most programs never use is loaded when it is first named."""
-        if name in _HOMES:
-            return getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
-        if name not in _PACKAGES:
+        """Whatever is built on the tensor is loaded when it is first named."""
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return _importlib.import_module(f".{name}", __name__)
+        module = _importlib.import_module(f".{_HOMES.get(name, name)}", __name__)
+        return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __version__ = "0.1.0"
@@ -58,13 +61,14 @@ LongTensor = _legacy_class("LongTensor", long)
 
 __all__ = [
     "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "Generator", "GradScaler", "HalfTensor", "IntTensor",
-    "LongTensor", "Size", "Tensor", "amp", "autocast", "autograd", "backends", "bfloat16", "bool", "channels_last",
-    "compile", "contiguous_format", "conv1d", "conv2d", "cosine_similarity", "cuda", "device", "distributed", "double",
-    "dtype", "e", "einsum", "empty_cache", "enable_grad", "finfo", "float", "float16", "float32", "float64", "func",
-    "fuse", "get_num_threads", "get_rng_state", "half", "iinfo", "inf", "inference_mode", "initial_seed", "int", "int8",
-    "int16", "int32", "int64", "is_grad_enabled", "linalg", "load", "long", "manual_seed", "max_pool2d", "models",
-    "nan", "nn", "no_grad", "ops", "optim", "pi", "preserve_format", "result_type", "save", "seed", "set_grad_enabled",
-    "set_num_threads", "set_rng_state", "short", "special", "uint8", "uint16", "utils", "vmap", "where",
+    "LongTensor", "Size", "Tensor", "accelerator", "amp", "autocast", "autograd", "backends", "bfloat16", "bool",
+    "channels_last", "compile", "contiguous_format", "conv1d", "conv2d", "cosine_similarity", "cuda", "device",
+    "distributed", "double", "dtype", "e", "einsum", "empty_cache", "enable_grad", "finfo", "float", "float16",
+    "float32", "float64", "func", "fuse", "get_num_threads", "get_rng_state", "half", "iinfo", "inf", "inference_mode",
+    "initial_seed", "int", "int8", "int16", "int32", "int64", "is_grad_enabled", "linalg", "load", "long",
+    "manual_seed", "max_pool2d", "models", "nan", "nn", "no_grad", "ops", "optim", "pi", "preserve_format",
+    "result_type", "save", "seed", "set_grad_enabled", "set_num_threads", "set_rng_state", "short", "special", "uint8",
+    "uint16", "utils", "vmap", "where",
 ]  # fmt: skip
 __all__ += _combining.__all__
 __all__ += _creation.__all__

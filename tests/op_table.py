@@ -447,6 +447,13 @@ row(
     (3, 7),
     (7,),
 )
+row("nearest", lambda x: F.interpolate(x, scale_factor=2), lambda x: x.repeat(2, 2).repeat(2, 3), (1, 2, 2, 3))
+row(
+    "interpolate",
+    lambda x: F.interpolate(x, 7, mode="linear", align_corners=True),
+    lambda x: np.apply_along_axis(lambda line: np.interp(np.linspace(0, 2, 7), ROWS, line), 2, x),
+    (1, 2, 3),
+)
 row("normalize", F.normalize, lambda x: x / np.linalg.norm(x, axis=1, keepdims=True))
 row("dropout", seeded(lambda x: F.dropout(x, 0.3)), lambda x: x * dropped(x.shape, 0.3))
 row("attention", F.scaled_dot_product_attention, attention, *QKV)

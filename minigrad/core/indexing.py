@@ -233,14 +233,14 @@ class Indexed(Viewed):
 
     def tril(self, diagonal: int = 0) -> Self:
         """Zeros above a diagonal of the last two axes."""
-        return self.masked_fill(self._diagonals("tril") > diagonal, False)
+        return self.masked_fill(self._beyond("tril", diagonal), False)
 
     def triu(self, diagonal: int = 0) -> Self:
         """Zeros below a diagonal of the last two axes."""
-        return self.masked_fill(self._diagonals("triu") < diagonal, False)
+        return self.masked_fill(~self._beyond("triu", diagonal - 1), False)
 
-    def _diagonals(self, op: str) -> Operand:
+    def _beyond(self, op: str, diagonal: int) -> Operand:
         if self.ndim < 2:
             raise ShapeError(f"{op}: expected at least 2 dimensions, got shape {self.shape}")
         self._refuse_in_formula(op)
-        return indexing.positions_along(self, -1) - indexing.positions_along(self, -2)
+        return indexing.positions_along(self, -1) > indexing.positions_along(self, -2) + diagonal

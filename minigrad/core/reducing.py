@@ -176,7 +176,7 @@ class Reduced(Indexed):
     @numpy_keywords
     def all(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """Whether every element over `dim` is non-zero."""
-        return self != 0 if dim in ((), []) else self.logical_not().sum(dim, keepdim) == 0
+        return self != 0 if dim in ((), []) else (~self.bool()).sum(dim, keepdim) == 0
 
     @numpy_keywords
     def any(self, dim: Dims = None, keepdim: bool = False) -> Self:

@@ -6,16 +6,12 @@ from ..backend import cublas, naming, random
 from ..backend.cuda import CudaBackend, device_count
 from ..backend.devices import Device, backend_for, current_gpu
 from . import amp
+from .accelerator import is_available
 
 __all__ = [
     "allow_tf32", "amp", "current_device", "device_count", "empty_cache", "is_available", "is_bf16_supported",
     "is_tf32_allowed", "manual_seed", "manual_seed_all", "set_device", "synchronize",
 ]  # fmt: skip
-
-
-def is_available() -> bool:
-    """Whether CuPy is installed and finds a GPU."""
-    return device_count() > 0
 
 
 def is_bf16_supported() -> bool:

@@ -20,7 +20,7 @@ def _ratio(x: Value, y: Value) -> Value:
 
 def hypot(x: Value, y: Value) -> Value:
     """√(x² + y²)."""
-    return x.abs().maximum(y.abs()) * (1 + _ratio(x, y) ** 2).sqrt()
+    return where(x.isinf() | y.isinf(), math.inf, x.abs().maximum(y.abs()) * (1 + _ratio(x, y) ** 2).sqrt())
 
 
 def atan2(y: Value, x: Value) -> Value:

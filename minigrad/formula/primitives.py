@@ -243,6 +243,9 @@ _TABLE = [
     _of_floats("xlogy", lambda x, y: where((x == 0) & (y == y), 0, x * y.log()), _xlogy_pullback),
     _of_floats("lerp", elementary.lerp),
     _of_floats("addcdiv", lambda x, y, z, factor: x + factor * y / z),
+    _of_floats(
+        "nan_to_num", lambda x, nan, high, low: where(x.isnan(), nan, where(x.isinf(), where(x > 0, high, low), x))
+    ),
     Primitive("trunc", _flat, body=lambda x: where(x < 0, x.ceil(), x.floor())),
     Primitive("sign", _flat, body=lambda x: where(x > 0, 1, where(x < 0, -1, x.floor())).to(x.dtype)),
     Primitive("trunc_divide", _flat, body=_truncated_quotient),

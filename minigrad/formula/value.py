@@ -264,9 +264,8 @@ class Value:
         if not self.is_floating_point():
             return self.where(self == self, self)
         largest = dtypes.finfo(self.dtype).max
-        x = self.masked_fill(self.isposinf(), largest if posinf is None else posinf)
-        x = x.masked_fill(self.isneginf(), -largest if neginf is None else neginf)
-        return x.masked_fill(self.isnan(), nan or 0.0)
+        high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+        return self._call("nan_to_num", (self, nan or 0.0, high, low))
 
     def isnan(self) -> Self:
         """Where the value is NaN."""

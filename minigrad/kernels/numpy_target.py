@@ -71,6 +71,7 @@ def _operations(xp: Any, shape: Shape, dtype: DType) -> dict[str, Callable[..., 
 
     return {
         "pow": power,
+        "log10": lambda x: xp.log10(x.astype(float64)).astype(dtype),  # in float32 it may miss a whole number
         "floor_divide": checking(xp.floor_divide),
         "fmod": lambda a, b: (checking(xp.fmod) if b.dtype == int64 else xp.fmod)(a, b),
         "remainder": checking(xp.remainder),

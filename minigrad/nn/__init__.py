@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from . import activations, channels, containers, layers, losses, module, transformer, windows
+from . import activations, channels, containers, layers, losses, module, resizing, transformer, windows
 from . import functional as functional
 from . import init as init
 from . import parallel as parallel
@@ -16,10 +16,11 @@ from .containers import *
 from .layers import *
 from .losses import *
 from .module import *
+from .resizing import *
 from .transformer import *
 from .windows import *
 
 if not _typing.TYPE_CHECKING:  # type checkers follow the stars, but cannot read a computed list
     __all__ = ["BertAttention", "BertLayer", "BertMLP", "functional", "init", "parallel", "utils"]
-    for _part in (activations, channels, containers, layers, losses, module, transformer, windows):
+    for _part in (activations, channels, containers, layers, losses, module, resizing, transformer, windows):
         __all__ += _part.__all__

@@ -3,10 +3,13 @@
 As in PyTorch, integers, slices and None are applied first and give a view. Index tensors then pick from it.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, out_of_range
 from ..backend.checks import InplaceError, ShapeError, broadcast
@@ -23,6 +26,7 @@ from .shape import Expand, Full, Grads, copier, reshape, unbroadcast
 #: An integer, None for a new axis, or a slice as (start, stop, step), which unlike a slice can be hashed.
 Basic = tuple[int | tuple[int | None, ...] | None, ...]
 ALL = (None, None, None)
+_LONG_ROW = 512  # from here on, a call for each row is quicker than an index for each element
 
 
 def parse_key(key: Sequence[Any], shape: Shape) -> tuple[Basic, dict[int, Operand]]:
@@ -207,6 +211,17 @@ class _Indexed(Op):
         by_axis = dict(zip(self.axes, indices))
         return tuple(by_axis.get(axis, slice(None)) for axis in range(max(self.axes) + 1))
 
+    def located(self, x: Array, indices: Sequence[Array]) -> tuple[Array, tuple[Any, ...]]:
+        """An array over the memory of x, and the key for it. NumPy follows one flat index sooner than several."""
+        if not isinstance(x, np.ndarray) or not (1 < len(indices) == x.ndim and x.flags.c_contiguous and x.size):
+            return x, self.key(indices)
+        flat: Array = 0
+        for size, index in zip(x.shape, indices):
+            flat = flat * size + (index if index.min(initial=0) >= 0 else index.astype(int64) % size).astype(
+                int64, copy=False
+            )
+        return x.reshape(-1), (flat,)
+
     def check(self, backend: Backend, x: Array, indices: Sequence[Array]) -> None:
         for axis, index in zip(self.axes, indices):
             backend.check_range(self.name, index, -x.shape[axis] if self.caller == "index" else 0, x.shape[axis])
@@ -217,7 +232,13 @@ class _Indexed(Op):
         total = out if wide == out.dtype and out.flags.c_contiguous else backend.allocator(out.shape, wide)()
         if total is not start:
             total[...] = start
-        backend.add_at(total, self.key(indices), values.astype(wide, copy=False))
+        values = values.astype(wide, copy=False)
+        if backend.xp is np and self.axes == (0,) and math.prod(out.shape[1:]) >= _LONG_ROW:
+            with np.errstate(all="ignore"):
+                for index, row in zip(indices[0].ravel().tolist(), values.reshape(-1, *out.shape[1:])):
+                    np.add(target := total[index], row, out=target)
+        else:
+            backend.add_at(*self.located(total, indices), values)
         if total is not out:
             backend.store(out, total)
 
@@ -235,7 +256,8 @@ class Take(_Indexed):
 
     def run(self, backend: Backend, out: Array, x: Array, *indices: Array) -> None:
         self.check(backend, x, indices)
-        out[...] = x[self.key(indices)]
+        x, key = self.located(x, indices)
+        out[...] = x[key]
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         if self.padding is not None:
@@ -271,7 +293,8 @@ class Put(_Indexed):
         self.check(backend, x, indices)
         if out is not x:
             out[...] = x
-        out[self.key(indices)] = values
+        out, key = self.located(out, indices)
+        out[key] = values
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         (x, values, *_), indices = inputs, list(kept.values())

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backend.arrays import Array, Backend, Layout
 from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
-from ..backend.dtypes import FLOATS, compute_dtype, float64, int64
+from ..backend.dtypes import FLOATS, compute_dtype, float32, float64, int64
 from ..formula.primitives import Primitive
 from ..formula.symbol import Symbol, call
 from ..formula.value import where
@@ -175,6 +175,12 @@ class Argsort(Op):
             out[...] = self._order(backend.xp, x)
 
     def _order(self, xp: Any, x: Array) -> Array:
+        if xp is np and x.dtype == float32 and x.shape[-1] < 1 << 32:
+            # NumPy sorts integers many times sooner than it finds a stable order, so each gets its position as a tail.
+            bits = np.where(np.isnan(x), np.nan, x + 0).view(np.int32)
+            keys = bits ^ (bits >> 31 & 0x7FFFFFFF)
+            packed = (~keys if self.descending else keys).astype(int64) << 32 | np.arange(x.shape[-1])
+            return np.sort(packed)[..., : self.count] & 0xFFFFFFFF
         if not self.descending:
             return xp.argsort(x, axis=-1, kind="stable")[..., : self.count]
         return x.shape[-1] - 1 - xp.flip(xp.argsort(xp.flip(x, -1), axis=-1, kind="stable"), -1)[..., : self.count]

@@ -193,10 +193,12 @@ def test_inplace_exactly_where_the_output_gives_the_gradient(activation, target)
     np.testing.assert_allclose([memory, x.grad.numpy()], exact(activation, array), rtol=1e-12, atol=1e-15)
 
 
-@pytest.mark.parametrize("module", [nn.LeakyReLU(-1, True), nn.ELU(-1, True), nn.Threshold(0, 5, True)], ids=repr)
-def test_settings_that_hide_the_input_refuse_inplace(module):
+@pytest.mark.parametrize(
+    "functor", [ops.LeakyReluFunctor(-1), ops.EluFunctor(-1), ops.ThresholdFunctor(0, 5)], ids=repr
+)
+def test_settings_that_hide_the_input_refuse_inplace(functor):
     with pytest.raises(ValueError, match="cannot run with inplace=True"):
-        module(mg.ones(2))
+        functor(mg.ones(2), inplace=True)
 
 
 def test_a_flat_piece_stops_an_infinite_gradient(target):

@@ -16,6 +16,7 @@ from tests.op_table import TABLE, results
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 every_row = pytest.mark.parametrize("row", TABLE, ids=lambda row: row.name)
+TABLES = [module for name, module in sys.modules.items() if re.fullmatch(r"tests\.\w+_table", name)]
 
 
 def on_floats(change):
@@ -39,7 +40,7 @@ DIFFERENT |= {(f"attention {kind}", f"no {axis}") for kind in ("bias", "mask") f
 NARROWING = {"cast", "noise", "pow", "small powers"}
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def without_compiling():
     with cpu_target("numpy"):
         yield
@@ -67,7 +68,7 @@ def in_pytorch(torch, function, *args, **kwargs):
         for ours, theirs in (mg, torch), (F, torch.nn.functional):
             if getattr(ours, name := getattr(function, "__name__", ""), None) is function:
                 function = getattr(theirs, name, None)
-            for table in [module for name, module in sys.modules.items() if name.endswith("_table")]:
+            for table in TABLES:
                 for name in [name for name, value in vars(table).items() if value is ours]:
                     patch.setattr(table, name, theirs)
         try:
@@ -90,8 +91,16 @@ def assert_same(ours, inputs, theirs, their_inputs):
 
 
 @every_row
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_corners_are_pytorchs_or_are_refused_in_words(row, variant, torch):
+def test_corners_are_pytorchs_or_are_refused_in_words(row, torch):
+    for variant in VARIANTS:
+        try:
+            check_corner(row, variant, torch)
+        except Exception as error:
+            error.add_note(f"The inputs were: {variant}")
+            raise
+
+
+def check_corner(row, variant, torch):
     arrays = [np.array(VARIANTS[variant](np.asarray(x))) for x in row.arrays()]
     inputs, their_inputs = ([lib.tensor(x) for x in arrays] for lib in (mg, torch))
     is_random = "dropout" in row.name or "noise" in row.name

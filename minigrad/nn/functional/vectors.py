@@ -8,6 +8,7 @@ from ...core.storage import sizes
 from ...core.tensor import Tensor, check_tensors
 from ...core.views import join
 from ...formula.value import result_type
+from ...ops.indexing import Slice, Unslice
 
 __all__ = ["cosine_similarity", "normalize", "pad", "pairwise_distance"]
 
@@ -25,6 +26,10 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
         )
     if len(amounts) % 2 or len(amounts) > 2 * input.ndim:
         raise ShapeError(f"pad: {amounts} must be a pair for each of the last axes of shape {input.shape}")
+    if mode == "constant" and not value and min(amounts, default=0) >= 0:  # in one pass for all the axes
+        margins = [(0, 0)] * (input.ndim - len(amounts) // 2) + [*zip(amounts[::2], amounts[1::2])][::-1]
+        inside = Slice(tuple((before, before + size, None) for (before, _), size in zip(margins, input.shape)))
+        return Unslice(inside, tuple(size + sum(both) for both, size in zip(margins, input.shape)))(input)
     x = input
     for dim, before, after in zip(range(-1, -input.ndim - 1, -1), amounts[::2], amounts[1::2]):
         size = x.size(dim)

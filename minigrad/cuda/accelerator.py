@@ -1,0 +1,16 @@
+"""`minigrad.accelerator`: GPUs under PyTorch's name for any kind of them."""
+
+from ..backend import naming
+from ..backend.cuda import device_count
+
+__all__ = ["current_accelerator", "device_count", "is_available"]
+
+
+def is_available() -> bool:
+    """Whether CuPy is installed and finds a GPU."""
+    return device_count() > 0
+
+
+def current_accelerator(check_available: bool = False) -> naming.device | None:
+    """`device("cuda")`, or None without a GPU."""
+    return naming.device("cuda") if is_available() else None
