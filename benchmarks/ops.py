@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -87,6 +88,8 @@ OPS = {
     "repeat_interleave": lambda t: t.x.repeat_interleave(2, 0),
     "repeat_interleave by counts": lambda t: t.x.repeat_interleave(t.rows % 3, 0),
     "unfold": lambda t: t.x.unfold(1, 16, 8).contiguous(),
+    "interpolate": lambda t: t.F.interpolate(t.images, scale_factor=2),
+    "interpolate bilinear": lambda t: t.F.interpolate(t.images, scale_factor=2, mode="bilinear"),
     "diag_embed": lambda t: t.bounds.diag_embed(),
     "matmul": lambda t: t.x @ t.y,
     "addmm": lambda t: t.bounds.addmm(t.x, t.y),
@@ -136,6 +139,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="time only the ops whose names begin so")
     names = [name for name in OPS if name.startswith(tuple(parser.parse_args().names) or "")]
+    warnings.simplefilter("ignore")  # PyTorch has advice on kl_div
     torch.set_num_threads(minigrad.get_num_threads())
     both = operands(minigrad), operands(torch)
     times = {name: [best_time(OPS[name], tensors) for tensors in both] for name in names}

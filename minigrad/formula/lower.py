@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..backend.dtypes import FLOATS, INTEGERS, NUMBER, DType, bool_, float32, float64, int64, uint8, uint16
+from ..backend.dtypes import FLOATS, INTEGERS, NUMBER, DType, bool_, float32, float64, int64
 from ..kernels import program
 from ..kernels.program import BITS, BOOL, COMPARISONS, REDUCTIONS, WHOLE, Expr, Program, in_order
 from .formula import Kind, SymbolFunction, evaluate
@@ -57,11 +57,9 @@ def _floats_suffice(nodes: Sequence[Symbol]) -> bool:
         largest[id(x)] = size
         if x.dtype in INTEGERS and (name in _LOGIC or name.startswith("whole_") or (name, size) == ("cast", math.inf)):
             return False
-        if x.dtype == uint16:  # only ever data on its way in
-            return False
         if x.say == NUMBER or name in ("input", "same"):
             continue
-        if x.dtype in INTEGERS and (x.dtype == uint8 or size > min(_EXACT, np.iinfo(x.dtype).max)):
+        if x.dtype in INTEGERS and (x.dtype.kind == "u" or size > min(_EXACT, np.iinfo(x.dtype).max)):
             return False
         if name in COMPARISONS and promoted(*x.args) in INTEGERS and min(sizes) >= _EXACT:
             return False

@@ -10,7 +10,6 @@ import pytest
 import minigrad as mg
 from minigrad import nn
 from minigrad.nn import functional as F
-from minigrad.nn.functional.vectors import normalize
 
 INF, NAN, LOG2 = math.inf, math.nan, math.log(2)
 T = mg.tensor
@@ -83,7 +82,7 @@ def test_squares_may_overflow_where_the_result_does_not(dtype, unit, target):
     check(mg.std, value=unit / 2**0.5, gradient=[-(0.5**0.5), 0.5**0.5])
     if unit > 1:  # else eps decides
         x, tolerance = T([3 * unit, 4 * unit], dtype), max(mg.finfo(dtype).eps, 1e-6)
-        np.testing.assert_allclose(normalize(x, dim=0).double(), [0.6, 0.8], rtol=tolerance)
+        np.testing.assert_allclose(F.normalize(x, dim=0).double(), [0.6, 0.8], rtol=tolerance)
         np.testing.assert_allclose(F.rms_norm(x, (2,)).double(), np.array([3, 4]) / 12.5**0.5, rtol=tolerance)
         np.testing.assert_allclose(F.layer_norm(x, (2,)).double(), [-1, 1], rtol=tolerance)
 
@@ -108,7 +107,7 @@ def test_a_mean_or_a_variance_may_fit_where_the_sum_does_not(target):
 
 def test_eps_and_counts_of_halves_are_float32(target):
     zeros = mg.zeros(2, 3, dtype=mg.float16)
-    assert normalize(zeros).tolist() == F.rms_norm(zeros, (3,), eps=1e-12).tolist() == zeros.tolist()
+    assert F.normalize(zeros).tolist() == F.rms_norm(zeros, (3,), eps=1e-12).tolist() == zeros.tolist()
     x, labels = mg.zeros(70_000, 2, dtype=mg.float16), mg.zeros(70_000, dtype=mg.long)
     assert F.cross_entropy(x, labels, mg.ones(2).half()).item() == pytest.approx(LOG2, rel=1e-3)
     assert F.nll_loss(x - 1, labels, mg.ones(2).half()) == F.kl_div(x - 0.5, x + 1, reduction="batchmean") == 1
