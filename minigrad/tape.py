@@ -162,7 +162,7 @@ def accumulate(
 ) -> None:
     """Add gradients to `.grad`. Nothing is added until the whole walk has succeeded."""
     named = None if inputs is None else {edge_of(f"backward: input {i}", x): x for i, x in enumerate(inputs)}
-    if mode.levels:
+    if mode.levels or any(isinstance(y, Operand) and y._layout.batched for y in outputs):
         raise RuntimeError("vmap: backward cannot fill .grad for each example; use func.grad")
     then: dict[Callable[[], object], None] = {}
     found = gradients(outputs, grads, None if named is None else list(named), retain_graph, create_graph, then)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
 from ..backend.arrays import Layout, Shape
-from ..backend.checks import InplaceError, ShapeError
+from ..backend.checks import BatchedReadError, InplaceError, ShapeError
 from ..core.grad_mode import no_grad
 from ..core.tensor import Tensor
 from ..ops.inplace import check_editable, overlap, rewrite_history
@@ -74,6 +74,10 @@ class Function:
     @classmethod
     def apply(cls, *args: Any) -> Any:
         """Run `forward` without recording, and put the call on the tape as one node."""
+        return _or_looped(cls._apply, args)
+
+    @classmethod
+    def _apply(cls, *args: Any) -> Any:
         edges = [_edge_of(cls, arg) for arg in args]
         ctx = FunctionCtx(tuple(edge is not None for edge in edges))
         versions = [(i, x, x._memory.version) for i, x in enumerate(args) if edges[i]]
@@ -92,6 +96,17 @@ class Function:
         several = isinstance(output, tuple)
         results = _record(cls, ctx, args, edges, output if several else (output,))
         return tuple(results) if several else results[0]
+
+
+def _or_looped(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Under `vmap`, code that reads values, as NumPy's does, runs for one example after another."""
+    try:
+        return function(*args)
+    except BatchedReadError:
+        batch = next((x._array for x in args if isinstance(x, Tensor) and x._layout.batched), None)
+        if batch is None:
+            raise
+    return batch.looped(lambda *example: _or_looped(function, example), args)
 
 
 def once_differentiable(backward: _F) -> _F:
@@ -181,9 +196,13 @@ class Call(Op, eq=False):
         if not hasattr(self.function, "backward"):
             raise NotImplementedError(f"{self.name} does not define backward")
         ctx, upstream = self.ctx, [*map(self._upstream, grad, self.outputs)]
-        ctx._saved = tuple(None if slot is None else kept[slot] for slot in self.slots)
+
+        def backward(*tensors: Tensor | None) -> Any:
+            ctx._saved = tensors[len(upstream) :]
+            return self.function.backward(ctx, *tensors[: len(upstream)])
+
         try:
-            grads = self._validated(self.function.backward(ctx, *upstream))
+            grads = self._validated(_or_looped(backward, upstream + [kept.get(slot) for slot in self.slots]))  # type: ignore[arg-type]
         finally:
             ctx._saved = None  # a saved output points back at this node
         if mode.recording and getattr(self.function.backward, "_once", False):

@@ -52,7 +52,8 @@ def vmap(
                 set_rng_state(state)
             level = Level(next(_numbers), min(step, size - start), randomness)
             examples = {
-                i: _guarded(enter(x if step == size else x[start : start + step], level), x) for i, x in batches.items()
+                i: _guarded(enter(x if step == size else x[start : start + step], level, is_argument=True), x)
+                for i, x in batches.items()
             }
             mode.levels += (level,)
             try:

@@ -20,6 +20,10 @@ class DTypeError(TypeError, RuntimeError):
     """A dtype that an op does not take; a RuntimeError too, as in PyTorch."""
 
 
+class BatchedReadError(RuntimeError):
+    """Python asks for the values of a tensor that stands for each example of a batch."""
+
+
 class InplaceError(ValueError, RuntimeError):
     """An in-place edit that cannot be done, or not with the right gradient."""
 

@@ -6,18 +6,18 @@ difference: it has `batch_rules.py` do the op for all examples at once.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 from ..backend.arrays import NUMBER_LAYOUTS, Array, Layout, make_layout
 from ..backend.callers import users_line
-from ..backend.checks import InplaceError
+from ..backend.checks import BatchedReadError, InplaceError
 from .batch_rules import Call, keeps_its_form, run_batched
 from .op import Inputs, Op, apply, check_fit, layout_of_arg, mode, save, tape_plan
 from .operand import Differentiable, Edge, Kept, Memory, Needs, Node, Operand, new_node, wrap
-from .shape import Copy
+from .shape import Cat, Copy
 
 
 class Level(NamedTuple):
@@ -48,7 +48,7 @@ class Batch(NamedTuple):
         return Batch(first, layout, self.strides), _flagged(layout)
 
     def refuse_reading(self) -> NoReturn:
-        raise RuntimeError(
+        raise BatchedReadError(
             f"vmap: {users_line()} reads a batched tensor in Python, but each example has its own value; "
             "use where(condition, a, b) in the place of an `if`, and no .item() or indexing by a mask"
         )
@@ -62,6 +62,20 @@ class Batch(NamedTuple):
     def on_tape(op: Differentiable, args: Sequence[Any], results: Sequence[Any]) -> Differentiable:
         """The op as the node for these tensors must have it."""
         return Mapped(op, *(tuple([frozenset(_strides(x)) for x in each]) for each in (args, results)))
+
+    @staticmethod
+    def looped(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """What a function that must read its arguments gives, from a call for each example of the latest level."""
+        level = max(level for x in args for level in _strides(x))
+        columns = [
+            leave(_spread(x, [level]), level).unbind() if isinstance(x, Operand) else [x] * level.size for x in args
+        ]
+        rows = [function(*example) for example in zip(*columns)]
+
+        def joined(*ys: Any) -> Any:
+            return enter(Cat(0)(*(y.unsqueeze(0) for y in ys)), level) if isinstance(ys[0], Operand) else ys[0]
+
+        return tuple(map(joined, *rows)) if isinstance(rows[0], tuple | list) else joined(*rows)
 
     @staticmethod
     def apply(op: Op, args: Sequence[Any], out: Sequence[Operand]) -> Any:
@@ -157,9 +171,9 @@ def _edge_through(op: Differentiable, x: Operand) -> Edge | None:
     return edge and (Node.of(op, [x._layout], [edge]), 0)
 
 
-def enter(x: Operand, level: Level) -> Any:
+def enter(x: Operand, level: Level, is_argument: bool = False) -> Any:
     """One example of a tensor whose first axis is the batch."""
-    return _closed(x, level, _edge_through(_Enter(level), x))
+    return _closed(x, level, _edge_through(_Enter(level, is_argument), x))
 
 
 def leave(x: Operand, level: Level) -> Any:
@@ -179,9 +193,10 @@ def _spread(x: Operand, levels: Collection[Level]) -> Any:
 
 class _Enter(Op):
     level: Level
+    is_argument: bool
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Operand]:
-        if self.level in mode.levels:
+        if self.is_argument and self.level in mode.levels:
             raise RuntimeError("vmap: backward inside the function cannot go on to the whole batch; use func.grad")
         return [leave(grad, self.level)]
 

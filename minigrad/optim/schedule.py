@@ -28,8 +28,15 @@ class LRScheduler:
         if self.last_epoch != -1 and not all("initial_lr" in group for group in groups):
             raise KeyError(f"last_epoch={self.last_epoch} resumes, which needs 'initial_lr': load the optimizer first")
         self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in groups]
-        self._step_count = 0
-        self.step()
+        before = self.last_epoch, self.get_last_lr()
+        try:
+            self._step_count = 0
+            self.step()
+        except AttributeError:
+            # PyTorch calls a subclass's `step` here. The first release did not, so one may read what is set later.
+            self._step_count, self.last_epoch = 0, before[0]
+            self._set(before[1])
+            LRScheduler.step(self)
         self._last_lr = self.get_last_lr()
 
     def get_lr(self) -> list[float]:

@@ -17,7 +17,20 @@ from ..backend.callers import is_users
 _LEAVES = ("minigrad.nn", "minigrad.models", "minigrad.optim", "minigrad.amp")
 #: Names by which code reaches attributes that it does not spell out.
 _DYNAMIC = frozenset(
-    {"getattr", "hasattr", "setattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "model_dump"}
+    {
+        "getattr",
+        "hasattr",
+        "setattr",
+        "vars",
+        "__dict__",
+        "asdict",
+        "astuple",
+        "attrgetter",
+        "model_dump",
+        "__getattribute__",
+        "methodcaller",
+        "getmembers",
+    }
 )
 
 #: The instructions after `getattr` in `getattr(a.b, "name")` or `getattr(a.b, "name", default)`.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import itertools
 import operator
 import sys
 import types
@@ -51,10 +52,17 @@ class _Arguments:
         self.tensors: list[Tensor] = []
         self.objects: list[Any] = []
         self.containers: list[object] = []
-        self._parts: list[object] = [thread.recording, *autocast_state.dtypes.items(), *kwargs]
-        for value in (*args, *kwargs.values()):
+        self._parts: list[object] = [thread.recording, *autocast_state.dtypes.items()]
+        for name, value in (*enumerate(args), *kwargs.items()):
+            self._parts.append(name)
             self._add(value)
         self.key = tuple(self._parts)
+
+    def differing(self, key: Sequence[object]) -> str:
+        """The first argument that makes this call's key another."""
+        alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(self.key, key))
+        names = [part for part, _ in alike if type(part) in (int, str)]
+        return f"argument {names[-1]!r}" if names else "grad mode or autocast"
 
     def have_changed(self) -> bool:
         """Whether the containers among them now hold something else."""
@@ -78,7 +86,7 @@ class _Arguments:
                 self._add(field)
         else:
             self.objects.append(value)
-            self._parts.append(id(value))
+            self._parts.append((id(value),))
 
 
 def _fields(value: Any) -> Sequence[Any] | None:
@@ -138,7 +146,7 @@ class _Engine:
     def __init__(self, function: Callable[..., Any], roots: Sequence[Any] = (), *, strict: bool) -> None:
         self.function, self.roots, self.strict = function, list(roots), strict
         self.census = Census()
-        self.signatures: dict[object, _Signature] = {}
+        self.signatures: dict[tuple[object, ...], _Signature] = {}
         self.new_in_a_row = 0
         self.warned: set[str] = set()
 
@@ -182,9 +190,8 @@ class _Engine:
         is_full = len(self.signatures) >= _MOST_SIGNATURES
         oldest = self.signatures.pop(next(iter(self.signatures))).states if is_full else []
         if self.new_in_a_row >= _MOST_NEW_IN_A_ROW or (is_full and not any(state.replay for state in oldest)):
-            self._thrashes(
-                "its arguments' shapes, Python values or objects", "pad to a few shapes, and pass numbers as tensors"
-            )
+            what = f"the shapes, Python values or objects of {arguments.differing(next(reversed(self.signatures)))}"
+            self._thrashes(what, "pad to a few shapes, pass numbers as tensors, and leave out what is not read")
         # Arguments that never come again should cost nothing.
         return _Signature(arguments.objects, rest=int(self.census.size > 0))
 
@@ -209,7 +216,7 @@ class _Engine:
         try:
             if arguments.have_changed():
                 call.recorder.refuse(
-                    "the call changes grad mode, or a list, dict or batch that it was given",
+                    "the call changes grad mode, or the shape or the items of an argument",
                     "use a with block, or return a new one",
                 )
             call.finish(result, self.census, arguments.containers)

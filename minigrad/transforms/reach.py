@@ -181,11 +181,7 @@ class Reach:
         if users or is_module:
             self._place(getattr, value, "__class__", name)
         is_python_module = isinstance(value, types.ModuleType)
-        if (
-            is_users(own.get("__name__"))
-            if is_python_module
-            else not is_ours(getattr(value, "__module__", "")) or is_module
-        ):
+        if not is_python_module or is_users(own.get("__name__")):
             self.collections.append((own.keys(), name))  # a name that is read may be missing as yet
         everything = isinstance(value, Collection | queue.Queue) or (census.dynamic and not is_python_module)
         everything |= not is_module and any(is_ours(base.__module__) for base in kind.__mro__)

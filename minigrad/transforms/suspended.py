@@ -93,6 +93,8 @@ def parts_of(recording: Recorder, tensors: Mapping[Edge, int]) -> list[Part]:
     live = [part for part in parts if not part.is_freed]
     if any(node.op and any(owner() is not None for _, owner in node.owners) for part in live for node in part.nodes):
         recording.refuse("retain_grad is called for a backward pass outside", "return the tensor and call it on that")
+    if any(part.has_users_code and any(node.op is None for node in part.nodes) for part in live):
+        recording.refuse("a leaf is made beside hooks or Functions, and not returned", "return it, or make it outside")
     special = [part for part in live if part.has_users_code]
     if any(not a.nodes.keys().isdisjoint(b.nodes) for a in special for b in live if a is not b):
         cause = "hooks, Functions or checkpoints lie both before and after a result that other results depend on"

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..autograd.function import Call
 from ..backend.arrays import Backend, Layout
+from ..backend.callers import is_users
 from ..ops.batched import Mapped
 from ..ops.op import Op
 from .recording import Fixed
@@ -50,7 +51,15 @@ class _Writer(pickle.Pickler):
             return types.MethodType, (value.__func__, value.__self__)
         if isinstance(value, weakref.ref):
             return weakref.ref, (set() if value() is None else value(),)
+        if is_users(type(value).__module__) and hasattr(type(value), "__setstate__") | (
+            "__getstate__" in vars(type(value))
+        ):
+            return object.__new__, (type(value),), vars(value), None, None, _restore  # it might leave something out
         return NotImplemented
+
+
+def _restore(value: object, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
 
 
 class Template:

@@ -59,7 +59,9 @@ class Watch:
         self._is_tensor = [isinstance(value, Tensor) for value in values]
         self._is_other = [not each for each in self._is_tensor]
         self._others = list(itertools.compress(values, self._is_other))
-        self._tensors = _Tensors([*given, *itertools.compress(values, self._is_tensor)])
+        # A large integer may be a tensor's `id`, by which a dict holds something for that very tensor.
+        ids = {value for value in values if type(value) is int and value >> 24}
+        self._tensors = _Tensors([*given, *itertools.compress(values, self._is_tensor)], ids)
 
     def read(self) -> list[Any]:
         """What lies in each place."""
@@ -127,7 +129,8 @@ class _Tensors:
     Checking it is much of a small step's time, so most loops are left to `map`.
     """
 
-    def __init__(self, found: list[Tensor]) -> None:
+    def __init__(self, found: list[Tensor], ids: set[int]) -> None:
+        self.ids = ids
         grads = list(map(_GRAD, found))
         self.has_grad = [grad is not None for grad in grads]
         found += itertools.compress(grads, self.has_grad)
@@ -148,11 +151,12 @@ class _Tensors:
         tensors = list(itertools.compress(found, self.is_first))
         return tensors if self.describe(tensors) == self.kinds else None
 
-    @staticmethod
-    def describe(tensors: list[Tensor]) -> object:
+    def describe(self, tensors: list[Tensor]) -> object:
         on_tape = [(x._edge or x._origin) and place_on_tape(x) for x in tensors]
         # The attributes of a tensor are watched like those of any object, so it must remain the same object.
-        pinned = [vars(x) and id(x) for x in tensors] if any(map(vars, tensors)) else None
+        pinned = (
+            [(vars(x) or id(x) in self.ids) and id(x) for x in tensors] if self.ids or any(map(vars, tensors)) else None
+        )
         shared = None
         if len(set(map(_MEMORY, tensors))) < len(tensors):
             first: dict[object, tuple[int, int]] = {}

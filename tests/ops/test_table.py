@@ -100,7 +100,7 @@ def test_every_op_has_a_row(used):
 def test_ops_are_immutable_values(used):
     for op in used.ops:
         with pytest.raises(dataclasses.FrozenInstanceError):
-            setattr(op, dataclasses.fields(op)[0].name, None)
+            op.setting = None
         fields = [getattr(op, field.name) for field in dataclasses.fields(op)]
         twin = fused(fields[1], fields[0], *fields[2:]) if isinstance(op, Fused) else type(op)(*fields)
         assert twin == op and hash(twin) == hash(op)

@@ -149,3 +149,18 @@ def test_a_users_optimizer_may_keep_any_state():
 def test_bad_settings_are_explained(action, message):
     with pytest.raises(ValueError, match=message):
         action(parameters(mg))
+
+
+def test_a_schedules_own_step_may_read_what_its_constructor_sets_last():
+    class Logged(mg.optim.lr_scheduler.StepLR):
+        def __init__(self, optimizer):
+            super().__init__(optimizer, 1, 0.5)
+            self.rates = []
+
+        def step(self):
+            super().step()
+            self.rates += self.get_last_lr()
+
+    schedule = Logged(mg.optim.SGD([mg.ones(1, requires_grad=True)], lr=1.0))
+    schedule.step()
+    assert (schedule.rates, schedule.last_epoch) == ([0.5], 1)

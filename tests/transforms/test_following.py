@@ -293,6 +293,13 @@ def test_roundabout_ways_to_a_number(way, replays):
     assert compiled(argument).item() == 2
 
 
+def test_a_dict_by_the_id_of_a_tensor():
+    first, second = mg.ones(1), mg.ones(1)
+    scales = {id(second): 2.0}
+    compiled = settled(lambda x: x * scales.get(id(x), 1.0), first, fullgraph=True)
+    assert (compiled(first).item(), compiled(second).item()) == (1, 2)
+
+
 def test_a_rate_in_a_tensor(replays):
     p, rate = mg.zeros(1, requires_grad=True), mg.tensor(1.0)
     optimizer = mg.optim.SGD([p], lr=rate)
@@ -386,7 +393,7 @@ def test_changing_shapes_are_cached_within_a_bound(replays):
     for size in [1, 2, 3, 4, 5] * 6:
         assert compiled(mg.zeros(size)).tolist() == [1] * size
     assert len(replays) == 15
-    with pytest.warns(UserWarning, match="seldom replayed.*shapes") as seen:
+    with pytest.warns(UserWarning, match="seldom replayed.*shapes.*argument 0") as seen:
         for size in range(200):
             assert compiled(mg.zeros(size)).tolist() == [1] * size
     assert len(seen) == 1 and len(compiled._replays.signatures) <= 64

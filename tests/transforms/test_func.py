@@ -181,6 +181,29 @@ def test_custom_layers_need_no_rule():
         assert_close([actual, *gradients([actual], [x, weight])], [expected, *gradients([expected], [x, weight])])
 
 
+def test_a_function_written_in_numpy_loops():
+    class Scale(mg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return mg.tensor(x.detach().numpy() * weight.detach().numpy())
+
+        @staticmethod
+        def backward(ctx, grad):
+            return [mg.tensor(grad.numpy() * x.detach().numpy()) for x in ctx.saved_tensors[::-1]]
+
+    x, weight = mg.randn(2, 4, 3, requires_grad=True), mg.randn(3, requires_grad=True)
+
+    def everything(f):
+        y = func.vmap(func.vmap(lambda x: f(x, weight)))(x)
+        per_sample = func.vmap(func.grad(lambda weight, x: f(x, weight).sin().sum()), (None, 0))(
+            weight.detach(), x[0].detach()
+        )
+        return [y, *gradients([y], [x, weight]), per_sample, func.jacrev(f)(x[0, 0].detach(), weight.detach())]
+
+    assert_close(everything(Scale.apply), everything(mg.mul), 1e-5)
+
+
 def test_an_op_without_a_rule_loops():
     class Roll(mg.ops.op.Op):
         def infer(self, x):
