@@ -15,13 +15,14 @@ import pytest
 ROOT = Path(__file__).parent.parent
 ROOMS = [
     "_files", "backend", "kernels", "formula", "ops", "tape", "core", "amp", "cuda", "linalg", "special", "backends",
-    "autograd", "distributed", "nn", "einops", "optim", "transforms", "utils", "serialization", "models",
+    "autograd", "distributed", "nn", "einops", "optim", "transforms", "func", "profiler", "utils",
+    "serialization", "models",
 ]  # fmt: skip
 PUBLIC = [
     "minigrad",
     *(f"minigrad.{name}" for name in ("ops", "autograd", "autograd.functional", "nn", "nn.functional", "nn.init")),
     *(f"minigrad.{name}" for name in ("nn.utils", "optim", "optim.lr_scheduler", "utils.data", "utils.checkpoint")),
-    *(f"minigrad.{name}" for name in ("cuda", "models", "distributed")),
+    *(f"minigrad.{name}" for name in ("cuda", "models", "distributed", "func", "amp", "linalg", "special")),
 ]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

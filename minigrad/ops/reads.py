@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from .._files import is_ours
+from ..backend.callers import is_ours
 
 _MOST_ITEMS = 64
 _MISSING = object()
@@ -122,7 +123,7 @@ class _Watch:
             else:
                 value = self._follow(partial(_cell_contents, cells[name])) if name in cells else None
             while attributes and isinstance(value, types.ModuleType):
-                value = self._follow(partial(vars(value).get, attributes.pop(0), _MISSING))
+                value = self._follow(partial(getattr, value, attributes.pop(0), _MISSING))
             yield value
 
 
@@ -158,7 +159,7 @@ def describe(value: Any) -> object:
         return value
     if isinstance(value, _NUMBERS):
         return _NUMBERS, kind, value or repr(value)  # which tells -0.0 from 0.0
-    if kind is tuple or kind is list or kind is dict:
+    if kind is list or kind is dict or (isinstance(value, tuple) and (kind is tuple or is_ours(kind.__module__))):
         if len(value) > _MOST_ITEMS:
             raise Unfixed
         return kind, *map(describe, value.items() if kind is dict else value)

@@ -90,7 +90,7 @@ def test_every_op_has_a_row(used):
     # A move needs a second device, so the CUDA tests make it. A write-back is only ever differentiated.
     # Ops on batches are made by `vmap`, whose tests run this table too.
     missing = classes - {cls for op in used.ops for cls in type(op).__mro__}
-    assert {cls.__name__ for cls in missing} == {"Mapped", "Move", "_WriteBack"}
+    assert {cls.__name__ for cls in missing if cls.__module__ != "minigrad.ops.batched"} == {"Move", "_WriteBack"}
     assert {op.name for op in formulas - set(used.ops)} == set()
     assert set(PRIMITIVES) - used.primitives == {"same", "logistic"}  # which only derivation makes
     functors = {getattr(ops, name) for name in ops.__all__} - {ops.Functor}
