@@ -9,17 +9,17 @@ import numpy as np
 
 from ...core.tensor import Tensor
 from ...ops.functor import Functor
-from ...ops.op import observing
+from ...ops.op import Observer, observing
 from ..walks import Tensors, as_tuple
-from .probe import Settings
-from .report import Failure, GradcheckError, KinkWarning
-from .subject import Subject
-from .verdict import Outcome, first_order, second_order
+from .report import CoverageWarning, Failure, GradcheckError, KinkWarning
+
+_KINK = "met a kink or jump. No derivative exists there, so these elements are not checked."
+_GAP = "passed, but left something out. For a functor, leave out the inputs to have every branch checked."
 
 
 def gradcheck(
     func: Callable[..., Any],
-    inputs: Any,
+    inputs: Any = None,
     *,
     eps: float | None = None,
     atol: float = 0.0,
@@ -27,19 +27,18 @@ def gradcheck(
     raise_exception: bool = True,
     fast_mode: bool | None = None,
 ) -> Literal[True] | Failure:
-    """Check the gradients of `func(*inputs)` by the inputs that require grad, in float64 and with dropout fixed.
+    """Check the gradients of `func(*inputs)` by the inputs and parameters that require grad, in float64.
 
-    A functor is checked in each of its gradient forms, and a module by its parameters too. The first step `eps`
+    A functor is checked in each of its gradient forms, and needs no inputs. Dropout is held fixed. The first step `eps`
     and the tolerance `rtol` are chosen for you, and so is `fast_mode`: random directions, not every element.
     Returns True, or raises `GradcheckError`; with `raise_exception=False` it returns the report, which is false.
     """
-    settings = _settings(eps, atol, rtol, fast_mode)
-    return _check("gradcheck", func, inputs, lambda subject: first_order(subject, settings), raise_exception)
+    return _check(1, func, inputs, None, (eps, atol, rtol, fast_mode), raise_exception)
 
 
 def gradgradcheck(
     func: Callable[..., Any],
-    inputs: Any,
+    inputs: Any = None,
     grad_outputs: Tensors | None = None,
     *,
     eps: float | None = None,
@@ -49,48 +48,62 @@ def gradgradcheck(
     fast_mode: bool | None = None,
 ) -> Literal[True] | Failure:
     """`gradcheck` for first and second derivatives. `grad_outputs` are random unless given."""
-    settings, upstream = _settings(eps, atol, rtol, fast_mode), None if grad_outputs is None else as_tuple(grad_outputs)
-    return _check("gradgradcheck", func, inputs, lambda each: second_order(each, settings, upstream), raise_exception)
-
-
-def _settings(eps: float | None, atol: float, rtol: float | None, fast_mode: bool | None) -> Settings:
-    if not ((eps is None or eps > 0) and atol >= 0 and (rtol is None or rtol >= 0)):
-        raise ValueError(f"eps must be positive, and atol and rtol not negative; got {eps=}, {atol=}, {rtol=}")
-    return Settings(eps, atol, rtol, fast_mode)
+    upstream = None if grad_outputs is None else as_tuple(grad_outputs)
+    return _check(2, func, inputs, upstream, (eps, atol, rtol, fast_mode), raise_exception)
 
 
 def _check(
-    tool: str, func: Callable[..., Any], inputs: Any, check: Callable[[Subject], Outcome], raise_exception: bool
+    order: int,
+    func: Callable[..., Any],
+    inputs: Any,
+    upstream: tuple[Tensor, ...] | None,
+    settings: tuple[float | None, float, float | None, bool | None],
+    raise_exception: bool,
 ) -> Literal[True] | Failure:
+    # Most programs never check a gradient, and should not wait for these.
+    from .branches import chosen_inputs
+    from .probe import Settings
+    from .subject import Subject
+    from .verdict import check
+
+    tool, (eps, atol, rtol, _) = "grad" * order + "check", settings
+    if not ((eps is None or eps > 0) and atol >= 0 and (rtol is None or rtol >= 0)):
+        raise ValueError(f"eps must be positive, and atol and rtol not negative; got {eps=}, {atol=}, {rtol=}")
     if not callable(func) or isinstance(func, type):
         raise TypeError(
             f"{tool}: expected a function, a Function's .apply, or a functor or module instance; got {func!r}"
         )
-    if not isinstance(inputs, Tensor | tuple | list):
+    if inputs is None and not isinstance(func, Functor):
+        raise TypeError(f"{tool}: pass inputs; it can only choose them for a functor")
+    if not isinstance(inputs, Tensor | tuple | list | None):
         raise TypeError(f"{tool}: inputs must be a tensor or a tuple of arguments, not {type(inputs).__name__}")
-    outcomes = {}
-    with observing(instead=True), np.errstate(all="ignore"):
-        for name, variant in _variants(func):
-            subject = Subject.of(variant, as_tuple(inputs))
+    variants, outcomes = dict(_variants(func)), {}
+    # Under an observer, a compiled function runs plainly.
+    with observing(Observer(), instead=True), np.errstate(all="ignore"):
+        args = chosen_inputs([*variants.values()]) if inputs is None else as_tuple(inputs)
+        for name, variant in variants.items():
+            subject = Subject.of(variant, args)
+            subject = subject if subject.variables else subject.captured()
             if not subject.variables:
                 raise ValueError(f"{tool}: nothing to check; give at least one input requires_grad=True")
-            outcomes[name] = check(subject)
-    failed = {name: outcome.paragraphs for name, outcome in outcomes.items() if not outcome.passed}
-    if not failed:
-        for name, outcome in [pair for pair in outcomes.items() if pair[1].paragraphs][:1]:
-            title = (
-                f"{tool} of {name} met a kink or jump. No derivative exists there, so these elements are not checked."
-            )
-            warnings.warn("\n\n".join([title, *outcome.paragraphs]), KinkWarning, stacklevel=3)
-        return True
-    paragraphs = [text for name, texts in failed.items() for text in (f"{tool} failed for {name}", *texts)]
-    paragraphs += [f"{tool} passed for {name}" for name in outcomes if name not in failed]
-    if raise_exception:
-        raise GradcheckError("\n\n".join(paragraphs))
-    return Failure("\n\n".join(paragraphs))
+            form = variant.saves if variant is not func else None
+            outcomes[name] = check(subject, Settings(*settings, form), order, upstream)
+    if failed := [name for name, outcome in outcomes.items() if not outcome.passed]:
+        paragraphs = [text for name in failed for text in (f"{tool} failed for {name}", *outcomes[name].paragraphs)]
+        paragraphs[0] += "".join(f"\n{tool} passed for {name}" for name in outcomes if name not in failed)
+        if raise_exception:
+            raise GradcheckError("\n\n".join(paragraphs))
+        return Failure("\n\n".join(paragraphs))
+    # Chosen inputs lie on kinks on purpose, to see that the gradient is no NaN there.
+    kinks = {name: outcome.paragraphs for name, outcome in outcomes.items() if inputs is not None}
+    gaps = {name: outcome.gaps for name, outcome in outcomes.items()}
+    for category, title, texts in (KinkWarning, _KINK, kinks), (CoverageWarning, _GAP, gaps):
+        if name := next(filter(texts.get, texts), ""):
+            warnings.warn("\n\n".join([f"{tool} of {name} {title}", *texts[name]]), category, stacklevel=3)
+    return True
 
 
-def _variants(func: Callable[..., Any]) -> Iterator[tuple[str, Callable[..., Any]]]:
+def _variants(func: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
     """The function with its name; for a functor, a copy for each gradient form."""
     if isinstance(func, Functor) and func.forms():
         for form in func.forms():
@@ -103,4 +116,4 @@ def _variants(func: Callable[..., Any]) -> Iterator[tuple[str, Callable[..., Any
         yield "the function" if name == "<lambda>" else name, func
 
 
-__all__ = ["GradcheckError", "KinkWarning", "gradcheck", "gradgradcheck"]
+__all__ = ["CoverageWarning", "GradcheckError", "KinkWarning", "gradcheck", "gradgradcheck"]

@@ -13,7 +13,7 @@ from ...ops.operand import OUT, Node
 from ..function import Call
 from ..watching import Site, definition
 from .probe import Probe
-from .subject import Subject
+from .subject import Subject, example
 from .trace import Step
 
 
@@ -38,18 +38,18 @@ class Suspect(NamedTuple):
         """The op as a function of the arguments that wanted a gradient."""
         op = self.step.op
         args = [
-            x.detach().requires_grad_(need) if isinstance(x, Tensor) else x
+            example(x).requires_grad_(need) if isinstance(x, Tensor) else x
             for x, need in zip(self.step.args, self.node.needs)
         ]
         func: Callable[..., Any] = op.function.apply if isinstance(op, Call) else op
         return Subject.of(func, args)
 
-    def method(self, variable: str) -> tuple[str, Site | None]:
+    def method(self, variable: str, form: str | None) -> tuple[str, Site | None]:
         """The name and place of the code that gives the gradient of one of `alone`'s variables."""
         origin, names = self.origin, ["backward"]
         if isinstance(origin, type) and issubclass(origin, Functor):
             kept = self.node.kept
-            names = ["dx" if variable.split()[1] == "0" else "dy"]
+            names = [f"use_{form}"] if form else ["dx" if variable.split()[1] == "0" else "dy"]
             names += ["use_x_and_out"] * (OUT in kept and 0 in kept) + ["use_out"] * (OUT in kept)
             names += ["use_x", "use_out", "use_x_and_out", "forward"]
         for name in names:

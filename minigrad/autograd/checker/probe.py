@@ -24,12 +24,13 @@ Verdict = Literal["right", "wrong", "kink"]
 
 @dataclass(frozen=True)
 class Settings:
-    """The arguments of `gradcheck`, and whether backward runs under `create_graph`."""
+    """The arguments of `gradcheck`, the form that a functor is held to, and whether backward is recorded."""
 
     eps: float | None
     atol: float
     rtol: float | None
     fast_mode: bool | None
+    form: str | None
     recorded: bool = False
 
 
@@ -133,7 +134,7 @@ class Probe:
             # Strictly and without rounding error: a step too small to move the outputs would excuse anything.
             elif miss < self._allowed(slope, 0):
                 return Reading("right", analytic, slope)
-            elif len(slopes) == 2 and _confirms(slope, usual, miss / 100):
+            elif len(slopes) == 2 and miss < math.inf and _confirms(slope, usual, miss / 100):
                 return Reading("wrong", analytic, usual)
         return self._settle(analytic, slopes)
 
@@ -143,7 +144,8 @@ class Probe:
     def _settle(self, analytic: float, slopes: list[Slope]) -> Reading:
         """The verdict when no step agrees with the gradient closely."""
         usual, slopes = slopes[0], sorted((s for s in slopes if s.bend < math.inf), reverse=True)
-        if len(slopes) < 2:  # at the edge of the function's domain
+        # At the edge of the function's domain, or where it rises vertically.
+        if len(slopes) < 2 or (math.isinf(analytic) and abs(slopes[-1].central) > _RATIO * abs(usual.central) > 0):
             return Reading("kink", analytic, usual)
         # At the smallest steps a bend is noise, which shows the rounding inside an op. A large one is a jump.
         noise = min(max(s.bend * s.step for s in slopes[-3:]), 1000 * self.trace.precision)

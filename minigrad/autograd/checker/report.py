@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .probe import Reading
-from .survey import Finding
+if TYPE_CHECKING:
+    from .probe import Reading
+    from .survey import Finding
 
 _MOST_ROWS = 4
 _MOST_TABLES = 3
@@ -25,11 +26,15 @@ class KinkWarning(UserWarning):
     """Some elements could not be checked, because the function has no derivative there."""
 
 
-@dataclass(frozen=True, repr=False)
+class CoverageWarning(UserWarning):
+    """The check passed, but left something out: a branch that no input took, or a captured tensor."""
+
+
 class Failure:
     """What a failed check returns if it does not raise: false, and the report when printed."""
 
-    text: str
+    def __init__(self, text: str) -> None:
+        self.text = text
 
     def __bool__(self) -> bool:
         return False

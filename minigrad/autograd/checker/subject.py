@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,14 +17,25 @@ from ...backend.dtypes import float64
 from ...backend.random import Generator, default_generator
 from ...core.grad_mode import enable_grad
 from ...core.tensor import Tensor
+from ...kernels.program import in_order
+from ...ops.batched import leave
 from ...ops.operand import Edge, Node
 from ...tape import gradients
 from ..walks import grad
 
 
 def host(x: Tensor) -> np.ndarray:
-    """A tensor as float64 in host memory."""
+    """A tensor as float64 in host memory. One from inside `vmap` gives all its examples."""
+    while x._layout.batched:
+        x = leave(x.detach(), max(x._array.strides))
     return np.asarray(x.numpy(force=True), float64)
+
+
+def example(x: Any) -> Any:
+    """An op's argument, detached. One from inside `vmap` gives its first example."""
+    while isinstance(x, Tensor) and x._layout.batched:
+        x = leave(x.detach(), max(x._array.strides))[0]
+    return x.detach() if isinstance(x, Tensor) else x
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -46,7 +57,8 @@ class Subject:
     def __init__(self, call: Callable[[], Any], variables: dict[str, Tensor], roots: Any) -> None:
         self.call, self.variables, self.roots = call, variables, roots
         self.values = {name: host(x).copy() for name, x in variables.items()}
-        found = _reachable([roots, variables, default_generator])
+        self._paths = _reachable([roots, variables, default_generator])
+        found = [x for _, x in self._paths.values()]
         self._tensors = [x for x in found if isinstance(x, Tensor)]
         # New leaves, so that neither the user's hooks nor the graphs behind these tensors are reached.
         tracked = [*variables.values(), *(x for x in self._tensors if x._edge)]
@@ -86,6 +98,19 @@ class Subject:
             return grad(outputs, variables.values(), seeds.values(), create_graph=True, materialize_grads=True)
 
         return Subject(backward, variables | seeds, self.roots)
+
+    def captured(self) -> Subject:
+        """The same call as a function of the other tensors that backward gives a gradient to."""
+        nodes = set(in_order([y._edge[0] for y in self.run() if y._edge], Node.parents))
+        known = [x for x in self._tensors if id(x) in self._edges and self._edges[id(x)][0] in nodes]
+        # No name led to these, so they are still the user's own leaves.
+        leaves = sorted((node for node in nodes if node.op is None), key=lambda node: -node.age)
+        others = [x for node in leaves for _, owner in node.owners if isinstance(x := owner(), Tensor)]
+        given, variables = set(map(id, self.variables.values())), dict[str, Tensor]()
+        for x in {id(x): x for x in (*known, *others) if id(x) not in given}.values():
+            name = f"captured {self._paths[id(x)][0] if id(x) in self._paths else 'tensor'}"
+            variables[f"{name} #{len(variables) + 1}" if name in variables else name] = x
+        return Subject(self.call, variables, [self.roots, self.variables])
 
     def nudged(self) -> Subject:
         """The same function at a point nearby."""
@@ -157,26 +182,32 @@ def _labels(func: Any, count: int) -> list[str]:
     return [f"input {index}{name}" for index, name in zip(range(count), names + [""] * count)]
 
 
-def _reachable(root: Any) -> list[Any]:
-    """The objects that containers, modules, functors and the names in a function's code lead to."""
-    found, stack = {}, [root]
-    while stack:
-        x = stack.pop()
+def _reachable(root: Any) -> dict[int, tuple[str, Any]]:
+    """The objects that containers, modules, functors and the names in a function's code lead to, with their paths."""
+    found, queue = {}, [("", root)]
+    for path, x in queue:
         if id(x) not in found:
-            found[id(x)] = x
-            stack.extend(_referents(x))
-    return list(found.values())
+            found[id(x)] = path, x
+            queue += _referents(path, x)
+    return found
 
 
-def _referents(x: Any) -> Sequence[Any]:
+def _referents(path: str, x: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(x, list | tuple | dict):
-        return list(x.values()) if isinstance(x, dict) else x
+        items = x.items() if isinstance(x, dict) else enumerate(x)
+        return [(path and f"{path}[{key!r}]", item) for key, item in items]
     if isinstance(x, functools.partial):
-        return [x.func, x.args, x.keywords]
+        return [(path, x.func), (f"{path or 'partial'}.args", x.args), *x.keywords.items()]
     if isinstance(x, types.MethodType):
-        return [x.__self__, x.__func__]
+        return [(path, x.__self__), (path, x.__func__)]
     if isinstance(x, types.FunctionType):
-        names = () if is_ours(x.__module__ or "") else x.__code__.co_names
-        cells = [cell.cell_contents for cell in x.__closure__ or () if cell != types.CellType()]
-        return [*cells, x.__defaults__, x.__kwdefaults__, *map(x.__globals__.get, names)]
-    return list(getattr(x, "__dict__", {}).values()) if callable(x) and not isinstance(x, type) else ()
+        code = x.__code__
+        cells = zip(code.co_freevars, x.__closure__ or ())
+        return [
+            *((name, cell.cell_contents) for name, cell in cells if cell != types.CellType()),
+            *zip(code.co_varnames[: code.co_argcount][::-1], (x.__defaults__ or ())[::-1]),
+            *(x.__kwdefaults__ or {}).items(),
+            *((name, x.__globals__.get(name)) for name in code.co_names if not is_ours(x.__module__ or "")),
+        ]
+    attributes = getattr(x, "__dict__", {}) if callable(x) and not isinstance(x, type) else {}
+    return [(f"{path or 'self'}.{name}", value) for name, value in attributes.items()]

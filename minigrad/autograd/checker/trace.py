@@ -7,7 +7,7 @@ import numpy as np
 
 from ...backend.dtypes import finfo, float64
 from ...core.tensor import Tensor
-from ...ops.op import Observer, mode
+from ...ops.op import Observer, mode, observing
 from ...ops.operand import Differentiable, Memory, Node
 from ..function import Function
 from ..watching import Site, call_site, frames
@@ -19,6 +19,11 @@ def size_of(array: np.ndarray) -> float:
     sizes = np.abs(array[np.isfinite(array)])
     top = sizes.max(initial=0)
     return float(top and top * np.linalg.norm(sizes / top))
+
+
+def in_function() -> bool:
+    """Whether a `Function`'s forward is running."""
+    return any(frame.f_code is Function.apply.__code__ for frame in frames())
 
 
 class Step(NamedTuple):
@@ -54,12 +59,7 @@ class Trace(Observer):
         self._tracked.update(x._memory for x in inputs + outputs if x._edge)
         cut = [x for x in inputs if x._memory in self._tracked and not (node and x._edge)]
         in_backward = node is None and mode.differentiating is not None
-        if (
-            cut
-            and outputs
-            and not in_backward
-            and not any(frame.f_code is Function.apply.__code__ for frame in frames())
-        ):
+        if cut and outputs and not in_backward and not in_function():
             self.cuts.append(
                 (f"{op.name} {'runs under no_grad' if cut[0]._edge else 'uses a detached tensor'}", call_site())
             )
@@ -69,9 +69,12 @@ class Trace(Observer):
     def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
         if node in self.steps:
             pairs = zip(grads, self.steps[node].results)
-            self.exposure += [size_of(host(grad) * host(y)) for grad, y in pairs if grad is not None]
-            if self.first_nan is None and any(np.isnan(host(each)).any() for each in results if each is not None):
-                self.first_nan = self.steps[node]
+            with observing(instead=True):
+                for g, y in (pair for pair in pairs if pair[0] is not None):
+                    is_batched = g._layout.batched or y._layout.batched  # perhaps not by the same calls of vmap
+                    self.exposure.append(size_of(host(g * y) if is_batched else host(g) * host(y)))
+                if self.first_nan is None and any(np.isnan(host(each)).any() for each in results if each is not None):
+                    self.first_nan = self.steps[node]
 
 
 def _detached(values: Sequence[Any]) -> list[Any]:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from ...backend.checks import DTypeError
 from ...core.tensor import Tensor
+from ...ops.op import observing
 from ..function import MisfitGradient
 from ..watching import call_site, definition
 from . import report
 from .blame import Suspect, suspects
+from .branches import Coverage
 from .causes import NOT_FINITE, likely_cause
 from .probe import Probe, Settings
 from .report import labelled
@@ -24,6 +27,8 @@ _BYPASSED = (
     "the gradient bypasses the tape. Look for detach, .data, no_grad, item or numpy on the way to the output, "
     "a tensor that a Function uses without taking it as an argument, or a hook."
 )
+_SECOND = "The first derivative is right. These are the gradients of backward."
+_MEANT = "the gradient is not the derivative, though no op of yours is at fault. Pass it as an input to see why."
 _UNRECORDED = (
     "backward uses a value that the tape did not record: an intermediate saved by forward, a detached tensor or "
     "a NumPy result. Compute it in backward from the saved inputs or outputs, or mark it once_differentiable."
@@ -31,14 +36,43 @@ _UNRECORDED = (
 
 
 class Outcome(NamedTuple):
-    """The paragraphs of a report. A check that passed has some only if it met kinks."""
+    """The paragraphs of a report. A check that passed has some only if it met kinks, and `gaps` for the rest."""
 
     passed: bool
     paragraphs: list[str]
+    gaps: Sequence[str] = ()
 
 
-def first_order(subject: Subject, settings: Settings) -> Outcome:
-    """Check the gradients."""
+def check(subject: Subject, settings: Settings, order: int, upstream: Sequence[Tensor] | None) -> Outcome:
+    """Check derivatives up to `order`, by the variables and then by what is captured, and say what was left out."""
+    outcome = first_order(subject, settings) if order == 1 else second_order(subject, settings, upstream)
+    if not outcome.passed:
+        return outcome
+    kinks, gaps = outcome.paragraphs, list[str]()
+    for each, forward in [(subject, None)] + ([(subject.gradient(upstream), subject)] if order == 2 else []):
+        if (captured := each.captured()).variables:
+            try:
+                outcome = first_order(captured, settings, forward, lenient=True)
+            except DTypeError:  # it meets a tensor that could not be found and converted
+                outcome = Outcome(True, [], [_unchecked(captured.variables, "the function fails if it is float64.")])
+            if not outcome.passed:
+                return outcome._replace(paragraphs=[_SECOND] * bool(forward) + outcome.paragraphs)
+            kinks, gaps = kinks or outcome.paragraphs, gaps or [*outcome.gaps]
+    with observing(coverage := Coverage()):
+        probe = Probe(subject, settings)
+        probe.backward(np.ones_like(probe.centre))
+    return Outcome(True, kinks, [*coverage.gaps(), *gaps])
+
+
+def _unchecked(names: Iterable[str], why: str) -> str:
+    return labelled("Not checked", f"{', '.join(names)}: {why}")
+
+
+def first_order(subject: Subject, settings: Settings, forward: Subject | None = None, lenient: bool = False) -> Outcome:
+    """Check the gradients. For second derivatives, `forward` is the function whose backward `subject` is.
+
+    If `lenient`, only NaN or an op of the user's can fail it: nobody asked, and a detached use may be meant.
+    """
     probe = Probe(subject, settings)
     if problem := _unmeasurable(probe):
         return Outcome(False, [problem])
@@ -47,7 +81,7 @@ def first_order(subject: Subject, settings: Settings) -> Outcome:
     except MisfitGradient as error:
         culprit = f"{error.function.__name__}.backward, {definition(error.function.backward)}"
         return Outcome(False, [f"{labelled('At fault', culprit)}\n{labelled('Cause', f'{error}.')}"])
-    return _explained(probe, findings, None)
+    return _explained(probe, findings, forward, lenient)
 
 
 def second_order(subject: Subject, settings: Settings, upstream: Sequence[Tensor] | None) -> Outcome:
@@ -56,11 +90,9 @@ def second_order(subject: Subject, settings: Settings, upstream: Sequence[Tensor
     if not first.passed:
         return Outcome(False, ["The first derivative is wrong already.", *first.paragraphs])
     probe = Probe(subject.gradient(upstream), settings)
-    second = _explained(probe, survey(probe), subject)
+    second = _explained(probe, survey(probe), subject, lenient=False)
     if not second.passed:
-        return Outcome(
-            False, ["The first derivative is right. These are the gradients of backward.", *second.paragraphs]
-        )
+        return Outcome(False, [_SECOND, *second.paragraphs])
     return Outcome(True, first.paragraphs or second.paragraphs)
 
 
@@ -90,35 +122,38 @@ def _trials(probe: Probe, forward: Subject | None) -> Iterator[tuple[Suspect, Su
         yield suspect, suspect.alone().gradient(None), _UNRECORDED
 
 
-def _explained(probe: Probe, findings: list[Finding], forward: Subject | None) -> Outcome:
-    """The outcome of a survey. For second derivatives, `forward` is the function whose backward is probed."""
+def _explained(probe: Probe, findings: list[Finding], forward: Subject | None, lenient: bool) -> Outcome:
+    """The outcome of a survey."""
     failed = [finding for finding in findings if finding.failed]
     if not failed:
         return Outcome(True, report.kinks(findings))
     tables, kinked = report.wrong_gradients(findings), None
     nan = probe.trace.first_nan if any(np.isnan(probe.analytic[each.name]).any() for each in failed) else None
     for suspect, subject, cause in _trials(probe, forward):
-        if nan and suspect.built_in:  # it gives NaN because of the values that it gets
+        if (nan or lenient) and suspect.built_in:  # it gives NaN because of the values that it gets
             continue
         alone = Probe(subject, probe.settings)
         own = [] if np.isnan(alone.centre).any() else survey(alone)
         if culprit := next((finding for finding in own if finding.failed), None):
-            return Outcome(False, [*tables, _accusation(suspect, culprit, cause or likely_cause(alone, culprit))])
+            cause = cause or likely_cause(alone, culprit)
+            return Outcome(False, [_accusation(suspect, culprit, cause, probe.settings.form), *tables])
         if report.kinks(own):
             kinked = [labelled("Kink in", f"{suspect.step.op.name}, {suspect.step.site.quoted()}"), *report.kinks(own)]
     if nan:
         lines = [labelled("First NaN", f"in the backward of {nan.op.name}, {nan.site.quoted()}")]
-        return Outcome(False, [*tables, "\n".join([*lines, labelled("Likely cause", NOT_FINITE.format("NaN"))])])
+        return Outcome(False, ["\n".join([*lines, labelled("Likely cause", NOT_FINITE.format("NaN"))]), *tables])
+    if lenient:
+        return Outcome(True, [], [_unchecked((each.name for each in failed), _MEANT)])
     # Two kinks can cancel, as in relu(x) - relu(-x) at 0. Then the gradient is right a little way off.
     if kinked and not any(finding.failed for finding in survey(Probe(probe.subject.nudged(), probe.settings))):
         return Outcome(True, kinked)
     lines = [labelled("At fault", "no single op: each one is right when checked alone.")]
     lines += [labelled("Tape cut", f"{what}, {site.quoted()}") for what, site in probe.trace.cuts[:3]]
-    return Outcome(False, [*tables, "\n".join([*lines, labelled("Likely cause", _BYPASSED)])])
+    return Outcome(False, ["\n".join([*lines, labelled("Likely cause", _BYPASSED)]), *tables])
 
 
-def _accusation(suspect: Suspect, finding: Finding, cause: str | None) -> str:
-    name, place = suspect.method(finding.name)
+def _accusation(suspect: Suspect, finding: Finding, cause: str | None, form: str | None) -> str:
+    name, place = suspect.method(finding.name, form)
     which = f", for its {finding.name}" if sum(suspect.node.needs) > 1 else ""
     lines = [labelled("At fault", f"{name}{which}" + (f", {place}" if place else ""))]
     if suspect.step.site != call_site():  # the line that calls gradcheck would tell nothing
