@@ -1,4 +1,4 @@
-"""Write a layer in each of the three ways, check their gradients, and train them on two spirals."""
+"""Write a layer in each of the three ways, check it, profile it, and train it on two spirals in a compiled step."""
 
 import argparse
 import math
@@ -7,8 +7,10 @@ import minigrad as mg
 from minigrad import nn
 from minigrad.nn import functional as F
 from minigrad.ops import Functor
+from minigrad.profiler import profile
 
 
+# Write it.
 # 1. A functor: an elementwise formula and its derivative. Each compiles to one kernel.
 class Softsign(Functor):
     def forward(self, x):
@@ -73,15 +75,32 @@ def main(argv=None):
         raise SystemExit(f"error: {error}") from None
 
     model = nn.Sequential(nn.Linear(2, 32), Block(32, 8), Block(32, 8), Block(32, 8), nn.Linear(32, 2)).to(args.device)
+
+    # Check it. For a functor the checker picks the inputs, from its formula.
+    mg.autograd.gradcheck(Softsign())
     mg.autograd.gradcheck(model, points[:8])
     print(f"the gradients of all {len(list(model.parameters()))} parameters are right")
 
+    # Profile it, after two passes have compiled the kernels.
+    for _ in range(2):
+        F.cross_entropy(model(points), labels).backward()
+    with profile() as found:
+        F.cross_entropy(model(points), labels).backward()
+    print(f"\n{found.key_averages().table(row_limit=6)}\n")
+
+    # Compile it. From the fourth step on no Python runs inside, not even LowRank's.
     optimizer = mg.optim.AdamW(model.parameters(), lr=1e-2)
-    for step in range(1, args.steps + 1):
-        loss = F.cross_entropy(model(points), labels)
+
+    @mg.compile(fullgraph=True, disable=points.device.type != "cpu")
+    def train(points, labels):
         optimizer.zero_grad()
+        loss = F.cross_entropy(model(points), labels)
         loss.backward()
         optimizer.step()
+        return loss
+
+    for step in range(1, args.steps + 1):
+        loss = train(points, labels)
         if step == 1 or step % 100 == 0:
             print(f"step {step:4}: loss {loss:.4f}")
 

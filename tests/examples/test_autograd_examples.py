@@ -16,6 +16,7 @@ def test_custom_layers_learn_the_spirals(tmp_path):
     result = run("custom_layer.py", tmp_path)
     assert result.returncode == 0, result.stderr
     assert "the gradients of all 13 parameters are right" in result.stdout
+    assert "LowRank backward" in result.stdout and "Sequential.1 (Block)" in result.stdout and not result.stderr
     assert float(re.search(r"accuracy on new points: (\S+)%", result.stdout)[1]) > 97
 
 
