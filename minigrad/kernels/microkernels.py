@@ -59,7 +59,7 @@ def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pai
                 # The rows of a share one offset. Unless that is frozen, LLVM steps each of them on its own.
                 b_row, along = panel + step * b_down, Word(ir, ir.emit("i64", f"freeze {(step * a_across).value}"))
                 ys = [widened(ir.load(b_row + j * ir.lanes * size, b_type, count), b_dtype) for j in range(vectors)]
-                if height < HEIGHT:  # b comes from memory, a few rows at a time
+                if height < HEIGHT and size == 2:  # rows of halves are too short for the hardware to fetch ahead
                     for byte in range(0, width * size, 64):
                         ir.prefetch(b_row + k * b_down + byte)
                 for i, a_row in enumerate(a_rows):
