@@ -73,7 +73,7 @@ def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
         depth, width = 1 << 12, n if m <= height else 64
     elif m <= SKINNY and b_by_rows:
         # The hardware fetches ahead along a few long rows, but not down many short ones.
-        depth = 16 if b.down > 1024 else _DEPTH
+        depth = 32 if b.down > 1024 else _DEPTH
         microkernel, width = compiled(outer_products, cpu, a.dtype, b.dtype, height, False), n
     else:
         microkernel = compiled(outer_products, cpu, float32, float32, HEIGHT, pairs)
@@ -86,7 +86,7 @@ def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
             pack_b, b_pitch = compiled(pack, cpu, b.dtype, pairs, walk_of(*b)), 4 * width // per_word
         height, depth = HEIGHT, depth * per_word
     strides = a.down, a.across, b.down, b.across, c_down
-    block = height, even_part(k, depth, 32 if depth > 32 else 8), max(width, 1)
+    block = height, even_part(k, depth, 32), max(width, 1)
     return Method(compiled(_multiply, cpu), microkernel, pack_a, pack_b, *strides, *block, a_pitch, b_pitch)
 
 

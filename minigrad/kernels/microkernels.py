@@ -48,7 +48,9 @@ def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pai
     def widened(x: str, dtype: DType) -> str:
         return x if pairs else ir.decode(x, dtype)
 
-    for vectors in (each for each in (4, 2, 1) if each <= _tile_vectors(ir.processor, height)):
+    # A low tile can be wide, and then reads long runs of b.
+    widest = max(_tile_vectors(ir.processor, height), ir.processor.registers // 2 // height)
+    for vectors in (widest, *(each for each in (4, 2, 1) if each < widest)):
         width = vectors * ir.lanes
         stop = n - (n - start) % width if vectors > 1 else n
         with ir.range(start, stop, width) as left:
@@ -59,9 +61,6 @@ def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pai
                 # The rows of a share one offset. Unless that is frozen, LLVM steps each of them on its own.
                 b_row, along = panel + step * b_down, Word(ir, ir.emit("i64", f"freeze {(step * a_across).value}"))
                 ys = [widened(ir.load(b_row + j * ir.lanes * size, b_type, count), b_dtype) for j in range(vectors)]
-                if height < HEIGHT and size == 2:  # rows of halves are too short for the hardware to fetch ahead
-                    for byte in range(0, width * size, 64):
-                        ir.prefetch(b_row + k * b_down + byte)
                 for i, a_row in enumerate(a_rows):
                     x = widened(ir.splat(ir.get(a_row + along, a_type)), a_dtype)
                     for j, y in enumerate(ys, i * vectors):

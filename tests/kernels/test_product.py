@@ -21,7 +21,17 @@ from tests.guarded import DTYPES, HOST, Guarded, processor  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not is_generated(HOST, mg.float32), reason="float32 products are NumPy's here")
 SIZES = [0, 1, 1, 2, 3, 5, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 64, 65, 100, 131]
-LARGE = [(270, 70, 300), (40, 1100, 70), (1, 4200, 9), (3, 40, 2100), (2100, 40, 1), (12, 1, 600), (300, 600, 140)]
+LARGE = [
+    (270, 70, 300),
+    (40, 1100, 70),
+    (1, 4200, 9),
+    (3, 40, 2100),
+    (1, 70, 887),
+    (2, 70, 887),
+    (2100, 40, 1),
+    (12, 1, 600),
+    (300, 600, 140),
+]
 
 
 def launch(jobs, *arrays):
