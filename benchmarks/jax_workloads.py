@@ -15,7 +15,7 @@ def forward_and_backward(function, *shapes):
     def both(inputs, upstream):
         result, pull_back = jax.vjp(function, *inputs)
         grads = pull_back(upstream)
-        return grads[0].reshape(-1)[:16].sum(), result, grads
+        return grads[0].reshape(-1)[-16:].sum(), result, grads
 
     return lambda: jax.block_until_ready(both(inputs, upstream))[0]
 

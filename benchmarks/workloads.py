@@ -39,7 +39,7 @@ def forward_and_backward(setup, function, *shapes):
     def both():
         result = function(*inputs)
         grads = lib.autograd.grad(result, inputs, upstream)
-        return grads[0].reshape(-1)[:16].sum(), result.detach(), *grads  # or a compiler would drop them
+        return grads[0].reshape(-1)[-16:].sum(), result.detach(), *grads  # or a compiler would drop them
 
     return lambda: both()[0]
 

@@ -27,7 +27,7 @@ from .formula.value import result_type, where
 from .ops.matmul import autocast
 
 if _typing.TYPE_CHECKING:
-    from . import amp, autograd, backends, cuda, distributed, func, linalg, models, nn, optim, special, utils
+    from . import amp, autograd, backends, cuda, distributed, func, linalg, models, nn, optim, profiler, special, utils
     from .amp import GradScaler
     from .autograd.fusion import fuse
     from .cuda import accelerator
@@ -66,7 +66,7 @@ __all__ = [
     "distributed", "double", "dtype", "e", "einsum", "empty_cache", "enable_grad", "finfo", "float", "float16",
     "float32", "float64", "func", "fuse", "get_num_threads", "get_rng_state", "half", "iinfo", "inf", "inference_mode",
     "initial_seed", "int", "int8", "int16", "int32", "int64", "is_grad_enabled", "linalg", "load", "long",
-    "manual_seed", "max_pool2d", "models", "nan", "nn", "no_grad", "ops", "optim", "pi", "preserve_format",
+    "manual_seed", "max_pool2d", "models", "nan", "nn", "no_grad", "ops", "optim", "pi", "preserve_format", "profiler",
     "result_type", "save", "seed", "set_grad_enabled", "set_num_threads", "set_rng_state", "short", "special", "uint8",
     "uint16", "utils", "vmap", "where",
 ]  # fmt: skip

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from .._files import is_ours
 from ..backend.callers import is_ours
 
 _MOST_ITEMS = 64
