@@ -4,10 +4,10 @@ import functools
 import math
 from collections.abc import Sequence
 
-from .backend.checks import Dims, ShapeError, axes_of
+from .backend.checks import Dims, ShapeError, axes_of, numpy_keywords
 from .backend.dtypes import DType
 from .core.functions import matmul
-from .core.storage import check_tensors, numpy_keywords
+from .core.storage import check_tensors
 from .core.tensor import Tensor
 from .formula.value import result_type
 

@@ -160,6 +160,8 @@ for name, x in {"tan": SIGNED, "asin": SIGNED, "acos": SIGNED, "atanh": SIGNED, 
     row(name, getattr(mg, name), getattr(np, name), x)
 for name in ("atan", "sinh", "cosh", "asinh", "exp2", "trunc", "deg2rad", "rad2deg", "signbit", "square"):
     row(name, getattr(mg, name), getattr(np, name), WIDE)
+for name in ("isposinf", "isneginf", "logical_not"):
+    row(name, getattr(mg, name), getattr(np, name), WIDE)
 for name in ("log2", "log10"):
     row(name, getattr(mg, name), getattr(np, name), POSITIVE)
 for name in ("atan2", "hypot", "copysign", "fmod", "logical_and", "logical_or", "logical_xor"):
@@ -169,6 +171,7 @@ for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "
 row("erfinv", mg.erfinv, np.vectorize(lambda x: NormalDist().inv_cdf((x + 1) / 2) / math.sqrt(2)), SIGNED)
 row("logit", lambda x: (x.logit(), x.logit(0.27)), lambda x: (logit(x), logit(x.clip(0.27, 0.73))), PROBABILITY)
 row("xlogy", mg.xlogy, lambda x, y: x * np.log(y), (7,), POSITIVE)
+row("isclose", lambda x, y: x.isclose(y, 0.5), lambda x, y: np.isclose(x, y, 0.5), (3, 7), (7,))
 row("frac", mg.frac, lambda x: np.modf(x)[0], WIDE)
 row("lerp", mg.lerp, lambda x, y, w: x + w * (y - x), (3, 7), (7,), PROBABILITY)
 row("addcmul", lambda x, y, z: x.addcmul(y, z, value=2), lambda x, y, z: x + 2 * y * z, (3, 7), (7,), (3, 1))
@@ -294,6 +297,8 @@ row("roll", lambda x: (x.roll(2), x.roll((1, -9), (0, 1))), lambda x: (np.roll(x
 row("rot90", lambda x: [x.rot90(k) for k in range(4)], lambda x: [np.rot90(x, k) for k in range(4)])
 row("tile", lambda x: x.tile((2,)), lambda x: np.tile(x, 2))
 row("ravel", lambda x: (x.ravel(), x.T.ravel()), None)
+row("pieces", lambda x: (*x.chunk(2), *x.unbind()), lambda x: (x[:2], x[2:], *x))
+row("unflatten", lambda x: x.t().unflatten(0, (2, -1)), lambda x: x.T.reshape(2, 2, 3), (3, 4))
 row("select", lambda x: x.select(1, -2), lambda x: x[:, -2])
 row(
     "tensor_split",
@@ -327,7 +332,7 @@ row(
     "pad and cut", lambda x: F.pad(x, (-2, 1), value=3), lambda x: np.pad(x[:, 2:], ((0, 0), (0, 1)), constant_values=3)
 )
 row("repeats by a mask", lambda x, m: x.repeat_interleave(m * 2, 1), lambda x, m: x.repeat(m * 2, 1), (3, 7), MASK[0])
-row("nonzero", lambda m: (m.nonzero(), *mg.where(m)), lambda m: (np.argwhere(m), *np.where(m)), MASK)
+row("nonzero", lambda m: (m.argwhere(), *mg.where(m)), lambda m: (np.argwhere(m), *np.where(m)), MASK)
 row("masked_select", mg.masked_select, lambda x, m: x[:, m].ravel(), (3, 7), MASK[0])
 row("masked_scatter", mg.masked_scatter, lambda x, m, y: assigned(x, m, y[:14]), (3, 7), MASK, (15,))
 row("take", mg.take, np.take, (3, 7), REPEATS)

@@ -52,7 +52,7 @@ def _category(dtype: DType) -> int:
     return 2 if dtype in FLOATS else int(dtype in INTEGERS)
 
 
-def finfo(dtype: DType) -> SimpleNamespace:
+def finfo(dtype: DType = float32) -> SimpleNamespace:
     """The `bits`, `eps`, `min`, `max`, `tiny` and `resolution` of a float type, as Python numbers."""
     info = ml_dtypes.finfo(dtype)
     limits = {

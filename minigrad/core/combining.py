@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..backend.checks import ShapeError, broadcast
+from ..backend.checks import ShapeError, broadcast, numpy_keywords
 from ..backend.dtypes import DIMENSIONED, int32, int64, promote
 from ..formula.symbol import Symbol
 from ..formula.value import result_type, where
 from ..ops.fused import fused
 from ..ops.reductions import Search
 from .creation import arange
-from .storage import Size, check_tensors, numpy_keywords, sizes
+from .storage import Size, check_tensors, sizes
 from .tensor import Tensor
 from .views import join
 

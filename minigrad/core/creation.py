@@ -97,7 +97,8 @@ def _from_numbers(numbers: Any, default: DType, options: Options) -> Tensor:
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
     """A tensor filled with one value, whose type is the default dtype."""
     fill_value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
-    return _new(size, fill_value, OF_NUMBER.get(type(fill_value), float32), options)
+    kind = type(fill_value.dtype.type(0).item()) if isinstance(fill_value, Tensor) else type(fill_value)
+    return _new(size, fill_value, OF_NUMBER.get(kind, float32), options)
 
 
 def zeros(*shape: Sizes, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:

@@ -17,7 +17,7 @@ from ..ops.inplace import edit
 from ..ops.op import check_fit, mode
 from ..ops.piecewise import HardshrinkFunctor, RoundFunctor
 from .products import Multiplied
-from .storage import Stored
+from .storage import Stored, sizes
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T", bound=Stored)
@@ -42,6 +42,7 @@ def _in_place(method: Callable[Concatenate[Any, _P], Any]) -> Callable[Concatena
         return overwrite(name, method, self, *args, **kwargs)
 
     edited.__name__, edited.__qualname__, edited.__doc__ = f"{name}_", f"Edited.{name}_", f"`{name}` in place."
+    edited.__module__ = __name__
     return edited
 
 
@@ -68,8 +69,10 @@ class Edited(Multiplied):
 
     # These take one pass over the memory, where `overwrite` takes two.
 
-    def add_(self, other: Other, *, alpha: float = 1) -> Self:
-        """Add `alpha * other` in place."""
+    def add_(self, other: Any, *older: Other, alpha: float = 1) -> Self:
+        """Add `alpha * other` in place. Older optimizers write `add_(alpha, other)`."""
+        if older:
+            alpha, (other,) = other, older
         if alpha == 1:
             return edit(self, PRIMITIVE_OPS["add"], other)
         return edit(self, PRIMITIVE_OPS["addcmul"], other, 1, alpha)
@@ -88,16 +91,23 @@ class Edited(Multiplied):
             return edit(self, PRIMITIVE_OPS["div"], other)
         return overwrite("div", Value.div, self, other, rounding_mode=rounding_mode)
 
-    def addcmul_(self, tensor1: Other, tensor2: Other, *, value: Other = 1) -> Self:
-        """Add value · tensor1 · tensor2 in place."""
-        return edit(self, PRIMITIVE_OPS["addcmul"], tensor1, tensor2, value)
+    def addcmul_(self, tensor1: Other, tensor2: Other, *older: Other, value: Other = 1) -> Self:
+        """Add value · tensor1 · tensor2 in place. Older optimizers put the value first."""
+        return self._add_scaled("addcmul", *(() if older else (value,)), tensor1, tensor2, *older)
+
+    def addcdiv_(self, tensor1: Other, tensor2: Other, *older: Other, value: Other = 1) -> Self:
+        """Add value · tensor1 / tensor2 in place. Older optimizers put the value first."""
+        return self._add_scaled("addcdiv", *(() if older else (value,)), tensor1, tensor2, *older)
+
+    def _add_scaled(self, primitive: str, *operands: Other) -> Self:
+        value, tensor1, tensor2 = operands
+        return edit(self, PRIMITIVE_OPS[primitive], tensor1, tensor2, value)
 
     def relu_(self) -> Self:
         """`relu` in place."""
         return activations.relu(self, inplace=True)
 
     abs_ = _in_place(Value.abs)
-    addcdiv_ = _in_place(Value.addcdiv)
     bitwise_and_ = _in_place(Value.bitwise_and)
     bitwise_left_shift_ = _in_place(Value.bitwise_left_shift)
     bitwise_not_ = _in_place(Value.bitwise_not)
@@ -230,7 +240,7 @@ class Edited(Multiplied):
         """Indices drawn from each row, in proportion to its weights."""
         if self.ndim not in (1, 2) or num_samples < 0:
             raise ValueError(f"multinomial: cannot draw {num_samples} from shape {self.shape}, only from 1 or 2 axes")
-        shape, weights = (*self.shape[:-1], num_samples), self.detach().double().cpu()
+        shape, weights = sizes([*self.shape[:-1], num_samples]), self.detach().double().cpu()
         return sampling.draw(sampling.choices, shape, dtypes.int64, generator, weights, bool(replacement)).to(
             self.device
         )

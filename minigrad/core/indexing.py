@@ -10,13 +10,13 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
 import numpy as np
 
 from ..backend import dtypes
-from ..backend.checks import DTypeError, ShapeError, axis_of, broadcast, storable
+from ..backend.checks import DTypeError, ShapeError, axis_of, broadcast, numpy_keywords, storable
 from ..formula.value import Other
 from ..ops import indexing
 from ..ops.indexing import AddInto, Put, Slice, Take
 from ..ops.inplace import edit
 from ..ops.operand import Operand
-from .storage import check_tensors, from_data, numpy_keywords
+from .storage import check_tensors, from_data
 from .views import Viewed, join
 
 _P = ParamSpec("_P")

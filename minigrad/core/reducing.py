@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from ..backend import dtypes
-from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
+from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of, numpy_keywords
 from ..backend.dtypes import DType, as_dtype
-from ..formula.value import Value, result_type
+from ..formula.value import result_type
 from ..ops import layers, reductions
 from ..ops.op import apply
 from ..ops.reductions import along, count_over, over
 from ..ops.shape import summing
 from .indexing import Indexed
-from .storage import check_tensors, numpy_keywords
+from .storage import check_tensors
 from .views import join
 
 
@@ -29,9 +29,6 @@ class Reduced(Indexed):
         if name == "sum" and not self._layout.traced:
             return apply(summing(name, self._layout.shape, dim, keepdim), (self,))
         return reductions.reduce(name, self, dim, keepdim)
-
-    sum, mean = numpy_keywords(Value.sum), numpy_keywords(Value.mean)
-    amax, amin = numpy_keywords(Value.amax), numpy_keywords(Value.amin)
 
     def _as_float(self, op: str, dtype: DType | None) -> Self:
         if dtype is not None and as_dtype(dtype) not in dtypes.FLOATS:
@@ -75,6 +72,7 @@ class Reduced(Indexed):
             return self.std(None, dim, keepdim, correction=correction)
         return over(reductions.std, self, dim, keepdim, self._freedom(dim, unbiased, correction))
 
+    @numpy_keywords
     def var_mean(
         self, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
     ) -> tuple[Self, Self]:
@@ -83,6 +81,7 @@ class Reduced(Indexed):
             None if isinstance(dim, bool) else dim, keepdim
         )
 
+    @numpy_keywords
     def std_mean(
         self, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
     ) -> tuple[Self, Self]:
@@ -105,10 +104,12 @@ class Reduced(Indexed):
         """The p-norm of the difference."""
         return (self._real()._wide() - other._real()._wide()).norm(p).to(result_type(self, other, 1.0))
 
+    @numpy_keywords
     def nansum(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Self:
         """`sum` without the NaNs."""
         return self.masked_fill(self.isnan(), 0).sum(dim, keepdim, dtype=dtype)
 
+    @numpy_keywords
     def nanmean(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Self:
         """`mean` without the NaNs."""
         x = self._as_float("nanmean", dtype)._real()

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
 from ..backend import dtypes
-from ..backend.checks import DTypeError, ShapeError, axis_of
+from ..backend.checks import DTypeError, ShapeError, axis_of, numpy_keywords
 from ..formula.value import Value, where
 from ..ops.indexing import Arange, Refuse, positions_along
 from ..ops.reductions import Argsort, Position, Search, along, as_rows
 from ..ops.shape import summing
 from .reducing import Reduced
-from .storage import numpy_keywords
 from .views import join
 
 _T = TypeVar("_T")
@@ -89,7 +89,7 @@ class Sorted(Reduced):
         return self._order(dim, descending, self.size(dim))
 
     def _order(self, dim: int, descending: bool, count: int) -> Self:
-        order = along(Argsort(descending, count), self if self.ndim else self.view(1), dim)
+        order = along(Argsort(bool(descending), operator.index(count)), self if self.ndim else self.view(1), dim)
         return order if self.ndim else order.view(())
 
     @numpy_keywords

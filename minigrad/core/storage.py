@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,8 +27,6 @@ from ..ops.shape import Copy, Full, Move, Permute
 Sizes = int | Sequence[int]
 # The old values get a gradient of zeros.
 _ASSIGN = fused(lambda x, y: x._call("spread", (y.to(x.dtype), x)), "copy")
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Size(tuple[int, ...]):
@@ -64,19 +62,6 @@ def check_tensors(op: str, **arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Stored):
             raise TypeError(f"{op}: {name} must be a tensor, not {described(value)}")
-
-
-def numpy_keywords(function: _F) -> _F:
-    """Let a function take `axis` for `dim` and `keepdims` for `keepdim`, as PyTorch's do."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if "axis" in kwargs or "keepdims" in kwargs:
-            renamed = {new: kwargs.pop(old) for old, new in _NUMPY_KEYWORDS.items() if old in kwargs}
-            return function(*args, **kwargs, **renamed)
-        return function(*args, **kwargs)
-
-    return cast(_F, call)
 
 
 def _to_host(data: Any) -> Any:
@@ -146,6 +131,11 @@ class Stored(Operand):
         """Whether the elements are on a GPU."""
         return self.device.type == "cuda"
 
+    @property
+    def is_cpu(self) -> bool:
+        """Whether the elements are in host memory."""
+        return not self.is_cuda
+
     is_sparse = False
 
     def is_complex(self) -> bool:
@@ -156,9 +146,11 @@ class Stored(Operand):
         """The bytes of one element."""
         return self.dtype.itemsize
 
-    def is_contiguous(self) -> bool:
+    def is_contiguous(self, memory_format: MemoryFormat | None = None) -> bool:
         """Whether the elements lie in row-major order without gaps."""
         self._refuse_in_formula("a question about memory, such as is_contiguous")
+        if memory_format is MemoryFormat.channels_last:
+            return self.ndim == 4 and Permute((0, 2, 3, 1))(self).is_contiguous()
         return self._layout.contiguous
 
     def stride(self, dim: int | None = None) -> Any:

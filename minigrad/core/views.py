@@ -8,11 +8,11 @@ import operator
 from collections.abc import Sequence
 from typing import Self, TypeVar
 
-from ..backend.checks import Dims, ShapeError, axes_of, axis_of
+from ..backend.checks import Dims, ShapeError, axes_of, axis_of, numpy_keywords
 from ..ops.indexing import ALL, Diagonal, Slice
 from ..ops.shape import Cat, Expand, Permute, Split, reshape, swap_axes
 from ..ops.windows import Windows
-from .storage import Sizes, Stored, numpy_keywords, sizes
+from .storage import Sizes, Stored, sizes
 
 _T = TypeVar("_T", bound=Stored)
 
@@ -114,9 +114,9 @@ class Viewed(Stored):
         """A view with the last two axes exchanged."""
         return swap_axes(self)
 
-    def expand(self, *shape: Sizes) -> Self:
+    def expand(self, *listed: Sizes, size: Sequence[int] | None = None) -> Self:
         """A read-only view that repeats axes of length one. A size of -1 keeps an axis."""
-        wanted = sizes(shape)
+        wanted = sizes(listed, size)
         own = (-1,) * (len(wanted) - self.ndim) + self._layout.shape
         full = tuple(old if new == -1 else new for old, new in zip(own, wanted))
         if len(own) != len(full) or any(new < 0 or abs(old) not in (1, new) for old, new in zip(own, full)):
@@ -150,14 +150,16 @@ class Viewed(Stored):
         """A view of a diagonal of two axes, as the last axis. A positive `offset` lies above the main one."""
         matrices = self.movedim((dim1, dim2), (-2, -1))
         return Diagonal()(
-            Slice((ALL,) * (self.ndim - 2) + tuple((max(n, 0), None, None) for n in (-offset, offset)))(matrices)
+            Slice((ALL,) * (self.ndim - 2) + tuple((max(operator.index(n), 0), None, None) for n in (-offset, offset)))(
+                matrices
+            )
         )
 
     def unfold(self, dimension: int, size: int, step: int) -> Self:
         """A view of windows along an axis, `step` apart, with their elements on a new last axis."""
         if not self.ndim:
             return self.view(1).narrow(0, 0, size)
-        return Windows((axis_of("unfold", dimension, self.ndim),), (size,), (step,), (1,))(self)
+        return Windows((axis_of("unfold", dimension, self.ndim),), sizes([size]), sizes([step]), (1,))(self)
 
     @numpy_keywords
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
@@ -225,9 +227,9 @@ class Viewed(Stored):
         x = self.transpose(*dims) if k % 2 else self
         return x.flip([(), dims[:1], dims, dims[1:]][k % 4])
 
-    def repeat(self, *repeats: Sizes) -> Self:
+    def repeat(self, *listed: Sizes, repeats: Sequence[int] | None = None) -> Self:
         """A copy tiled `repeats` times along each axis."""
-        counts = sizes(repeats)
+        counts = sizes(listed, repeats)
         if len(counts) < self.ndim:
             raise ShapeError(f"repeat: {counts} has fewer entries than shape {self.shape}")
         pairs = list(zip(counts, (1,) * (len(counts) - self.ndim) + self._layout.shape))

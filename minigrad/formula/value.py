@@ -10,7 +10,7 @@ import numpy as np
 
 from ..backend import dtypes
 from ..backend.arrays import Shape
-from ..backend.checks import Dims, DTypeError, axis_of, storable
+from ..backend.checks import Dims, DTypeError, axis_of, numpy_keywords, storable
 from ..backend.dtypes import DType
 
 #: What may stand beside a value in an operation.
@@ -124,6 +124,9 @@ class Value:
     def bitwise_left_shift(self, other: Other) -> Self:
         """self << other."""
         return (self & self) * 2**other
+
+    def __rlshift__(self, other: Other) -> Self:
+        return 2 ** (self & self) * other
 
     def bitwise_not(self) -> Self:
         """~self."""
@@ -377,18 +380,22 @@ class Value:
 
     # Reductions. Inside a formula they run along the last axis only.
 
+    @numpy_keywords
     def sum(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Self:
         """The sum over `dim`, or over everything."""
         return self._as(dtype)._reduce("sum", dim, keepdim)._as(dtype)
 
+    @numpy_keywords
     def mean(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Self:
         """The mean over `dim`, or over everything."""
         return self._as(dtype)._reduce("mean", dim, keepdim)
 
+    @numpy_keywords
     def amax(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """The maximum over `dim`. Ties share the gradient."""
         return self._reduce("amax", dim, keepdim)
 
+    @numpy_keywords
     def amin(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """The minimum over `dim`. Ties share the gradient."""
         if self.is_floating_point():

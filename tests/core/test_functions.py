@@ -188,6 +188,24 @@ def test_interpolation(lib, x, n):
     return *smooth, lib.nn.Upsample(scale_factor=1.7)(images), resize(x, 7, mode="nearest-exact")
 
 
+@pytest.mark.filterwarnings("ignore:This overload")
+@same_as_pytorch
+def test_older_argument_orders(lib, x, n):
+    return x.clone().add_(2, x), x.clone().addcmul_(2, x, n[0]), x.clone().addcdiv_(2, x, n[1]), 1 << n.abs()
+
+
+@same_as_pytorch
+def test_tensors_in_the_place_of_numbers(lib, x, n):
+    two = n[0] * 2
+    return x.topk(two), x.unfold(2, two, two), x.diagonal(n[0]), lib.full((2,), two)
+
+
+def test_functions_and_methods_can_be_pickled():
+    members = [getattr(owner, name) for owner in (mg, mg.Tensor) for name in dir(owner) if name[0] != "_"]
+    functions = [*filter(inspect.isfunction, members)]
+    assert len(functions) > 400 and pickle.loads(pickle.dumps(functions)) == functions
+
+
 def test_uint16_is_unsigned_in_kernels(target):
     assert (mg.tensor([50_000], mg.uint16) * 0.5).item() == 25_000
 

@@ -1,12 +1,15 @@
 import dataclasses
 import importlib
 import pkgutil
+import re
+import sys
 
 import numpy as np
 import pytest
 
 import minigrad as mg
 from minigrad import ops
+from minigrad.core import combining, functions
 from minigrad.formula.primitives import PRIMITIVES
 from minigrad.formula.symbol import Symbol
 from minigrad.kernels.kernel import cpu_target
@@ -85,16 +88,38 @@ def used():
 
 def test_every_op_has_a_row(used):
     modules = [importlib.import_module(f"minigrad.ops.{module.name}") for module in pkgutil.iter_modules(ops.__path__)]
-    classes = {cls for cls in subclasses(Op) if cls.__module__.startswith("minigrad.ops.")}
+    classes = {cls for cls in subclasses(Op) if re.match(r"minigrad\.ops\.(?!batch)", cls.__module__)}
     formulas = {op for module in modules for op in vars(module).values() if isinstance(op, Fused)}
     # A move needs a second device, so the CUDA tests make it. A write-back is only ever differentiated.
     # Ops on batches are made by `vmap`, whose tests run this table too.
     missing = classes - {cls for op in used.ops for cls in type(op).__mro__}
-    assert {cls.__name__ for cls in missing if cls.__module__ != "minigrad.ops.batched"} == {"Move", "_WriteBack"}
+    assert {cls.__name__ for cls in missing} == {"Move", "_WriteBack"}
     assert {op.name for op in formulas - set(used.ops)} == set()
     assert set(PRIMITIVES) - used.primitives == {"same", "logistic"}  # which only derivation makes
     functors = {getattr(ops, name) for name in ops.__all__} - {ops.Functor}
     assert functors - {getattr(op, "origin", None) for op in used.ops} == set()
+
+
+def test_every_function_has_a_row():
+    """A row calls it or the method of its name, directly or on its way."""
+    called = {getattr(row.function, "__name__", None) for row in TABLE}
+
+    def note(frame, *_):
+        called.update((frame.f_code.co_name, frame.f_code.co_name.removesuffix("_")))
+        if frame.f_code.co_name == "method":  # of a primitive
+            called.add(frame.f_locals["primitive"])
+
+    with cpu_target("numpy"):
+        for row in TABLE:
+            inputs = row.tensors()
+            sys.setprofile(note)
+            try:
+                row.function(*inputs)
+            finally:
+                sys.setprofile(None)
+    names = {getattr(mg, name).__name__ for name in (*functions.__all__, *combining.__all__)}
+    no_tensor = {"allclose", "broadcast_shapes", "equal", "is_complex", "is_tensor"}
+    assert sorted(names - called - no_tensor - {"bernoulli"}) == []  # its distribution has a test
 
 
 def test_ops_are_immutable_values(used):
