@@ -68,6 +68,8 @@ def walk(roots: Sequence[Edge], seeds: Sequence[Any], targets: set[Edge] | None,
             kept = {} if node.saved == () else _unpack(node, recording, retain)
             edges, results = node.edges, node.op.vjp(grad, kept, needs, node.inputs)
             del kept
+            if useful is not None:  # an op may give more than it was asked for, but no hook must hear of that
+                edges = [edge if need else None for edge, need in zip(edges, needs)]
             if observers:
                 for observer in observers:
                     observer.differentiated(node, grads, results)

@@ -22,7 +22,7 @@ PUBLIC = [
     "minigrad",
     *(f"minigrad.{name}" for name in ("ops", "autograd", "autograd.functional", "nn", "nn.functional", "nn.init")),
     *(f"minigrad.{name}" for name in ("nn.utils", "optim", "optim.lr_scheduler", "utils.data", "utils.checkpoint")),
-    *(f"minigrad.{name}" for name in ("cuda", "models", "distributed", "func", "amp", "linalg", "special")),
+    *(f"minigrad.{name}" for name in ("cuda", "models", "distributed", "func", "profiler", "amp", "linalg", "special")),
 ]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

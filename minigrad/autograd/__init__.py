@@ -2,13 +2,14 @@
 
 from . import functional
 from .anomaly import detect_anomaly, set_detect_anomaly
-from .checker import GradcheckError, KinkWarning, gradcheck, gradgradcheck
+from .checker import CoverageWarning, GradcheckError, KinkWarning, gradcheck, gradgradcheck
 from .drawing import to_dot
 from .function import Function, once_differentiable
 from .fusion import explain, fuse
 from .walks import backward, grad
 
 __all__ = [
-    "Function", "GradcheckError", "KinkWarning", "backward", "detect_anomaly", "explain", "functional", "fuse", "grad",
-    "gradcheck", "gradgradcheck", "once_differentiable", "set_detect_anomaly", "to_dot",
+    "CoverageWarning", "Function", "GradcheckError", "KinkWarning", "backward", "detect_anomaly", "explain",
+    "functional", "fuse", "grad", "gradcheck", "gradgradcheck", "once_differentiable", "set_detect_anomaly",
+    "to_dot",
 ]  # fmt: skip

@@ -95,7 +95,8 @@ def normal_density(x: V) -> V:
 
 
 def _pow_pullback(g: Value, out: Value, x: Value, y: Value) -> Sequence[Value]:
-    return g * where(y == 0, 0, y * x ** where(y == 0, 1, y - 1)), g * where((x == 0) & (y >= 0), 0, out * x.log())
+    flat = (y == 0) & ~(1 / x).isfinite()  # where y · x ** (y - 1) would be 0 · inf
+    return g * where(flat, 0, y * x ** where(flat, 1, y - 1)), g * where((x == 0) & (y >= 0), 0, out * x.log())
 
 
 def _max_pullback(g: Value, out: Value, x: Value) -> Sequence[Value]:

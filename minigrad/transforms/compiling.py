@@ -225,15 +225,22 @@ class _Engine:
             elif state.first is not None:
                 state.first.compare(call)
                 signature.failures = signature.wasted = 0
-                self._remember(
-                    signature, _State(watch, replay=Replay(call, functools.partial(_Engine, strict=self.strict)))
-                )
+                self._remember(signature, _State(watch, replay=self._planned(call)))
         except Unreplayable as fault:
             # A tensor from a cache, say. If it is the same one each time, the next recording will do.
             strangers = [] if signature.failures else call.recorder.strangers
             self.roots += strangers
             self._fail(signature, fault, tolerated=bool(strangers) or (state is None and not signature.failures))
         return result
+
+    def _planned(self, call: Recording) -> Replay:
+        op = _Replayed("plan")
+        for observer in thread.observers:
+            observer.preparing(op)
+        replay = Replay(call, functools.partial(_Engine, strict=self.strict))
+        for observer in thread.observers:
+            observer.applied(op, (), (), None)
+        return replay
 
     def _watch(self, arguments: _Arguments) -> Watch:
         if any(isinstance(x, np.ndarray) for x in arguments.objects):

@@ -169,7 +169,9 @@ class _Tensors:
 def place_on_tape(x: Tensor) -> object:
     """None without a gradient, True for a result, and for a leaf the tuple of its hooks."""
     edge = x._edge if x._origin is None else x._current_edge()
-    return edge and (tuple(edge[0].hooks) if edge[0].op is None and edge[0].owners[0][1]() is x else True)
+    return edge and (
+        tuple(edge[0].hooks) if edge[0].op is None and edge[0].owners and edge[0].owners[0][1]() is x else True
+    )
 
 
 def address(array: Any) -> int:

@@ -253,7 +253,7 @@ def test_captured_parameter_is_checked_and_left_alone(way):
     assert f"captured {name}, shape (3,): 3 of 3 elements wrong" in text and "a wrong sign" in text
     assert layer.bias._array is array and layer.bias.tolist() == before and layer.bias.is_leaf
     assert layer.bias.grad is gradient and gradient.tolist() == [1, 1, 1]
-    assert layer.weight.grad is None and (not hooked or way == "holder")
+    assert layer.weight.grad is None and not hooked
     layer.requires_grad_(False)
     assert gradcheck(func, randn(2, 3))
 

@@ -237,3 +237,15 @@ def test_the_second_derivative_of_low_powers_at_zero(target):
     x = leaf(0)
     (slope,) = mg.autograd.grad(x**0 + x**1 + x**2 + x**5, x, create_graph=True)
     assert (slope.item(), mg.autograd.grad(slope, x)[0].item()) == (1, 2)
+
+
+def test_grad_runs_no_hook_of_a_tensor_that_it_was_not_asked_about():
+    x, other, heard = mg.ones(2, requires_grad=True), mg.ones(2, requires_grad=True), []
+    other.register_hook(heard.append)
+    assert mg.autograd.grad(mg.cat([x, other]).sum(), x)[0].tolist() == [1, 1] and not heard
+
+
+def test_the_mixed_derivative_of_a_power_at_exponent_zero():
+    x, y = mg.tensor([4.0, 0.0], requires_grad=True), mg.zeros(2, requires_grad=True)
+    (slope,) = mg.autograd.grad((x**y).sum(), x, create_graph=True)
+    assert slope.tolist() == [0, 0] and mg.autograd.grad(slope[0], y)[0][0].item() == 0.25
