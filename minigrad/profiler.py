@@ -40,7 +40,7 @@ class ProfilerActivity(enum.Enum):
 class _Log(Observer):
     """Notes each event with the time since it last returned, so its own time is in no entry.
 
-    The list is flat and nothing is worked out yet: an object for each event would slow the program itself by a third.
+    The list is flat and nothing is worked out yet: an object for each event would slow the program itself.
     """
 
     stays, needs_ops = True, False
@@ -69,10 +69,13 @@ class _Log(Observer):
                     at, self.on_gpu = perf_counter(), True
                 if not y._memory.version:  # else it was written in place
                     size, made = size + y._layout.size * y._layout.dtype.itemsize, id(y._memory)
-        reads = tuple([id(x._memory) for x in args if isinstance(x, Operand)]) if type(op) is Fused else None
         shapes = tuple([x.shape for x in args if isinstance(x, Operand)]) if self.shapes else ()
         self.entries += at - self.resumed, "applied", _light(op), (node := mode.differentiating) and node.age
-        self.entries += Node.of(None).age, size, made, reads, shapes
+        self.entries += Node.of(None).age, size, made, shapes
+        for x in args if type(op) is Fused else ():
+            if isinstance(x, Operand):
+                self.entries.append(id(x._memory))
+        self.entries.append(None)
         self.resumed = perf_counter()
 
     def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
@@ -139,12 +142,13 @@ class _Timeline:
                 piece.cause = (maker < len(makers) and makers[maker][1]) or piece
                 backward[age].append(piece)
             if event == "applied":
-                count, size, made, reads, shapes = itertools.islice(entries, 5)
+                count, size, made, shapes = itertools.islice(entries, 4)
+                reads = [*iter(entries.__next__, None)]
                 makers.append((-count, piece.cause or piece))
                 piece.size = size if is_work and not isinstance(subject, type) else 0
                 if is_work and not piece.cause:
                     piece.calls, piece.shapes, formulas[made] = 1, shapes, piece if made and reads else None
-                    for other in filter(None, (formulas.get(x) for x in reads or () if x != made)):
+                    for other in filter(None, (formulas.get(x) for x in reads if x != made)):
                         if other.span is span:
                             other.fusable = piece.fusable = True
             elif event == "differentiated":
