@@ -5,29 +5,37 @@ import statistics
 import time
 
 from worker import memory, seconds
-from workloads import Setup, encoder, mlp
+from workloads import Setup, blocks, encoder, mlp, regression
 
 import minigrad as mg
-from minigrad.kernels import llvm_target
+from minigrad.backend import jit
 from minigrad.nn import functional as F
 
 
 def compile_times():
-    mg.ones(2, 2) @ mg.ones(2, 2)  # LLVM itself loads once for each process
-    original, times = llvm_target._compile, []
+    mg.ones(2) + 1  # LLVM itself loads once for each process
+    original, times = jit.compile_ir, []
 
-    def timed(variant):
-        misses, start = original.cache_info().misses, time.perf_counter()
-        address = original(variant)
-        if original.cache_info().misses > misses:
-            times.append(time.perf_counter() - start)
-        return address
+    def timed(*args):
+        start, code = time.perf_counter(), original(*args)
+        times.append(time.perf_counter() - start)
+        return code
 
-    llvm_target._compile = timed
+    jit.compile_ir = timed
     encoder(Setup(mg))()
-    llvm_target._compile = original
     median, slowest = 1e3 * statistics.median(times), 1e3 * max(times)
     print(f"The encoder's step compiles {len(times)} kernels: median {median:.0f} ms, slowest {slowest:.0f} ms")
+    Mlp, Attention = blocks(setup := Setup(mg, compile_step=mg.compile(fullgraph=True)))
+    for depth in (2, 2, 20):
+        times.clear()
+        model = mg.nn.Sequential(*(layer for _ in range(depth) for layer in (Attention(32, 2), Mlp(32))))
+        step, start = regression(setup, model, 4, 32, 16), time.perf_counter()
+        for _ in range(4):
+            step()
+        print(
+            f"Four calls of a compiled step of {depth} layers: {time.perf_counter() - start:.2f} s, {len(times)} new kernels"
+        )
+    jit.compile_ir = original
 
 
 def memory_over_time():
