@@ -32,9 +32,7 @@ def compile_times():
         step, start = regression(setup, model, 4, 32, 16), time.perf_counter()
         for _ in range(4):
             step()
-        print(
-            f"Four calls of a compiled step of {depth} layers: {time.perf_counter() - start:.2f} s, {len(times)} new kernels"
-        )
+        print(f"Four compiled calls with {depth} layers: {time.perf_counter() - start:.2f} s, {len(times)} new kernels")
     jit.compile_ir = original
 
 

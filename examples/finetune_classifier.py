@@ -34,6 +34,10 @@ def split(examples, share, shuffler):
 
 def encode(tokenizer, texts, device):
     encoded = tokenizer.encode_batch(list(texts))
+    # Each length needs a compiled step of its own, so there are to be few.
+    length = len(encoded[0]) + -len(encoded[0]) % (4 if len(encoded[0]) <= 32 else 16)
+    for text in encoded:
+        text.pad(min(length, tokenizer.truncation["max_length"]), pad_id=tokenizer.padding["pad_id"])
     return {
         "input_ids": mg.tensor([text.ids for text in encoded], device=device),
         "attention_mask": mg.tensor([text.attention_mask for text in encoded], device=device),
@@ -56,17 +60,23 @@ def train(model, tokenizer, examples, shuffler, args):
     optimizer = mg.optim.AdamW(model.parameters(), lr=args.lr)
     schedule = mg.optim.lr_scheduler.WarmupDecayLR(optimizer, len(batches) // 10, len(batches))
     model.train()
+
+    @mg.compile(disable=args.no_compile or args.device != "cpu")  # a GPU has no replays
+    def learn(inputs, labels):
+        optimizer.zero_grad()
+        loss = model(**inputs, labels=labels).loss
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss
+
     progress = tqdm(batches)
     for batch in progress:
         texts, names = zip(*batch)
         labels = mg.tensor([model.config.label2id[name] for name in names], device=args.device)
-        loss = model(**encode(tokenizer, texts, args.device), labels=labels).loss
+        loss = learn(encode(tokenizer, texts, args.device), labels)
         if not math.isfinite(loss.item()):
             raise ValueError(f"the loss became {loss.item()}; try a smaller --lr")
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
         schedule.step()
         progress.set_postfix(loss=f"{loss:.2f}", refresh=False)
 
@@ -151,6 +161,7 @@ def parse_arguments(argv):
     parser.add_argument("--max-length", metavar="TOKENS", type=int, default=128)
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-compile", action="store_true", help="run each step op by op, without mg.compile")
     layout = parser.add_argument_group("the files' layout, where it cannot be worked out")
     layout.add_argument("--encoding", help="such as utf-8, cp1252, cp1251 or gbk")
     layout.add_argument("--delimiter", choices=DELIMITERS)

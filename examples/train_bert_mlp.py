@@ -19,6 +19,7 @@ def main(argv=None):
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--no-compile", action="store_true", help="run each step op by op, without mg.compile")
     args = parser.parse_args(argv)
     if args.steps < 1:
         parser.error("--steps must be at least 1")
@@ -46,13 +47,17 @@ def main(argv=None):
     optimizer = mg.optim.AdamW(model.parameters(), lr=1e-2)
     schedule = mg.optim.lr_scheduler.WarmupDecayLR(optimizer, args.steps // 20, args.steps)
 
-    progress = trange(args.steps)
-    for step in progress:
-        context, following = sample(train, BATCH)
-        loss = F.cross_entropy(model(context), following)
+    @mg.compile(disable=args.no_compile or args.device != "cpu")  # a GPU has no replays
+    def learn(context, following):
         optimizer.zero_grad()
+        loss = F.cross_entropy(model(context), following)
         loss.backward()
         optimizer.step()
+        return loss
+
+    progress = trange(args.steps)
+    for step in progress:
+        loss = learn(*sample(train, BATCH))
         schedule.step()
         if step % 50 == 0:
             progress.set_postfix(loss=f"{loss:.2f}")

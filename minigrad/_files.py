@@ -1,4 +1,4 @@
-"""Replacing a file in one step, and telling the library's own files from the user's."""
+"""Replacing a file in one step."""
 
 import contextlib
 import glob
@@ -56,8 +56,3 @@ def _sync(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def is_ours(module: str) -> bool:
-    """Whether a module is part of the library."""
-    return module.partition(".")[0] == __package__

@@ -28,6 +28,7 @@ _PIECE = 1 << 18  # bytes that are read at once, and are still in the cache when
 _DTYPES = {
     "F64": dtypes.float64, "F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16, "BOOL": dtypes.bool_,
     "I64": dtypes.int64, "I32": dtypes.int32, "I16": dtypes.int16, "I8": dtypes.int8, "U8": dtypes.uint8,
+    "U16": dtypes.uint16,
 }  # fmt: skip
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .._files import is_ours
+from ..backend.callers import is_ours
 
 
 class Site(NamedTuple):

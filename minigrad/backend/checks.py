@@ -1,9 +1,8 @@
 """The errors for operands that do not fit, and the checks of axes and shapes that raise them."""
 
-import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from .arrays import Shape
 from .dtypes import FLOATS, DType, bool_, uint8, whole_range
 
 Dims = int | Sequence[int] | None
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class ShapeError(ValueError, RuntimeError):
@@ -29,19 +26,6 @@ class BatchedReadError(RuntimeError):
 
 class InplaceError(ValueError, RuntimeError):
     """An in-place edit that cannot be done, or not with the right gradient."""
-
-
-def numpy_keywords(function: _F) -> _F:
-    """Let a function take `axis` for `dim` and `keepdims` for `keepdim`, as PyTorch's do."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if "axis" in kwargs or "keepdims" in kwargs:
-            renamed = {new: kwargs.pop(old) for old, new in _NUMPY_KEYWORDS.items() if old in kwargs}
-            return function(*args, **kwargs, **renamed)
-        return function(*args, **kwargs)
-
-    return cast(_F, call)
 
 
 def axis_of(op: str, dim: int, ndim: int) -> int:

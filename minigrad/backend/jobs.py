@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from .arrays import Array, Launch, Layout
 #: Where a job's argument is: its position in a launch's tuple, and for an array how many bytes further on.
 #: A negative position is that of scratch memory, of which -1 is the first.
 Place = tuple[int, int]
+_MOST_STACK = 1 << 15  # bytes of scratch memory that are not worth an array
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,14 @@ class Jobs:
     @cached_property
     def launch(self) -> Launch:
         """The same launch, with the least Python around it."""
-        parts = [struct.pack("2q", len(self.jobs), max((len(job.places) for job in self.jobs), default=0))]
-        for job in self.jobs:
+        jobs, scratch = self.jobs, self.scratch
+        *starts, stack = itertools.accumulate((-(-x.size * x.dtype.itemsize // 64) * 64 for x in scratch), initial=0)
+        if 0 < stack <= _MOST_STACK:
+            jobs, scratch = [job.moved(lambda at: (at, 0) if at >= 0 else (-1, starts[~at])) for job in jobs], ()
+        parts = [
+            struct.pack("3q", len(jobs), max((len(job.places) for job in jobs), default=0), 0 if scratch else stack)
+        ]
+        for job in jobs:
             head = job.code, job.chunks, job.brief, len(job.places), len(job.plan) // 8
             parts += [struct.pack("Q4q", *head), *(struct.pack("2q", *place) for place in job.places), job.plan]
         table = _Table(b"".join(parts))
@@ -72,7 +80,7 @@ class Jobs:
         run = _built_in()(table) if helpers is None else partial(threads.pool.run, table, helpers)
         if self.integers:
             run = partial(_with_floats, run, self.integers)
-        return partial(_with_scratch, run, [x.allocator() for x in self.scratch[::-1]]) if self.scratch else run
+        return partial(_with_scratch, run, [x.allocator() for x in scratch[::-1]]) if scratch else run
 
 
 def _with_floats(run: Launch, integers: Sequence[int], arrays: tuple[Array, ...]) -> None:

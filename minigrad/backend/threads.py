@@ -117,20 +117,25 @@ define void @run(ptr %table, ptr %tuple) {
 }
 """
 
-# A table is the number of jobs and the most arguments of any, and then for each job its code, chunks, briefness,
-# number of arguments and words of plan, then a position and an offset for each argument, and then the plan.
+# A table is the number of jobs, the most arguments of any, and the bytes of scratch memory to take from the stack, in
+# which case position -1 stands for that. Then for each job come its code, chunks, briefness, number of arguments and
+# words of plan, then a position and an offset for each argument, and then the plan.
 # An array's address and a float's value are both the first field of their object, where C extensions read them too.
 # Asking for the address from Python would cost more than a whole small kernel.
 _TABLE_IR = f"""
 define void @brief(ptr %table, ptr %tuple) {{
 start:
-  %counts = load [2 x i64], ptr %table, align 1
-  %jobs = extractvalue [2 x i64] %counts, 0
-  %most = extractvalue [2 x i64] %counts, 1
+  %counts = load [3 x i64], ptr %table, align 1
+  %jobs = extractvalue [3 x i64] %counts, 0
+  %most = extractvalue [3 x i64] %counts, 1
+  %bytes = extractvalue [3 x i64] %counts, 2
+  %scratch = alloca i8, i64 %bytes, align 64
+  %stack = ptrtoint ptr %scratch to i64
   %args = alloca i64, i64 %most, align 64
-  %first = getelementptr i64, ptr %table, i64 2
+  %first = getelementptr i64, ptr %table, i64 3
   %length.at = getelementptr i8, ptr %tuple, i64 {object.__basicsize__}
   %length = load i64, ptr %length.at
+  %stacked = icmp sgt i64 %bytes, 0
   %items = getelementptr i8, ptr %tuple, i64 {tuple.__basicsize__}
   br label %next
 next:
@@ -163,7 +168,9 @@ fetch:
   %item = load ptr, ptr %item.at
   %field.at = getelementptr i8, ptr %item, i64 {object.__basicsize__}
   %field = load i64, ptr %field.at
-  %value = add i64 %field, %offset
+  %own = and i1 %negative, %stacked
+  %base = select i1 %own, i64 %stack, i64 %field
+  %value = add i64 %base, %offset
   %value.at = getelementptr i64, ptr %args, i64 %index
   store i64 %value, ptr %value.at
   %later = add i64 %index, 1

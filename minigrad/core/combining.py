@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..backend.checks import ShapeError, broadcast, numpy_keywords
+from ..backend.checks import ShapeError, broadcast
 from ..backend.dtypes import DIMENSIONED, int32, int64, promote
 from ..formula.symbol import Symbol
-from ..formula.value import result_type, where
+from ..formula.value import numpy_keywords, result_type, where
 from ..ops.fused import fused
 from ..ops.reductions import Search
 from .creation import arange

@@ -10,8 +10,8 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
 import numpy as np
 
 from ..backend import dtypes
-from ..backend.checks import DTypeError, ShapeError, axis_of, broadcast, numpy_keywords, storable
-from ..formula.value import Other
+from ..backend.checks import DTypeError, ShapeError, axis_of, broadcast, storable
+from ..formula.value import Other, numpy_keywords
 from ..ops import indexing
 from ..ops.indexing import AddInto, Put, Slice, Take
 from ..ops.inplace import edit

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from ..backend import dtypes
-from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of, numpy_keywords
+from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
 from ..backend.dtypes import DType, as_dtype
-from ..formula.value import result_type
+from ..formula.value import numpy_keywords, result_type
 from ..ops import layers, reductions
 from ..ops.op import apply
 from ..ops.reductions import along, count_over, over

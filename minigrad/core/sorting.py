@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
 from ..backend import dtypes
-from ..backend.checks import DTypeError, ShapeError, axis_of, numpy_keywords
-from ..formula.value import Value, where
+from ..backend.checks import DTypeError, ShapeError, axis_of
+from ..formula.value import Value, numpy_keywords, where
 from ..ops.indexing import Arange, Refuse, positions_along
 from ..ops.reductions import Argsort, Position, Search, along, as_rows
 from ..ops.shape import summing

@@ -8,7 +8,8 @@ import operator
 from collections.abc import Sequence
 from typing import Self, TypeVar
 
-from ..backend.checks import Dims, ShapeError, axes_of, axis_of, numpy_keywords
+from ..backend.checks import Dims, ShapeError, axes_of, axis_of
+from ..formula.value import numpy_keywords
 from ..ops.indexing import ALL, Diagonal, Slice
 from ..ops.shape import Cat, Expand, Permute, Split, reshape, swap_axes
 from ..ops.windows import Windows

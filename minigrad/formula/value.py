@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias, TypeVar, overload
+from typing import Any, Self, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 
 from ..backend import dtypes
 from ..backend.arrays import Shape
-from ..backend.checks import Dims, DTypeError, axis_of, numpy_keywords, storable
+from ..backend.checks import Dims, DTypeError, axis_of, storable
 from ..backend.dtypes import DType
 
 #: What may stand beside a value in an operation.
 Other: TypeAlias = "Value | float | np.ndarray"
 V = TypeVar("V", bound="Value")
+_F = TypeVar("_F", bound=Callable[..., Any])
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _DIVISIONS = {None: "div", "floor": "floor_divide", "trunc": "trunc_divide"}
+
+
+def numpy_keywords(function: _F) -> _F:
+    """Let a function take `axis` for `dim` and `keepdims` for `keepdim`, as PyTorch's do."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "axis" in kwargs or "keepdims" in kwargs:
+            renamed = {new: kwargs.pop(old) for old, new in _NUMPY_KEYWORDS.items() if old in kwargs}
+            return function(*args, **kwargs, **renamed)
+        return function(*args, **kwargs)
+
+    return cast(_F, call)
 
 
 def _unary(primitive: str, description: str, dtype: DType | None = None) -> Callable[[V], V]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
-from .._files import StrPath, is_ours
+from .._files import StrPath
+from ..backend.callers import is_ours
 from ..backend.dtypes import DType, float32
 from ..backend.memory import empty_cache
 from ..backend.random import get_rng_state, set_rng_state

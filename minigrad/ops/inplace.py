@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from ..backend.arrays import Layout
 from ..backend.checks import InplaceError
-from ..backend.dtypes import FLOATS, bool_
+from ..backend.dtypes import FLOATS
 from ..formula.value import where
 from .op import Inputs, Op, apply, as_operands, layout_of_arg, mode
 from .operand import Edge, Kept, Needs, Node, Operand
@@ -76,6 +75,5 @@ class _WriteBack(Op):
         inside = reshape(grad, self.taken.shape) if isinstance(self.taken, Reshape) else self.taken(grad)
         if not needs[0]:
             return [None, inside]
-        everywhere: Layout = inside._layout.like(dtype=bool_)
-        (replaced,) = self.taken.vjp(Full(everywhere)(True), {}, (True,), inputs)
+        (replaced,) = self.taken.vjp(Full(inside._layout.like())(1.0), {}, (True,), inputs)
         return [where(replaced.bool(), 0, grad), inside]

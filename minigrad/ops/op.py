@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import FrozenInstanceError, dataclass, fields
-from functools import cached_property
+from operator import attrgetter
 from typing import Any, ClassVar, NoReturn, dataclass_transform
 
 import numpy as np
@@ -37,31 +37,29 @@ class Op:
     is_view = False
 
     _settings: ClassVar[tuple[str, ...]] = ()  # their names
+    _key: ClassVar[attrgetter[object]]
 
     def __init_subclass__(cls, eq: bool = True) -> None:
         # Having `dataclass` write these methods for each op would take a quarter of the time of importing minigrad.
         dataclass(init=False, repr=False, eq=False)(cls)
         cls._settings = tuple(field.name for field in fields(cls))  # type: ignore[arg-type]
+        cls._key = attrgetter("__class__", *cls._settings)
         cls.__eq__, cls.__hash__ = (Op.__eq__, Op.__hash__) if eq else (object.__eq__, object.__hash__)  # type: ignore[method-assign]
 
     def __init__(self, *values: Any, **named: Any) -> None:
         self.__dict__.update(zip(self._settings, values), **named)
 
-    @cached_property
-    def _key(self) -> tuple[object, ...]:
-        return type(self), *(getattr(self, name) for name in self._settings)
-
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Op) and self._key == other._key
+        return type(other) is type(self) and self._key(self) == self._key(other)
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self._key(self))
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise FrozenInstanceError(f"cannot set {name}: an op is immutable")
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}{self._key[1:]}"
+        return f"{type(self).__name__}{tuple(getattr(self, name) for name in self._settings)}"
 
     @property
     def name(self) -> str:

@@ -160,6 +160,11 @@ class Operand(Value):
         return self._layout.shape
 
     @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self._layout.shape)
+
+    @property
     def dtype(self) -> DType:
         return self._layout.dtype
 

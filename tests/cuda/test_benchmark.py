@@ -51,7 +51,13 @@ def test_alone(benchmark, monkeypatch, capsys):
     assert "| bfloat16, MiB | 3.00 | - | - |" in report
 
 
-def test_beside_pytorch(torch, benchmark, monkeypatch, capsys):
+@pytest.fixture
+def whole_torch(torch):
+    importlib.import_module("torch._dynamo")  # an optimizer would, and it must not meet the stand-in for CuPy
+    return torch
+
+
+def test_beside_pytorch(whole_torch, torch, benchmark, monkeypatch, capsys):
     def on_cpu(function):
         return lambda cupy, library, dtype, device: function(cupy, library, dtype, device if library is mg else "cpu")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..._files import is_ours
+from ...backend.callers import is_ours
 from ...core.tensor import Tensor
 from ...kernels.program import in_order
 from ...ops.functor import Functor

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._files import is_ours
+from ...backend.callers import is_ours
 from ...backend.checks import DTypeError
 from ...backend.dtypes import float64
 from ...backend.random import Generator, default_generator

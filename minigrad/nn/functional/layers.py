@@ -22,7 +22,7 @@ __all__ = ["dropout", "embedding", "layer_norm", "linear", "one_hot", "rms_norm"
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input · weightᵀ + bias."""
-    if len(weight.shape) == 1:
+    if weight.ndim == 1:
         return linear(input, weight[None], None if bias is None else bias.reshape(-1)).squeeze(-1)
     return apply(LINEAR, autocasted(input, weight) if bias is None else autocasted(input, weight, bias))
 
