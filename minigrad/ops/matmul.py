@@ -165,7 +165,7 @@ class Matmul(Op):
     def _second_gradient(self, grad: Operand, a: Operand, inputs: Inputs) -> Operand:
         ta, tb = self.transpose_a, self.transpose_b
         if len(inputs[0].shape) != 2 and self._takes_rows(inputs[1]):
-            a, grad = reshape(a, _rows(a.shape)), reshape(grad, _rows(grad.shape))
+            a, grad = reshape(a, _rows(a._layout.shape)), reshape(grad, _rows(grad._layout.shape))
         db = apply(_PRODUCTS[True, ta], (grad, a)) if tb else apply(_PRODUCTS[not ta, False], (a, grad))
         return unbroadcast(db, inputs[1].shape)
 
