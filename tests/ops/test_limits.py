@@ -236,3 +236,9 @@ def test_errors_name_the_value_and_the_remedy(action, message):
 def test_a_tensor_of_pytorch_is_named_as_one(torch):
     with pytest.raises(TypeError, match=r"torch\.Tensor.*from_dlpack"):
         mg.ones(1).copy_(torch.ones(1))
+
+
+@pytest.mark.parametrize(("p", "y"), [(1.5, 1.0), (-0.5, 0.0), (0.5, 2.0), (0.5, -1.0)])
+def test_what_is_no_probability_gives_nan_where_a_kernel_cannot_raise(p, y):
+    loss = mg.fuse(lambda p, y: F.binary_cross_entropy(p, y, reduction="none"))
+    np.testing.assert_allclose(loss(T([p, 0.5]), T([y, 1.0])).numpy(), [np.nan, LOG2], rtol=1e-6)

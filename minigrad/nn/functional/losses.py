@@ -1,5 +1,7 @@
 """The losses as functions. `reduction` is "mean", "sum" or "none"."""
 
+import math
+
 from ...backend.checks import DTypeError, ShapeError, broadcast
 from ...backend.devices import common_backend
 from ...backend.dtypes import FLOATS, HALVES, INTEGERS
@@ -93,7 +95,9 @@ def binary_cross_entropy(
     _check_pair(op, input, target)
     factor = _factor(op, input, weight=weight)
     each = losses.binary_cross_entropy(input, target, factor)
-    if not each._layout.traced:  # a kernel cannot raise
+    if each._layout.traced:  # a kernel cannot raise, and only a bad input makes NaN by itself
+        each = each * where(losses.improbable(target, factor), math.nan, 1.0)
+    else:
         for x, name, advice in (input, "input", f"; for logits use {op}_with_logits"), (target, "target", ""):
             message = f"{op}: {name} must be from 0 to 1, but holds {{}}{advice}"
             Refuse(ValueError, message)(losses.improbable(x, factor), x)
