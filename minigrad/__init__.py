@@ -24,7 +24,7 @@ from .core.settings import *
 from .core.storage import MemoryFormat as _MemoryFormat, Size
 from .core.tensor import Tensor, legacy_class as _legacy_class
 from .formula.value import result_type, where
-from .ops.matmul import autocast
+from .ops.autocast import autocast
 
 if _typing.TYPE_CHECKING:
     from . import amp, autograd, backends, cuda, distributed, func, linalg, models, nn, optim, profiler, special, utils

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from .backend.dtypes import finfo, float16, float32
-from .core.functions import stack
 from .core.grad_mode import no_grad
 from .core.tensor import Tensor
 from .formula.symbol import Symbol
 from .formula.value import where
-from .ops.fused import fused
-from .ops.matmul import autocast
+from .ops.autocast import autocast
+from .ops.fused import PRIMITIVE_OPS, fused
+from .ops.together import apply_to_each, total_of
 
 __all__ = ["GradScaler", "autocast"]
 
@@ -66,8 +66,8 @@ class GradScaler:
         if any(grad.dtype == float16 for grad in grads):
             raise ValueError("GradScaler: float16 gradients would underflow; keep weights in float32 and use autocast")
         inverse = 1 / self._state["scale"] if self._state["scale"] else math.inf
-        counts = [_count_nonfinite(grad.mul_(inverse)).sum() for grad in grads]
-        self._overflowed[id(optimizer)] = bool(counts and stack(counts).sum())
+        apply_to_each(PRIMITIVE_OPS["mul"], [(grad, inverse) for grad in grads], written=1)
+        self._overflowed[id(optimizer)] = bool(grads and total_of(_count_nonfinite, grads))
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Unscale the gradients if that is still to do, and call `optimizer.step` if they are all finite."""

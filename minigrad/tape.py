@@ -118,10 +118,14 @@ def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, Needs] |
         return None
     useful: dict[Node, Needs] = {}
     for node in sorted(nodes, key=attrgetter("age"), reverse=True):
-        needs = tuple([edge is not None and (edge[0] in useful or edge in targets) for edge in node.edges])
+        needs = tuple([edge is not None and (edge in targets or _leads_on(*edge, useful)) for edge in node.edges])
         if True in needs:
             useful[node] = needs
     return useful
+
+
+def _leads_on(node: Node, result: int, useful: dict[Node, Needs]) -> bool:
+    return node in useful and (not getattr(node.op, "is_separable", False) or useful[node][result])
 
 
 def gradients(

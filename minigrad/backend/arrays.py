@@ -27,21 +27,28 @@ class Backend(ABC):
     xp: Any
     #: How many attention scores to hold at a time.
     tile_size: int
-    #: Whether `matmul` is quicker on halves than on float32.
-    multiplies_halves: bool
+    #: The multiple of bytes at which arrays within one block of memory should start.
+    alignment: int
 
-    def select(self) -> None:  # noqa: B027
-        """Make this the device on which the array library works. Reading `xp` does so too."""
+    def selecting(self, launch: Launch) -> Launch:
+        """A launch that uses `xp`, made to do so on this device."""
+        return launch
 
+    @abstractmethod
     def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
         """A function that makes contiguous arrays, whose elements are not set."""
-        return lambda: self.xp.empty(shape, dtype)
 
-    def store(self, out: Array, value: Array) -> None:
-        """`out[...] = value`, where an overflow simply gives infinity."""
-        self.select()
-        with np.errstate(all="ignore"):
-            out[...] = value
+    @abstractmethod
+    def address(self, array: Array) -> int:
+        """Where an array starts."""
+
+    @abstractmethod
+    def window(self, array: Array, offset: int, layout: Layout) -> Array:
+        """An array of this layout that starts `offset` bytes after `array`, in the same memory."""
+
+    @abstractmethod
+    def may_overlap(self, a: Array, b: Array) -> bool:
+        """Whether the stretches of memory in which two arrays lie have a byte in common."""
 
     @abstractmethod
     def from_host(self, array: np.ndarray) -> Array:
@@ -53,15 +60,7 @@ class Backend(ABC):
 
     @abstractmethod
     def matmul(self, a: Array, b: Array, out: Array, accumulate: bool = False) -> None:
-        """Store `a @ b` in `out`, or add it. All three have two or more axes and equal batch shapes."""
-
-    @abstractmethod
-    def add_at(self, out: Array, index: tuple[Array, ...], values: Array) -> None:
-        """`out[index] += values` for a contiguous `out`, counting repeated indices every time."""
-
-    @abstractmethod
-    def check_range(self, op: str, ids: Array, low: int, high: int, ignore: int | None = None) -> None:
-        """Raise `out_of_range` unless `low <= ids < high`. A device may delay it until the next read."""
+        """Store `a @ b` in `out`, or add it, with `xp`. All three have two or more axes and equal batch shapes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +85,11 @@ class Layout:
     @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of a gapless array."""
+        return self.size * self.dtype.itemsize
 
     @cached_property
     def contiguous(self) -> bool:
@@ -113,6 +117,11 @@ class Layout:
         """How many bytes after such an array that view of it starts."""
         array = self._hollow()
         return view(array).ctypes.data - array.ctypes.data
+
+    def window(self, array: Array, offset: int) -> Array:
+        """Such an array that starts `offset` bytes after `array`, in the same memory."""
+        assert self.backend is not None
+        return self.backend.window(array, offset, self)
 
     def _hollow(self) -> np.ndarray:
         return np.lib.stride_tricks.as_strided(np.empty(1, self.dtype), self.shape, self.strides)
@@ -158,6 +167,6 @@ def reshaped(x: Layout, shape: Shape) -> Layout | None:
         return None
 
 
-def out_of_range(op: str, value: int, low: int, high: int) -> IndexError:
+def out_of_range(op: str, low: int, high: int, value: int) -> IndexError:
     """The error for a bad index, id or label."""
     return IndexError(f"{op}: index {value} is out of range for size {high} (allowed: {low} to {high - 1})")

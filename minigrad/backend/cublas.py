@@ -1,78 +1,100 @@
-"""Matrix products on a GPU, by direct calls of cuBLAS.
+"""cuBLAS, called through ctypes.
 
-`cupy.matmul` cannot add to its result, and on batches it refuses bfloat16, widens float16 and ignores TF32.
+`cupy.matmul` cannot add to its result, and on batches it refuses bfloat16, widens float16 and ignores TF32. CuPy's
+bindings of the library refuse to be captured in a graph.
 """
 
-import math
-from typing import Any
+import ctypes
+import importlib
+from collections.abc import Callable
+from ctypes import c_double, c_float, c_longlong, c_size_t, c_void_p
+from functools import cache
+from typing import NamedTuple
 
-import numpy as np
+from .dtypes import DType, bfloat16, float16, float32, float64
 
-from .arrays import Array
-from .dtypes import bfloat16, compute_dtype, float16, float32, float64
-
-_DATA_TYPES = {float16: "CUDA_R_16F", bfloat16: "CUDA_R_16BF", float32: "CUDA_R_32F", float64: "CUDA_R_64F"}
-_ZERO_AND_ONE = {dtype: np.array([0, 1], dtype) for dtype in (float32, float64)}  # cuBLAS takes them by address
-_INT_LIMIT = 1 << 31
+# The constants of library_types.h and cublas_api.h.
+DATA_TYPES = {float32: 0, float64: 1, float16: 2, bfloat16: 14}
+COMPUTE_32F, COMPUTE_64F, COMPUTE_32F_FAST_TF32 = 68, 70, 77
+_GEMM_DEFAULT, _DISALLOW_REDUCED_PRECISION_REDUCTION = -1, 16
+_STATUSES = {3: "the GPU is full", 8: "this GPU is too old for it", 15: "it is not supported for these dtypes here"}
+_FACTORS = {wide: [ctypes.byref(kind(x)) for x in (0, 1)] for wide, kind in ((False, c_float), (True, c_double))}
 
 #: Whether float32 products may round their operands to TF32, which tensor cores take.
 allow_tf32 = False
 
 
-def _pitch(x: Array) -> int | None:
-    """How many elements apart the rows of a stack of matrices start, or None if BLAS cannot walk them."""
-    (count, rows, columns), (apart, down, across) = x.shape, x.strides
-    pitch = down // x.itemsize if rows > 1 else columns
-    fits = (across == x.itemsize or columns == 1) and columns <= pitch < _INT_LIMIT and (apart >= 0 or count == 1)
-    return pitch if fits else None
+@cache
+def library() -> ctypes.CDLL:
+    """The cuBLAS that CuPy uses, found as CuPy finds it."""
+    return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas").abs_path)
 
 
-def _stacked(x: Array) -> Array:
-    """`x` with one batch axis and rows that BLAS can walk: a view where the strides allow it."""
-    x = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
-    return x if _pitch(x) else x.copy()
+def check(status: int | None) -> None:
+    """Raise for what a call returned, unless that is success."""
+    if status:
+        raise RuntimeError(f"a call of cuBLAS failed with status {status}: {_STATUSES.get(status, 'see cublas_api.h')}")
 
 
-def _operand(x: Array) -> tuple[Array, bool]:
-    """A stack of the matrices, or of their transposes if those are what lies row by row."""
-    transposed = x.strides[-2] == x.itemsize != x.strides[-1]
-    return _stacked(x.swapaxes(-1, -2) if transposed else x), transposed
+class Matrices(NamedTuple):
+    """A stack of matrices that lie row by row, or if `transposed` column by column. Distances count elements."""
+
+    dtype: DType
+    transposed: bool
+    #: From one such row or column to the next, and from one matrix to the next.
+    pitch: int
+    apart: int
 
 
-def matmul(cupy: Any, a: Array, b: Array, out: Array, accumulate: bool) -> None:
-    """`Backend.matmul` for CuPy arrays on the current GPU."""
-    if not a.size or not b.size:
-        if not accumulate:
-            out.fill(0)
-    elif out.dtype not in _DATA_TYPES:
-        out[...] = out + cupy.matmul(a, b) if accumulate else cupy.matmul(a, b)
-    else:
-        result = _stacked(out)
-        _gemm(cupy, a, b, result, accumulate)
-        if result.data.ptr != out.data.ptr:
-            out[...] = result.reshape(out.shape)
+class Gemm(NamedTuple):
+    """`batch` times c = a · b, or c += a · b, for a of m rows and k columns, and b of n columns."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    a: Matrices
+    b: Matrices
+    c: Matrices
+    accumulate: bool
+    #: Whether TF32 will do whatever `allow_tf32` says.
+    coarse: bool
 
 
-def _gemm(cupy: Any, a: Array, b: Array, c: Array, accumulate: bool) -> None:
-    cublas, k, (count, m, n) = cupy.cuda.cublas, a.shape[-1], c.shape
-    (a, a_transposed), (b, b_transposed) = _operand(a), _operand(b)
-    data_type = getattr(cupy.cuda.runtime, _DATA_TYPES[c.dtype])
-    precision = cublas.CUBLAS_COMPUTE_64F if c.dtype == float64 else cublas.CUBLAS_COMPUTE_32F
-    if allow_tf32 and c.dtype == float32:
-        precision = cublas.CUBLAS_COMPUTE_32F_FAST_TF32
-    factors = _ZERO_AND_ONE[compute_dtype(c.dtype)]
-    zero = factors.ctypes.data
-    one = zero + factors.itemsize
+class Handle:
+    """A cuBLAS context on the current GPU."""
 
-    def matrix(x: Array) -> tuple[Any, ...]:
-        described = x.data.ptr, data_type, _pitch(x)
-        return described if count == 1 else (*described, x.strides[0] // x.itemsize)
+    def __init__(self) -> None:
+        self._library, self._pointer, self._stream = library(), c_void_p(), 0
+        check(self._library.cublasCreate_v2(ctypes.byref(self._pointer)))
+        # Otherwise the parts of a long sum may be stored as halves, and overflow where the total does not.
+        check(self._library.cublasSetMathMode(self._pointer, _DISALLOW_REDUCED_PRECISION_REDUCTION))
 
-    # cuBLAS reads by columns, so it sees every matrix transposed, and is asked for cᵀ = bᵀ · aᵀ.
-    forms = [cublas.CUBLAS_OP_T if transposed else cublas.CUBLAS_OP_N for transposed in (b_transposed, a_transposed)]
-    call = *forms, n, m, k, one, *matrix(b), *matrix(a), one if accumulate else zero, *matrix(c)
-    handle = cupy.cuda.get_cublas_handle()
-    if count == 1:
-        cublas.gemmEx(handle, *call, precision, cublas.CUBLAS_GEMM_DEFAULT)
-    else:
-        cublas.gemmStridedBatchedEx(handle, *call, count, precision, cublas.CUBLAS_GEMM_DEFAULT)
+    def use_stream(self, stream: int) -> None:
+        """Queue the products on a stream. Changing it also forgets the workspace."""
+        if stream != self._stream:
+            check(self._library.cublasSetStream_v2(self._pointer, c_void_p(stream)))
+            self._stream = stream
+
+    def use_workspace(self, address: int, size: int) -> None:
+        """Lend it memory, so that a graph which captures its products need not allocate any."""
+        if hasattr(self._library, "cublasSetWorkspace_v2"):  # a stub with only the functions that CuPy binds lacks it
+            check(self._library.cublasSetWorkspace_v2(self._pointer, c_void_p(address), c_size_t(size)))
+
+    def call(self, gemm: Gemm, *addresses: c_void_p) -> tuple[Callable[..., int], tuple[object, ...]]:
+        """The function for a product, and its arguments. The addresses of a, b and c are read at each call."""
+        count = gemm.batch
+        a, b, c = (
+            (address, DATA_TYPES[x.dtype], x.pitch, c_longlong(x.apart))[: 3 if count == 1 else 4]
+            for address, x in zip(addresses, (gemm.a, gemm.b, gemm.c))
+        )
+        precision = COMPUTE_64F if gemm.a.dtype == float64 else COMPUTE_32F
+        if gemm.a.dtype == float32 and (allow_tf32 or gemm.coarse):
+            precision = COMPUTE_32F_FAST_TF32
+        factors = _FACTORS[precision == COMPUTE_64F]
+        # cuBLAS reads by columns, so it sees every matrix transposed, and is asked for cᵀ = bᵀ · aᵀ.
+        forms = int(gemm.b.transposed), int(gemm.a.transposed)
+        head = self._pointer, *forms, gemm.n, gemm.m, gemm.k, factors[1], *b, *a, factors[gemm.accumulate], *c
+        if count == 1:
+            return self._library.cublasGemmEx, (*head, precision, _GEMM_DEFAULT)
+        return self._library.cublasGemmStridedBatchedEx, (*head, count, precision, _GEMM_DEFAULT)

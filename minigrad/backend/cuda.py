@@ -1,109 +1,144 @@
-"""The CUDA backend, on CuPy. CuPy is imported when a GPU is first asked for."""
+"""The CUDA backend, on CuPy. CuPy is imported when a GPU is first asked for.
+
+No call leaves another GPU current than it found.
+"""
 
 import importlib
 import sys
+import threading
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from . import cublas, nvrtc
-from .arrays import Array, Backend, out_of_range
-from .dtypes import int64
+from .arrays import Array, Backend, Launch, Layout, Shape
+from .dtypes import DType, int64
 from .naming import device
 
-_CHECK_THREADS, _MOST_CHECK_BLOCKS = 256, 1024
-#: Notes the number of the first check that fails, and its bad id.
-CHECK_SOURCE = """
-extern "C" __global__ void kernel(
-    const long long* ids, unsigned long long* fault,
-    long long count, long long low, long long high, long long allowed, long long check) {
-  const long long step = (long long)gridDim.x * blockDim.x;
-  for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < count; i += step) {
-    const long long id = ids[i];
-    if ((id < low || id >= high) && id != allowed && atomicCAS(fault, 0ULL, (unsigned long long)check) == 0)
-      fault[1] = id;
-  }
-}
-"""
+_ADVICE = "The GPU is full: use a smaller batch, train under autocast, or evaluate under no_grad."
 
 
 class CudaBackend(Backend):
     """CuPy arrays on one GPU."""
 
     tile_size = 1 << 25
-    multiplies_halves = True
+    alignment = 256
 
     def __init__(self, cupy: Any, index: int) -> None:
-        self.device = device("cuda", index)
-        self._cupy, self._gpu = cupy, cupy.cuda.Device(index)
-        self._functions: dict[str, Any] = {}
-        self._fault = self.xp.zeros(2, int64)
-        self._checks: dict[tuple[str, int, int], int] = {}  # the number by which the device names each
-        self._unread_checks = False
+        self.device, self.xp = device("cuda", index), cupy
+        #: A context in which this GPU is the current one. CuPy works there, wherever the operands are.
+        self.current = cupy.cuda.Device(index)
+        #: Held while launches are queued, since they share their arguments' memory and the cuBLAS handle.
+        self.lock = threading.RLock()
+        self.pool = cupy.get_default_memory_pool()
+        #: The most bytes that were in use in the pool when an array had just been made.
+        self.peak = 0
+        #: Whether a check has been queued since the faults were last read.
+        self.has_checked = False
+        self._functions: dict[str, Callable[..., None]] = {}
+        self._checks: dict[tuple[Any, ...], int] = {}
 
-    @property
-    def xp(self) -> Any:
-        """CuPy, with this GPU made current: CuPy allocates and launches there, wherever the operands are."""
-        self._gpu.use()
-        return self._cupy
+    @cached_property
+    def blas(self) -> cublas.Handle:
+        """The handle for products outside graphs."""
+        with self.current:
+            return cublas.Handle()
 
-    def select(self) -> None:
-        self._gpu.use()
+    def selecting(self, launch: Launch) -> Launch:
+        def selected(arrays: tuple[Array, ...]) -> None:
+            with self.current:
+                launch(arrays)
+
+        return selected
 
     def function(self, source: str) -> Callable[..., None]:
-        """The `kernel` that `source` defines, to be called with (grid, block, arguments) on the current GPU."""
+        """The `kernel` that `source` defines, to be called with (grid, block, arguments) while this GPU is current."""
         if source not in self._functions:
-            module = self.xp.cuda.Module()
-            module.load(nvrtc.compile_source(self._cupy, source, int(self._gpu.compute_capability)))
-            self._functions[source] = module.get_function("kernel")
+            with self.current:
+                module = self.xp.cuda.Module()
+                module.load(nvrtc.compile_source(self.xp, source, int(self.current.compute_capability)))
+                self._functions[source] = module.get_function("kernel")
         return self._functions[source]
 
+    def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
+        return lambda: self._new(self.xp.ndarray, shape, dtype)
+
+    def _new(self, make: Callable[..., Array], *args: object) -> Array:
+        with self.current:
+            try:
+                array = make(*args)
+            except self.xp.cuda.memory.OutOfMemoryError as error:
+                error.args = (f"{error} {_ADVICE}",)
+                raise
+            if (used := self.pool.used_bytes()) > self.peak:
+                self.peak = used
+        return array
+
+    def memory(self) -> tuple[int, int, int]:
+        """The bytes in use in CuPy's pool, all that it holds, and the peak of the first."""
+        with self.current:
+            self.peak = max(self.peak, used := self.pool.used_bytes())
+            return used, self.pool.total_bytes(), self.peak
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def window(self, array: Array, offset: int, layout: Layout) -> Array:
+        start = array.data + offset if layout.size else array.data  # an empty array may have no memory at all
+        return self.xp.ndarray(layout.shape, layout.dtype, start, layout.strides)
+
+    def may_overlap(self, a: Array, b: Array) -> bool:
+        # CuPy's own test takes two imports of the same memory, as through DLPack, for separate.
+        (low, high), (other_low, other_high) = _bounds(a), _bounds(b)
+        return bool(a.size and b.size) and low < other_high and other_low < high
+
     def from_host(self, array: np.ndarray) -> Array:
-        return self.xp.asarray(array)
+        # CuPy fills a 0-d array instead of copying it, and takes -0.0 for a reason to clear it.
+        return self._new(self.xp.array, array.reshape(-1)).reshape(array.shape)
 
     def to_host(self, array: Array) -> np.ndarray:
         self._raise_fault()
-        self._gpu.use()
-        return array.get()
+        with self.current:
+            return array.get()
 
     def synchronize(self) -> None:
-        """Wait for all work on this GPU, and raise what `check_range` found."""
-        self._gpu.synchronize()
+        """Wait for all work on this GPU, and raise what its checks found."""
+        self.current.synchronize()
         self._raise_fault()
 
     def matmul(self, a: Array, b: Array, out: Array, accumulate: bool = False) -> None:
-        cublas.matmul(self.xp, a, b, out, accumulate)
+        out[...] = out + self.xp.matmul(a, b) if accumulate else self.xp.matmul(a, b)
 
-    def add_at(self, out: Array, index: tuple[Any, ...], values: Array) -> None:
-        self.xp.add.at(out, index, values)
+    @cached_property
+    def _fault(self) -> Array:
+        """The number of the first check that failed, and the value at fault."""
+        return self.from_host(np.zeros(2, int64))
 
-    def check_range(self, op: str, ids: Array, low: int, high: int, ignore: int | None = None) -> None:
-        if not ids.size:
-            return
-        if low >= high and ignore is None:
-            # CuPy wraps a bad index into the axis, which is harmless unless there is nothing to wrap into.
-            raise out_of_range(op, int(self.to_host(ids).flat[0]), low, high)
-        self._gpu.use()
-        check = self._checks.setdefault((op, low, high), len(self._checks) + 1)
-        numbers = ids.size, low, high, low if ignore is None else ignore, check
-        blocks = min(-(-ids.size // _CHECK_THREADS), _MOST_CHECK_BLOCKS)
-        dense = ids.astype(int64, order="C", copy=False)
-        self.function(CHECK_SOURCE)((blocks,), (_CHECK_THREADS,), (dense, self._fault, *map(np.int64, numbers)))
-        self._unread_checks = True
+    def check(self, error: Callable[..., Exception], *args: object) -> tuple[int, int]:
+        """The address and the number by which a kernel reports a value. The next read raises `error(*args, value)`."""
+        with self.lock:
+            return self._fault.data.ptr, self._checks.setdefault((error, *args), len(self._checks) + 1)
 
     def _raise_fault(self) -> None:
-        if not self._unread_checks:
+        if not self.has_checked:
             return
-        self._unread_checks = False
-        self._gpu.use()
-        check, value = self._fault.get().tolist()
-        if check:
-            self._fault.fill(0)
-            op, low, high = list(self._checks)[check - 1]
-            error = out_of_range(op, value, low, high)
-            error.add_note(f"{self.device} met it earlier; what was computed from it since is not valid")
-            raise error
+        with self.lock, self.current:
+            self.has_checked = False
+            check, value = self._fault.get().tolist()
+            if check:
+                self._fault.fill(0)
+                make, *args = list(self._checks)[check - 1]
+                error = make(*args, value)
+                error.add_note(f"{self.device} met it earlier; what was computed from it since is not valid")
+                raise error
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    reaches = [(size - 1) * step for size, step in zip(array.shape, array.strides)]
+    start = array.data.ptr
+    return start + sum(min(x, 0) for x in reaches), start + sum(max(x, 0) for x in reaches) + array.itemsize
 
 
 _backends: dict[int, CudaBackend] = {}
@@ -127,21 +162,6 @@ def _load() -> tuple[Any, int]:
         ) from None
 
 
-def _explain_out_of_memory(cupy: Any) -> None:
-    """Add advice to CuPy's error. Every array comes from its allocator, so this one place sees them all."""
-    allocate = cupy.cuda.get_allocator()
-
-    def explained(size: int) -> Any:
-        try:
-            return allocate(size)
-        except cupy.cuda.memory.OutOfMemoryError as error:
-            advice = "The GPU is full: use a smaller batch, train under autocast, or evaluate under no_grad."
-            error.args = (f"{error} {advice}",)
-            raise
-
-    cupy.cuda.set_allocator(explained)
-
-
 def device_count() -> int:
     """How many GPUs minigrad can use: 0 without CuPy or a driver."""
     try:
@@ -151,24 +171,29 @@ def device_count() -> int:
 
 
 def backend_for(index: int) -> CudaBackend:
-    """The backend of a GPU, which becomes the current one."""
+    """The backend of a GPU."""
     if index not in _backends:
         cupy, count = _load()
         if index >= count:
             raise RuntimeError(f"there is no device cuda:{index}: CUDA finds {count} GPU(s), numbered from 0")
-        first = not _backends
         _backends.setdefault(index, CudaBackend(cupy, index))
-        if first:
-            _explain_out_of_memory(cupy)
-    backend = _backends[index]
-    backend._gpu.use()
-    return backend
+    return _backends[index]
+
+
+def backends_in_use() -> list[CudaBackend]:
+    """Those of the GPUs that have been asked for."""
+    return list(_backends.values())
+
+
+def is_array(value: object) -> bool:
+    """Whether something is a CuPy array."""
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
 
 
 def backend_of(array: Array) -> CudaBackend:
     """The backend of the GPU that holds `array`."""
-    cupy = sys.modules.get("cupy")
-    if cupy is None or not isinstance(array, cupy.ndarray):
+    if not is_array(array):
         kind = type(array)
         raise TypeError(f"expected a tensor, or a NumPy or CuPy array, got {kind.__module__}.{kind.__name__}")
     return backend_for(array.data.device_id)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from . import memory, threads
-from .arrays import Array, Backend, Shape, out_of_range
+from .arrays import Array, Backend, Layout, Shape, out_of_range
 from .dtypes import DType, compute_dtype
 from .naming import device
 
@@ -18,11 +18,31 @@ class HostBackend(Backend):
     device = device("cpu")
     xp = np
     tile_size = 1 << 18
-    multiplies_halves = False
+    alignment = 64
 
     def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
         is_large = math.prod(shape) * dtype.itemsize >= memory.SMALLEST
         return partial(memory.empty if is_large else np.empty, shape, dtype)
+
+    def address(self, array: Array) -> int:
+        return array.__array_interface__["data"][0]
+
+    def window(self, array: Array, offset: int, layout: Layout) -> Array:
+        try:
+            view = np.ndarray(layout.shape, layout.dtype, array, offset, layout.strides)
+        except (ValueError, TypeError, BufferError):  # `array` has gaps, or is only a part of that memory
+            view = np.asarray(_Borrowed(array, self.address(array) + offset, layout)).view(layout.dtype)
+        if not layout.writeable:
+            view.flags.writeable = False
+        return view
+
+    def may_overlap(self, a: Array, b: Array) -> bool:
+        return np.may_share_memory(a, b)
+
+    def store(self, out: Array, value: Array) -> None:
+        """`out[...] = value`, where an overflow simply gives infinity."""
+        with np.errstate(all="ignore"):
+            out[...] = value
 
     def from_host(self, array: np.ndarray) -> Array:
         return array
@@ -39,6 +59,7 @@ class HostBackend(Backend):
                 np.matmul(a, b, out=out)
 
     def add_at(self, out: Array, index: tuple[Array, ...], values: Array) -> None:
+        """`out[index] += values` for a contiguous `out`, counting repeated indices every time."""
         if len(index) == 1 and out.size:
             # `ufunc.at` is quick only with a flat index into a flat array.
             width = out.size // len(out)
@@ -48,11 +69,19 @@ class HostBackend(Backend):
             np.add.at(out, index, values)
 
     def check_range(self, op: str, ids: Array, low: int, high: int, ignore: int | None = None) -> None:
+        """Raise `out_of_range` unless `low <= ids < high`."""
         bad = (ids < low) | (ids >= high)
         if ignore is not None:
             bad &= ids != ignore
         if bad.any():
-            raise out_of_range(op, int(ids[bad].flat[0]), low, high)
+            raise out_of_range(op, low, high, int(ids[bad].flat[0]))
+
+
+class _Borrowed:
+    def __init__(self, owner: np.ndarray, address: int, layout: Layout) -> None:
+        self.owner, data = owner, (address, not owner.flags.writeable)
+        shape, strides, kind = layout.shape, layout.strides, f"|V{layout.dtype.itemsize}"
+        self.__array_interface__ = {"version": 3, "data": data, "shape": shape, "strides": strides, "typestr": kind}
 
 
 def _for_blas(x: np.ndarray) -> np.ndarray:

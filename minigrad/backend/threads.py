@@ -1,7 +1,7 @@
 """One pool of threads for kernels and matrix products.
 
-It runs tables of jobs: see `jobs.py`. Waking a sleeping thread takes longer than many jobs do, so after a table the
-workers poll in native code for a few milliseconds before they return to Python and sleep.
+It runs tables of jobs: see `host_jobs.py`. Waking a sleeping thread takes longer than many jobs do, so after a table
+the workers poll in native code for a few milliseconds before they return to Python and sleep.
 """
 
 import ctypes

@@ -6,13 +6,15 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from ..backend import dlpack
+from ..backend import cuda, dlpack
+from ..backend.arrays import dense
 from ..backend.checks import check_whole
 from ..backend.devices import Device, backend_for
-from ..backend.dtypes import OF_NUMBER, DType, as_dtype, float32, int64
+from ..backend.dtypes import OF_NUMBER, DType, as_dtype, float32, float64, int64
+from ..backend.host import HOST
 from ..backend.random import Generator
 from ..ops import sampling
-from ..ops.indexing import Refuse
+from ..ops.indexing import Arange, Refuse
 from .grad_mode import no_grad
 from .storage import MemoryFormat, Sizes, check_tensors, filled, from_data, sizes
 from .tensor import Tensor
@@ -54,8 +56,12 @@ def from_numpy(array: np.ndarray) -> Tensor:
 def from_dlpack(source: Any) -> Tensor:
     """A tensor that shares the memory of another library's array, on the CPU or a GPU."""
     kind, index = source.__dlpack_device__()
-    on_gpu = kind == 2  # kDLCUDA
-    array = backend_for(f"cuda:{index}").xp.from_dlpack(source) if on_gpu else dlpack.to_numpy(source)
+    if kind == 2:  # kDLCUDA
+        backend = cuda.backend_for(index)
+        with backend.current:
+            array = backend.xp.from_dlpack(source)
+    else:
+        array = dlpack.to_numpy(source)
     as_dtype(array.dtype)
     return Tensor._wrap(array)
 
@@ -64,6 +70,9 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Device = None) -> T
     """`data` as a tensor, copied only if it must be."""
     if isinstance(data, np.ndarray):
         data = from_numpy(data)
+    elif cuda.is_array(data):
+        as_dtype(data.dtype)
+        data = Tensor._wrap(data)
     return data.to(dtype=dtype, device=device) if isinstance(data, Tensor) else tensor(data, dtype, device)
 
 
@@ -122,9 +131,13 @@ def arange(start: float = 0, end: float | None = None, step: float = 1, **option
         raise ValueError("arange: step must not be 0")
     start, end = (0, start) if end is None else (start, end)
     bounds = [bound.item() if isinstance(bound, Tensor) else bound for bound in (start, end, step)]
-    numbers = bounds[0] + bounds[2] * np.arange(max(0, math.ceil((bounds[1] - bounds[0]) / bounds[2])))
-    whole = all(isinstance(bound, int | np.integer) for bound in bounds)
-    return _from_numbers(numbers, int64 if whole else float32, options)
+    first, count, gap = bounds[0], max(0, math.ceil((bounds[1] - bounds[0]) / bounds[2])), bounds[2]
+    whole, backend = all(isinstance(bound, int | np.integer) for bound in bounds), backend_for(options.get("device"))
+    if backend is HOST:
+        return _from_numbers(first + gap * np.arange(count), int64 if whole else float32, options)
+    numbers = Arange(dense((count,), int64 if whole else float64, backend))()
+    numbers = numbers if (first, gap) == (0, 1) else first + gap * numbers
+    return _finished(numbers, _with_dtype(options, int64 if whole else float32))
 
 
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:

@@ -3,7 +3,7 @@
 from ..backend import cublas, cuda, naming
 from ..backend.devices import Device
 from ..backend.dtypes import DType, as_dtype, bfloat16, float32
-from ..ops.matmul import autocast_state
+from ..ops.autocast import autocast_state
 
 __all__ = [
     "get_autocast_dtype", "get_default_dtype", "get_float32_matmul_precision", "is_autocast_enabled",

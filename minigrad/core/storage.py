@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..backend import dtypes, naming
+from ..backend import cuda, dtypes, naming
 from ..backend.arrays import Shape, dense
 from ..backend.checks import ShapeError, storable
 from ..backend.devices import Device, backend_for
@@ -72,6 +72,9 @@ def _to_host(data: Any) -> Any:
 
 def from_data(data: Any, dtype: DType | None, device: Device) -> Any:
     """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
+    if cuda.is_array(data):
+        as_dtype(data.dtype)
+        data = Stored._wrap(data)
     if isinstance(data, Stored):
         return data.detach().to(device=device, dtype=dtype).clone()
     first = data
@@ -89,7 +92,8 @@ def from_data(data: Any, dtype: DType | None, device: Device) -> Any:
         for extreme in array.min(), array.max():
             storable("tensor", extreme, as_dtype(dtype))
     with np.errstate(all="ignore"):
-        return Stored._wrap(backend_for(device).from_host(array.astype(as_dtype(dtype), copy=False)))
+        x = Stored._wrap(array.astype(as_dtype(dtype), copy=False))
+    return x if device is None else x.to(device=device)
 
 
 def filled(size: Sizes, value: Other | None, dtype: DType, device: Device) -> Any:

@@ -1,16 +1,17 @@
-"""GPUs: whether there are any, waiting for one, and the precision of its float32 products."""
+"""GPUs: whether there are any, waiting for one, its memory, and the precision of its float32 products."""
 
 from typing import cast
 
 from ..backend import cublas, naming, random
-from ..backend.cuda import CudaBackend, device_count
+from ..backend.cuda import CudaBackend, backends_in_use, device_count
 from ..backend.devices import Device, backend_for, current_gpu
 from . import amp
 from .accelerator import is_available
 
 __all__ = [
     "allow_tf32", "amp", "current_device", "device_count", "empty_cache", "is_available", "is_bf16_supported",
-    "is_tf32_allowed", "manual_seed", "manual_seed_all", "set_device", "synchronize",
+    "is_tf32_allowed", "manual_seed", "manual_seed_all", "max_memory_allocated", "memory_allocated", "memory_reserved",
+    "reset_peak_memory_stats", "set_device", "synchronize",
 ]  # fmt: skip
 
 
@@ -19,9 +20,15 @@ def is_bf16_supported() -> bool:
     return is_available()
 
 
+def _gpu(caller: str, device: Device) -> CudaBackend:
+    return cast(CudaBackend, backend_for(naming.gpu(caller, device)))
+
+
 def set_device(device: Device) -> None:
-    """Choose the GPU that "cuda" means."""
-    current_gpu[0] = backend_for(naming.gpu("set_device", device)).device.index or 0
+    """Choose the GPU that "cuda" means, and make it CUDA's current one in this thread."""
+    backend = _gpu("set_device", device)
+    backend.current.use()
+    current_gpu[0] = backend.device.index or 0
 
 
 def current_device() -> int:
@@ -31,7 +38,7 @@ def current_device() -> int:
 
 def synchronize(device: Device = None) -> None:
     """Wait for the work queued on a GPU, by default the current one. An index that was out of range raises here."""
-    cast(CudaBackend, backend_for(naming.gpu("synchronize", device))).synchronize()
+    _gpu("synchronize", device).synchronize()
 
 
 def manual_seed(seed: int) -> None:
@@ -44,9 +51,32 @@ manual_seed_all = manual_seed
 
 
 def empty_cache() -> None:
-    """Return the current GPU's idle memory to the driver, if there is a GPU."""
+    """Return the idle memory of every GPU in use to the driver."""
+    for backend in backends_in_use():
+        with backend.current:
+            backend.pool.free_all_blocks()
+
+
+def memory_allocated(device: Device = None) -> int:
+    """The bytes that live arrays take on a GPU, by default the current one. Without a GPU it is 0."""
+    return _gpu("memory_allocated", device).memory()[0] if is_available() else 0
+
+
+def memory_reserved(device: Device = None) -> int:
+    """`memory_allocated`, plus the idle memory that is kept for new arrays."""
+    return _gpu("memory_reserved", device).memory()[1] if is_available() else 0
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    """The greatest `memory_allocated` since the start, or since `reset_peak_memory_stats`."""
+    return _gpu("max_memory_allocated", device).memory()[2] if is_available() else 0
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    """Let `max_memory_allocated` start from what is allocated now."""
     if is_available():
-        backend_for("cuda").xp.get_default_memory_pool().free_all_blocks()
+        backend = _gpu("reset_peak_memory_stats", device)
+        backend.peak = backend.memory()[0]
 
 
 def allow_tf32(enabled: bool = True) -> None:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from ..backend.arrays import Layout, Shape
 from ..backend.dtypes import DType, float32, float64
-from ..backend.jobs import Job, Jobs, in_place
+from ..backend.host_jobs import HostJob, in_place
+from ..backend.jobs import Jobs
 from .blocks import BRIEF, Matrix, Method, even_part, method, multiply, pitch, work
 from .llvm_routines import Processor, Routine, Word, as_plan, batch_axes, compiled
 from .llvm_tiles import Array, run_on_tile, tile_kernel
@@ -190,4 +191,4 @@ def prepare(stages: Sequence[Stage], causal: bool, inputs: Sequence[Layout], out
         write, chunks = _backward, count
     brief = count * len(outputs) * work(queries, keys, features + values + _SOFTMAX) <= BRIEF
     code = compiled(write, Processor.this())
-    return Jobs([Job(code, as_plan(plan), chunks, brief, in_place(len(inputs) + len(outputs)))])
+    return Jobs([HostJob(code, as_plan(plan), chunks, brief, places=in_place(len(inputs) + len(outputs)))])

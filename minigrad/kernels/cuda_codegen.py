@@ -1,4 +1,4 @@
-"""A kernel as CUDA C++ that needs no header.
+"""A kernel as CUDA C++ that needs no header: the `body` of a job, to which `backend/cuda_jobs.py` adds the entry.
 
 Threads lie along a row in x and across rows in y, and stride over the grid in both. A thread moves a
 pack of neighbouring elements at a time. As on the CPU, a row gets one sweep for each group of
@@ -6,27 +6,27 @@ reductions and a last one for the outputs.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ..backend import dtypes
+from ..backend.cuda_jobs import FLOAT, INTEGER
 from ..backend.dtypes import DType
 from .loops import CONTIGUOUS, PARTIAL, STRIDED, UNIFORM, Access
-from .program import BITS, BOOL, NUMBER, REDUCTIONS, Program, Step
+from .program import BITS, BOOL, NUMBER, REDUCTIONS, WHOLE, Program, Step
 
 #: The composites that CUDA's maths library has.
 NATIVE = ("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "ndtr", "erf", "erfc")
-#: The largest block. It leaves each thread 128 registers.
-MOST_THREADS = 512
 
 PRELUDE = """\
-typedef long long i64;
 #define EACH _Pragma("unroll") for (int i = 0; i < W; ++i)
 
-template <class T, int W> struct alignas(sizeof(T) * W < 16 ? sizeof(T) * W : 16) Pack { T at[W]; };
+template <class T, int W, bool ALIGNED>
+struct alignas(!ALIGNED ? sizeof(T) : sizeof(T) * W < 16 ? sizeof(T) * W : 16) Pack { T at[W]; };
 
 struct f16 { unsigned short bits; };
 struct bf16 { unsigned short bits; };
@@ -44,6 +44,26 @@ __device__ inline float widen(bf16 x) { return __uint_as_float((unsigned)x.bits 
 __device__ inline bf16 to_bf16(float x) {
   const unsigned bits = __float_as_uint(x), to_even = 0x7FFF + (bits >> 16 & 1);
   return {(unsigned short)(x != x ? 0x7FC0 : (bits + to_even) >> 16)};
+}
+
+// Integers wrap, and round and shift as NumPy's do. `faults` is the report's address, and the numbers of two checks.
+__device__ inline i64 divisor(i64 b, const i64* faults) {
+  if (b == 0) report(faults[0], faults[1], 0);
+  return b == 0 ? 1 : b;
+}
+__device__ inline i64 whole_fmod(i64 a, i64 b) { return b == -1 ? 0 : a % b; }
+__device__ inline i64 whole_remainder(i64 a, i64 b) {
+  const i64 rest = whole_fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+__device__ inline i64 whole_floor_divide(i64 a, i64 b) {
+  return b == -1 ? (i64)-(u64)a : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+__device__ inline i64 whole_pow(u64 a, i64 b, const i64* faults) {
+  if (b < 0) report(faults[0], faults[2], 0);
+  u64 result = 1;
+  for (; b > 0; b /= 2, a *= a) result *= b % 2 ? a : 1;
+  return result;
 }
 
 struct Sum { template <class T> __device__ static T of(T a, T b) { return a + b; } };
@@ -65,7 +85,8 @@ template <class Op, class T> __device__ T across_row(T x) {
 }
 """
 
-_STORED = {
+BODY = "template <bool ALIGNED> __device__ __forceinline__ void body(const i64* word, const Grid grid)"
+STORED = {
     dtypes.float16: "f16",
     dtypes.bfloat16: "bf16",
     dtypes.float32: "float",
@@ -78,13 +99,19 @@ _STORED = {
     dtypes.int64: "i64",
     dtypes.bool_: "unsigned char",
 }
-_KINDS = {NUMBER: "real", BOOL: "bool", BITS: "unsigned"}
+_KINDS = {NUMBER: "real", BOOL: "bool", BITS: "unsigned", WHOLE: "i64"}
 _OPERATORS = {
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"},
     **{"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}", "where": "{} ? {} : {}"},
     **{"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "not": "!{}", "shr": "{} >> {}"},
     **{"real": "(real){}", "costly": "{}", "columns": "(real)columns", "column": "(real)(column + i)"},
-    "position": "(unsigned)(row * columns + column + i)",
+    **{"position": "(unsigned)(row * columns + column + i)", "whole": "(i64){}"},
+}
+_ON_INTEGERS = {
+    **{name: f"(i64)((u64){{}} {sign} (u64){{}})" for name, sign in zip(("add", "sub", "mul"), "+-*")},
+    **{name: f"whole_{name}({{}}, divisor({{}}, faults))" for name in ("fmod", "remainder", "floor_divide")},
+    **{"neg": "(i64)-(u64){}", "abs": "{0} < 0 ? (i64)-(u64){0} : {0}", "not": "~{}"},
+    **{"pow": "whole_pow({}, {}, faults)", "right_shift": "{0} >> ((u64){1} < 63 ? {1} : 63)"},
 }
 _FUNCTIONS = {"abs": "fabs", "muladd": "fma", "ndtr": "normcdf"}  # the others have C's names
 
@@ -100,9 +127,29 @@ class Variant(NamedTuple):
     one_pack: bool  # a thread has at most one pack of a row, so values stay in registers between sweeps
 
 
-def number_positions(program: Program) -> list[int]:
-    """The positions of the arguments that a kernel takes as numbers."""
-    return sorted({step.value for step in program.steps if step.op in ("number", "word")})
+def _is_integer(step: Step, dtype: DType) -> bool:
+    return step.kind == WHOLE or (step.kind == NUMBER and dtype == dtypes.int64)
+
+
+def number_kinds(program: Program, dtype: DType) -> dict[int, str]:
+    """The positions of the arguments that a kernel takes as numbers, and how it takes each."""
+    steps = [step for step in program.steps if step.op in ("number", "word")]
+    return {step.value: INTEGER if _is_integer(step, dtype) else FLOAT for step in steps}
+
+
+def may_fail(program: Program, dtype: DType) -> bool:
+    """Whether a kernel takes `faults`."""
+    return any(_is_integer(step, dtype) and "faults" in _ON_INTEGERS.get(step.op, "") for step in program.steps)
+
+
+def declared(arrays: int, numbers: Mapping[int, str], integers: Sequence[str]) -> list[str]:
+    """The statements that give a job's words their names."""
+    forms = [f"char* const data{slot} = array_at({{}});" for slot in range(arrays)]
+    for position, kind in numbers.items():
+        value = "i64 number{} = {{}};" if kind == INTEGER else "double number{} = __longlong_as_double({{}});"
+        forms.append(f"const {value.format(position)}")
+    forms += [f"const i64 {name} = {{}};" for name in integers]
+    return [form.format(f"word[{index}]") for index, form in enumerate(forms)]
 
 
 class _Writer:
@@ -121,7 +168,7 @@ class _Writer:
         return self.variant.accesses[slot].walk
 
     def stored(self, slot: int) -> str:
-        return _STORED[self.variant.accesses[slot].dtype]
+        return STORED[self.variant.accesses[slot].dtype]
 
     def name(self, line: int) -> str:
         return f"v{line}[i]" if self.varies[line] else f"v{line}"
@@ -139,29 +186,30 @@ class _Writer:
 
     def write(self) -> str:
         variant, slots = self.variant, range(len(self.variant.accesses))
-        parameters = [f"char* data{slot}" for slot in slots]
-        parameters += [f"double number{position}" for position in number_positions(self.program)]
-        parameters += ["i64 rows", "i64 columns", *(f"i64 size{axis}" for axis in range(1, variant.outer_loops))]
-        parameters += [f"i64 stride{slot}_{axis}" for slot in slots for axis in range(variant.outer_loops + 1)]
+        sizes = ["rows", "columns", *(f"size{axis}" for axis in range(1, variant.outer_loops))]
+        sizes += [f"stride{slot}_{axis}" for slot in slots for axis in range(variant.outer_loops + 1)]
+        words = declared(len(slots), number_kinds(self.program, variant.dtype), sizes)
+        if may_fail(self.program, variant.dtype):
+            words.append(f"const i64* const faults = word + {len(words)};")
         partials = [slot for slot in slots if self.walk(slot) == PARTIAL and variant.one_pack]
-        head = f'extern "C" __global__ void __launch_bounds__({MOST_THREADS})'
-        with self.block(f"{head} kernel({', '.join(parameters)})"):
+        with self.block(BODY):
             self.emit(
-                f"typedef {_STORED[variant.dtype]} real;",
+                f"typedef {STORED[variant.dtype]} real;",
                 f"constexpr int W = {variant.width};",
-                "const i64 first = ((i64)blockIdx.x * blockDim.x + threadIdx.x) * W;",
-                "const i64 first_top = (i64)blockIdx.y * blockDim.y, first_row = first_top + threadIdx.y;",
-                *(f"Pack<real, W> p{slot} = {{}};" for slot in partials),
+                *words,
+                "const i64 first = ((i64)grid.x * blockDim.x + threadIdx.x) * W;",
+                "const i64 first_top = (i64)grid.y * blockDim.y, first_row = first_top + threadIdx.y;",
+                *(f"Pack<real, W, ALIGNED> p{slot} = {{}};" for slot in partials),
             )
             # Threads past the last row go along with an empty one, because reductions need the whole block.
-            with self.block("for (i64 top = first_top; top < rows; top += (i64)gridDim.y * blockDim.y)"):
+            with self.block("for (i64 top = first_top; top < rows; top += (i64)grid.across * blockDim.y)"):
                 self.emit("const bool live = top + threadIdx.y < rows;")
                 self.emit("const i64 row = live ? top + threadIdx.y : top, end = live ? columns : 0;")
                 self.locate_row()
                 self.write_row()
             for slot in partials:
                 place = f"(real*)data{slot} + first_row * columns + first"
-                self.emit(f"if (first < columns) *(Pack<real, W>*)({place}) = p{slot};")
+                self.emit(f"if (first_row < rows && first < columns) *(Pack<real, W, ALIGNED>*)({place}) = p{slot};")
         return "\n".join(self.lines)
 
     def locate_row(self) -> None:
@@ -193,27 +241,32 @@ class _Writer:
             self.emit("__syncthreads();")
         for slot, line in narrow:
             # Where several blocks share a row, each has a column of results to itself.
-            place = f"(({self.stored(slot)}*)row{slot})[blockIdx.x * rows]"
+            place = f"(({self.stored(slot)}*)row{slot})[grid.x * rows]"
             self.emit(f"if (live && threadIdx.x == 0) {place} = {self.encode(slot, line)};")
 
     def reduce(self, reductions: list[int]) -> None:
         steps = {line: self.program.steps[line] for line in reductions}
-        identities = {"sum": "0", "max": self.constant(-math.inf)}
         for line, step in steps.items():
             # The packs of a long row are added up in float64, so that it loses nothing.
-            total = "double" if step.op == "sum" and not self.variant.one_pack else "real"
-            self.emit(f"{total} total{line} = {identities[step.op]};")
+            widens = step.op == "sum" and not self.variant.one_pack and not _is_integer(step, self.variant.dtype)
+            self.emit(f"{'double' if widens else _KINDS[step.kind]} total{line} = {self.identity(step)};")
         with self.sweep([step.args[0] for step in steps.values()]):
             for line, step in steps.items():
                 combine = f"{step.op.title()}::of"
                 self.emit(
-                    f"real part{line} = {identities[step.op]};",
-                    f"EACH part{line} = {combine}(part{line}, {self.name(step.args[0])});",
+                    f"{_KINDS[step.kind]} part{line} = {self.identity(step)};",
+                    f"EACH part{line} = {combine}<decltype(part{line})>(part{line}, {self.name(step.args[0])});",
                     f"total{line} = {combine}<decltype(total{line})>(total{line}, part{line});",
                 )
         for line, step in steps.items():
-            self.emit(f"const real v{line} = across_row<{step.op.title()}>((real)total{line});")
+            kind = _KINDS[step.kind]
+            self.emit(f"const {kind} v{line} = across_row<{step.op.title()}>(({kind})total{line});")
         self.known.update(reductions)
+
+    def identity(self, reduction: Step) -> str:
+        if reduction.op == "sum":
+            return "0"
+        return "(i64)(1ULL << 63)" if _is_integer(reduction, self.variant.dtype) else self.constant(-math.inf)
 
     def evaluate_uniform(self, lines: Sequence[int]) -> None:
         """Compute what `lines` need that is the same for the whole row."""
@@ -228,7 +281,7 @@ class _Writer:
         """Go along the row, with `lines` computed for each pack."""
         self.evaluate_uniform(lines)
         needed = {line: self.program.steps[line] for line in self.program.needed_for(lines, self.known)}
-        head = "for (i64 column = first; column < end; column += (i64)gridDim.x * blockDim.x * W)"
+        head = "for (i64 column = first; column < end; column += (i64)grid.along * blockDim.x * W)"
         if self.variant.one_pack:
             head = "if (const i64 column = first; column < end)"
             self.known.update(needed)
@@ -241,7 +294,7 @@ class _Writer:
             yield
 
     def pack(self, slot: int) -> str:
-        return f"*(Pack<{self.stored(slot)}, W>*)(({self.stored(slot)}*)row{slot} + column)"
+        return f"*(Pack<{self.stored(slot)}, W, ALIGNED>*)(({self.stored(slot)}*)row{slot} + column)"
 
     def element(self, slot: int) -> str:
         along = f" + (column + i) * stride{slot}_{self.variant.outer_loops}" if self.walk(slot) == STRIDED else ""
@@ -250,10 +303,11 @@ class _Writer:
     def store(self, slot: int, value: str) -> None:
         if self.walk(slot) == PARTIAL:
             add = f"EACH p{slot}.at[i] += {value};"
-            in_memory = f"auto p{slot} = {self.pack(slot)};", add, f"{self.pack(slot)} = p{slot};"
+            start = f"Pack<real, W, ALIGNED> p{slot} = {{}};", f"if (top > first_top) p{slot} = {self.pack(slot)};"
+            in_memory = *start, add, f"{self.pack(slot)} = p{slot};"
             self.emit(*([add] if self.variant.one_pack else in_memory))
         elif self.walk(slot) == CONTIGUOUS:
-            self.emit(f"Pack<{self.stored(slot)}, W> p{slot};", f"EACH {self.element(slot)} = {value};")
+            self.emit(f"Pack<{self.stored(slot)}, W, ALIGNED> p{slot};", f"EACH {self.element(slot)} = {value};")
             self.emit(f"{self.pack(slot)} = p{slot};")
         else:
             self.emit(f"EACH {self.element(slot)} = {value};")
@@ -273,24 +327,32 @@ class _Writer:
 
     def expression(self, step: Step) -> str:
         args, kind = [self.name(arg) for arg in step.args], _KINDS[step.kind]
+        is_integer = _is_integer(step, self.variant.dtype)
         match step.op:
             case "load":
                 slot = self.slot[step.value]
                 is_half = self.variant.accesses[slot].dtype in dtypes.HALVES
                 return f"widen({self.element(slot)})" if is_half else f"({kind}){self.element(slot)}"
+            case "const" if is_integer:
+                return f"(i64){int(step.value) % (1 << 64)}ULL"
+            case "narrow" if is_integer:
+                return f"({STORED[step.value]}){args[0]}"
+            case op if is_integer and op in _ON_INTEGERS:
+                return _ON_INTEGERS[op].format(*args)
             case "const":
                 return self.constant(step.value) if step.kind == NUMBER else f"{int(step.value)}u"
             case "number" | "word":
                 return f"({kind})number{step.value}"
             case "narrow":
                 single = f"(float){args[0]}"
-                return f"widen(to_{_STORED[step.value]}({single}))" if step.value in dtypes.HALVES else single
+                return f"widen(to_{STORED[step.value]}({single}))" if step.value in dtypes.HALVES else single
             case op if op in _OPERATORS:
                 return _OPERATORS[op].format(*args)
         suffix = "f" if self.variant.dtype == dtypes.float32 else ""
         return f"{_FUNCTIONS.get(step.op, step.op)}{suffix}({', '.join(args)})"
 
 
+@lru_cache(maxsize=1024)
 def generate(variant: Variant) -> str:
-    """The source of a function `kernel`, which takes the arrays, the numbers, the sizes and the strides."""
-    return f"{PRELUDE}\n{_Writer(variant).write()}\n"
+    """The code of a job whose words are the arrays, the numbers, the sizes, the strides and any `faults`."""
+    return f"{PRELUDE}\n{_Writer(variant).write()}"

@@ -46,9 +46,11 @@ def cpu_target(name: str) -> Iterator[None]:
 
 
 def _target(spec: Spec, backend: Backend) -> ModuleType:
-    if spec.dtype not in FLOATS or spec.program.has_integers or 0 in spec.shape:
+    if 0 in spec.shape:
         return numpy_target
-    return _CPU_TARGETS[_cpu_target] if backend is HOST else cuda_target
+    if backend is not HOST:
+        return cuda_target
+    return numpy_target if spec.dtype not in FLOATS or spec.program.has_integers else _CPU_TARGETS[_cpu_target]
 
 
 def compiles_for(backend: Backend, dtypes: Collection[DType]) -> bool:

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import numpy as np
@@ -11,26 +10,18 @@ import numpy as np
 from ..backend import jit
 from ..backend.arrays import Array, Backend, Launch, Layout, dense
 from ..backend.dtypes import FLOATS, DType, float16, float64
-from ..backend.jobs import Job, Jobs, in_place, sequence
+from ..backend.host_jobs import HostJob, in_place
+from ..backend.jobs import Jobs, sequence
 from . import numpy_target
 from .composites import expand
 from .llvm_codegen import SCRATCH_COLUMNS, Variant, generate
 from .llvm_sums import middle_sum
 from .loops import PARTIAL, Loops, works_on_rows
-from .spec import Spec
+from .spec import KernelJobs, Spec
 
 # Chunks do not depend on the number of threads, so neither do the results.
 _CHUNK_ELEMENTS = 1 << 14
 _FEWEST_ROWS_IN_PARTIAL_SUM = 32
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class KernelJobs(Jobs):
-    """The jobs of one kernel, with what they were prepared from. By that `compile` can fuse it with others."""
-
-    spec: Spec
-    args: Sequence[Layout]
-    outs: Sequence[Layout]
 
 
 def _variant(spec: Spec, loops: Loops) -> Variant:
@@ -72,7 +63,8 @@ def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence
     code, brief = _compile(_variant(spec, loops)), loops.rows * loops.columns <= _CHUNK_ELEMENTS
     count, read = len(args) + len(outs), {step.value for step in spec.program.steps if step.op in ("number", "word")}
     integers = [position for position in read if args[position].dtype not in FLOATS]
-    launch: Launch = Jobs([Job(code, plan.tobytes(), row_blocks * column_blocks, brief, in_place(count))], (), integers)
+    job = HostJob(code, plan.tobytes(), row_blocks * column_blocks, brief, places=in_place(count))
+    launch: Launch = Jobs([job], (), integers)
 
     positions, buffers, finishes = list(range(count)), [], []
     for place, y in loops.summed.items():
@@ -99,7 +91,7 @@ def _finish(parts: Layout, total: Layout) -> Launch:
 
         return launch
     plan = np.array([before, summed, after], np.int64)
-    return Jobs([Job(_compile_sum(parts.dtype, total.dtype), plan.tobytes(), 1, True, in_place(2))])
+    return Jobs([HostJob(_compile_sum(parts.dtype, total.dtype), plan.tobytes(), 1, True, places=in_place(2))])
 
 
 @cache

@@ -1,7 +1,7 @@
 """The fewest loops that visit broadcast and strided operands, and the buffers that they write."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..backend.arrays import Layout, Shape, dense_strides
@@ -53,18 +53,25 @@ def memory_order(spec: Spec, arrays: Sequence[Layout]) -> list[int]:
     return axes
 
 
-def _collapse(spec: Spec, strides: Sequence[Shape], order: Sequence[int]) -> tuple[Shape, tuple[Shape, ...]]:
-    """Drop axes of length one, and merge neighbours that every array steps through evenly."""
-    pinned = order[-1:] if works_on_rows(spec) else []
+def merged_axes(shape: Shape, strides: Sequence[Shape], order: Iterable[int]) -> list[tuple[int, list[int]]]:
+    """The sizes and strides of the axes in `order`, less those of length one.
+
+    Neighbours that every array steps through evenly become one.
+    """
     loops: list[tuple[int, list[int]]] = []
     for axis in order:
-        size, steps = spec.shape[axis], [each[axis] for each in strides]
-        if axis not in pinned:
-            if size == 1:
-                continue
+        size, steps = shape[axis], [each[axis] for each in strides]
+        if size != 1:
             if loops and loops[-1][1] == [step * size for step in steps]:
                 size *= loops.pop()[0]
-        loops.append((size, steps))
+            loops.append((size, steps))
+    return loops
+
+
+def _collapse(spec: Spec, strides: Sequence[Shape], order: Sequence[int]) -> tuple[Shape, tuple[Shape, ...]]:
+    pinned = order[-1:] if works_on_rows(spec) else []
+    loops = merged_axes(spec.shape, strides, order[: len(order) - len(pinned)])
+    loops += [(spec.shape[axis], [each[axis] for each in strides]) for axis in pinned]
     loops = loops or [(math.prod(spec.shape), [0] * len(strides))]
     return tuple(size for size, _ in loops), tuple(zip(*(steps for _, steps in loops)))
 

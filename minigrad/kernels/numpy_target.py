@@ -1,6 +1,6 @@
 """The reference target: evaluate a program one whole array at a time.
 
-It also serves integer arithmetic on every device, through that device's NumPy-like module.
+It also serves integer arithmetic on the CPU, and sums over nothing on every device.
 """
 
 import math
@@ -33,6 +33,16 @@ _RENAMED = {
 }
 
 
+def zero_divisor(value: int = 0) -> ZeroDivisionError:
+    """The error of an integer division."""
+    return ZeroDivisionError("integer division or remainder by zero")
+
+
+def negative_power(value: int = 0) -> ValueError:
+    """The error of an integer power."""
+    return ValueError("pow: a negative power of an integer is no integer; call .float() first")
+
+
 def summed_axes(source: Shape, shape: Shape) -> Shape:
     """The axes along which `shape` was broadcast to `source`."""
     padded = (1,) * (len(source) - len(shape)) + shape[max(len(shape) - len(source), 0) :]
@@ -58,15 +68,15 @@ def _operations(xp: Any, shape: Shape, dtype: DType) -> dict[str, Callable[..., 
 
     def checking(divide: Callable[..., Array]) -> Callable[..., Array]:
         def checked(a: Array, b: Array) -> Array:
-            if xp is np and not b.all():  # a device would have to be waited for
-                raise ZeroDivisionError("integer division or remainder by zero")
+            if xp is np and not b.all():
+                raise zero_divisor()
             return divide(a, b)
 
         return checked
 
     def power(a: Array, b: Array) -> Array:
         if xp is np and b.dtype == int64 and (b < 0).any():
-            raise ValueError("pow: a negative power of an integer is no integer; call .float() first")
+            raise negative_power()
         return xp.power(a, b)
 
     return {
@@ -114,10 +124,9 @@ def _evaluate(xp: Any, program: Program, spec: Spec, args: Sequence[Any]) -> lis
 
 def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence[Layout]) -> Launch:
     """The launch for arguments and outputs of these layouts."""
-    program = expand(spec.program, spec.dtype, _NATIVE)
+    program, xp = expand(spec.program, spec.dtype, _NATIVE), backend.xp
 
     def launch(operands: tuple[Array, ...]) -> None:
-        xp = backend.xp  # asking for it also selects the GPU
         with np.errstate(all="ignore"):
             values = _evaluate(xp, program, spec, operands)
             if len(values) > 1:  # a value may be an argument as it stands, which another output overwrites
@@ -126,7 +135,7 @@ def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence
                 value = xp.broadcast_to(value, spec.natural_shape(output))
                 out[...] = (sum_to(xp, value, output.shape) if spec.is_summed(output) else value).reshape(out.shape)
 
-    return launch
+    return backend.selecting(launch)
 
 
 def source(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence[Layout]) -> str:

@@ -14,7 +14,8 @@ import numpy as np
 from ..backend.arrays import Layout, Shape, reshaped
 from ..backend.cores import available_cores
 from ..backend.dtypes import FLOATS, DType, float32
-from ..backend.jobs import Job, Jobs, in_place
+from ..backend.host_jobs import HostJob, in_place
+from ..backend.jobs import Jobs
 from .blocks import BRIEF, SKINNY, Matrix, Method, even_part, method, multiply, pitch, streams, work
 from .llvm_routines import Processor, Routine, as_plan, batch_axes, compiled
 from .llvm_tiles import Array, run_on_tile, tile_kernel
@@ -120,4 +121,5 @@ def prepare(spec: Spec, a: Layout, b: Layout, args: Sequence[Layout], outs: Sequ
     brief = count * work(m, n, k) <= BRIEF
     numbers = {step.value for step in spec.program.steps if step.op in ("number", "word")}
     integers = [1 + position for position in numbers if args[position - 1].dtype not in FLOATS]
-    return Jobs([Job(compiled(_job, Processor.this()), plan, chunks, brief, in_place(1 + arguments))], (), integers)
+    job = HostJob(compiled(_job, Processor.this()), plan, chunks, brief, places=in_place(1 + arguments))
+    return Jobs([job], (), integers)

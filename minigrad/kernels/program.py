@@ -15,7 +15,7 @@ A program describes one element of a domain that all operands are broadcast to. 
     shr, real        a right shift of bits, and an integer or bits below 2 ** 31 as a number
     narrow           its argument as the dtype `value` would store it
     whole            a number truncated to a 64-bit integer. Programs with these, and with floor_divide and
-                     remainder, which take them, run only on the array library
+                     remainder, which take them, run on the CPU through NumPy
     costly           its argument, marked as better stored than computed twice
     sum, max         along the last axis; the result is the same for the whole row
 

@@ -1,11 +1,13 @@
 """What a target is asked to run."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..backend.arrays import Shape
+from ..backend.arrays import Layout, Shape
 from ..backend.dtypes import DType
+from ..backend.jobs import Jobs
 from .program import Program
 
 
@@ -37,3 +39,12 @@ class Spec:
     def is_column_sum(self, output: Output) -> bool:
         """Whether an output is summed over all rows, as the gradient of a bias is."""
         return output.wide and self.is_summed(output) and math.prod(output.shape[:-1]) == 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KernelJobs(Jobs):
+    """The jobs of one kernel, with what they were prepared from. By that `compile` can fuse it with others."""
+
+    spec: Spec
+    args: Sequence[Layout]
+    outs: Sequence[Layout]

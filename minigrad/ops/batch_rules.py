@@ -184,7 +184,7 @@ def _indexed(op: Take | AddAt | Put, call: Call) -> Any:
     indices = [examples, *(call.padded(position, ndim) for position in range(start, len(call.args)))]
     batched = replace(op, axes=(0, *(axis + 1 for axis in op.axes)))
     selected = op.selected(op.shape if isinstance(op, AddAt) else call.inputs[0].shape, call.inputs[start:])
-    place = op.axes[0] if op.axes[-1] - op.axes[0] == len(op.axes) - 1 else 0
+    place = op.place
     # Where each axis of the batch's selection is in that of the examples.
     order = [0, *range(1 + place, 1 + place + ndim), *range(1, 1 + place), *range(1 + place + ndim, 1 + len(selected))]
     if isinstance(op, Take):

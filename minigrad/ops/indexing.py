@@ -13,15 +13,17 @@ import numpy as np
 
 from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, out_of_range
 from ..backend.checks import InplaceError, ShapeError, broadcast
-from ..backend.dtypes import INTEGERS, bool_, compute_dtype, float32, int64, uint8
-from ..backend.jobs import Jobs, sequence, shifted
+from ..backend.cuda import CudaBackend
+from ..backend.dtypes import FLOATS, INTEGERS, bool_, compute_dtype, float32, int64, uint8
+from ..backend.host import HOST
+from ..backend.jobs import Piece, Step, sequence
 from ..formula.value import where
-from ..kernels import kernel
-from ..kernels.program import BOOL, NUMBER, Expr, Program
+from ..kernels import cuda_indexing, kernel
+from ..kernels.program import Expr, Program
 from ..kernels.spec import Output, Spec
 from .op import Inputs, Op, View
 from .operand import Kept, Needs, Operand
-from .shape import Expand, Full, Grads, copier, reshape, unbroadcast
+from .shape import Expand, Full, Grads, clearer, copier, reshape, through_copies, unbroadcast
 
 #: An integer, None for a new axis, or a slice as (start, stop, step), which unlike a slice can be hashed.
 Basic = tuple[int | tuple[int | None, ...] | None, ...]
@@ -56,7 +58,7 @@ def parse_key(key: Sequence[Any], shape: Shape) -> tuple[Basic, dict[int, Operan
                 raise IndexError(f"index: expected integers, slices, None or tensors, got {k!r}")
             position = operator.index(k)
             if not -shape[axis] <= position < shape[axis]:
-                raise out_of_range(f"index (dim {axis})", position, -shape[axis], shape[axis])
+                raise out_of_range(f"index (dim {axis})", -shape[axis], shape[axis], position)
             basic.append(position)
         elif k.dtype == uint8:
             raise IndexError("index: uint8 could be a mask or positions; say which with .bool() or .long()")
@@ -99,6 +101,13 @@ class Arange(Op):
     def infer(self) -> Layout:
         return self.layout
 
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        (out,) = outputs
+        if backend is HOST or not out.size:
+            return super().prepare(backend, inputs, outputs)
+        spec = Spec(Program([Expr("column")]), (out.size,), int64, (Output((out.size,), out.dtype, wide=True),))
+        return kernel.prepare(spec, backend, [], [out.like(spec.shape)])
+
     def run(self, backend: Backend, out: Array) -> None:
         out[...] = backend.xp.arange(out.size).reshape(out.shape)
 
@@ -109,7 +118,7 @@ def positions_along(x: Operand, axis: int) -> Operand:
 
 
 class CheckRange(Op):
-    """Raises unless every id is from 0 up to `count`, or is `ignored`. It has no result."""
+    """Raises unless every id is from 0 up to `count`, or is `ignored`. A GPU raises at the next read."""
 
     caller: str
     count: int
@@ -118,14 +127,16 @@ class CheckRange(Op):
     def infer(self, ids: Layout) -> tuple[Layout, ...]:
         return ()
 
-    def run(self, backend: Backend, out: tuple[()], ids: Array) -> None:
-        backend.check_range(self.caller, ids, 0, self.count, self.ignored)
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        if isinstance(backend, CudaBackend):
+            return cuda_indexing.check_range(backend, self.caller, inputs[0], 0, self.count, self.ignored)
+        return lambda arrays: HOST.check_range(self.caller, arrays[0], 0, self.count, self.ignored)
 
 
 class Refuse(Op):
     """Raises if any element of a bool tensor is true. Unlike an `if`, a compiled step can do this again.
 
-    Of further tensors of that shape, the first element at fault fills a {} in the message.
+    Of a further tensor of that shape, an element at fault fills a {} in the message. A GPU raises at the next read.
     """
 
     error: type[Exception]
@@ -134,9 +145,14 @@ class Refuse(Op):
     def infer(self, *inputs: Layout) -> tuple[Layout, ...]:
         return ()
 
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        if isinstance(backend, CudaBackend):
+            return cuda_indexing.refuse(backend, self.error, self.message, *inputs)
+        return super().prepare(backend, inputs, outputs)
+
     def run(self, backend: Backend, out: tuple[()], faults: Array, *values: Array) -> None:
-        if (faults := backend.to_host(faults)).any():
-            named = [str(backend.to_host(x)[faults][0]) for x in values]
+        if faults.any():
+            named = [str(x[faults][0]) for x in values]
             raise self.error(self.message.format(*named) if named else self.message)
 
 
@@ -175,14 +191,8 @@ class Unslice(Op):
         return x.like(self.shape)
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        view, (out,) = partial(self.read.view, backend), outputs
-        zero = Program([Expr("const", value=0, kind=BOOL if out.dtype == bool_ else NUMBER)])
-        clear = kernel.prepare(
-            Spec(zero, out.shape, float32, (Output(out.shape, out.dtype, True),)), backend, [], [out]
-        )
-        copy = shifted(copier(backend, inputs[0], out.viewed(view)), 1, out.offset_of(view))
-        launch = sequence([(clear, (1,)), (copy, (0, 1))])
-        return launch if isinstance(launch, Jobs) else lambda both: (clear(both[1:]), copy((both[0], view(both[1]))))
+        place = Piece(1, outputs[0]).viewed(partial(self.read.view, backend))
+        return sequence([(clearer(backend, outputs[0]), [1]), (copier(backend, inputs[0], place.layout), [0, place])])
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [self.read(grad)]
@@ -204,8 +214,56 @@ class _Indexed(Op):
             if index.dtype not in INTEGERS:
                 raise IndexError(f"{self.name}: indices must be integers, not {index.dtype}")
         others = tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
-        place = self.axes[0] if self.axes[-1] - self.axes[0] == len(self.axes) - 1 else 0
-        return others[:place] + broadcast(self.name, *(index.shape for index in indices)) + others[place:]
+        return others[: self.place] + broadcast(self.name, *(index.shape for index in indices)) + others[self.place :]
+
+    @property
+    def place(self) -> int:
+        """Where the indices' own axes start in what they select."""
+        return self.axes[0] if self.axes[-1] - self.axes[0] == len(self.axes) - 1 else 0
+
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        if isinstance(backend, CudaBackend):
+            return self.on_gpu(backend, inputs, *outputs)
+        return super().prepare(backend, inputs, outputs)
+
+    def on_gpu(self, backend: CudaBackend, inputs: Inputs, out: Layout) -> Launch:
+        """What `run` does on the CPU."""
+        raise NotImplementedError
+
+    def indices(self, inputs: Inputs) -> range:
+        """The positions of the indices."""
+        return range(len(inputs) - len(self.axes), len(inputs))
+
+    def bounds(self, shape: Shape) -> list[tuple[int, int]]:
+        """For each index, the least that it may hold and the first that is too large."""
+        return [(-shape[axis] if self.caller == "index" else 0, shape[axis]) for axis in self.axes]
+
+    def checks(self, backend: CudaBackend, inputs: Inputs) -> list[Step]:
+        """The steps that check the indices against the first argument."""
+        pairs = zip(self.indices(inputs), self.bounds(inputs[0].shape))
+        return [(cuda_indexing.check_range(backend, self.name, inputs[at], *bounds), [at]) for at, bounds in pairs]
+
+    def moves(self, backend: CudaBackend, how: str, layouts: Inputs, x: int, values: int) -> Step:
+        """The step that takes, puts or adds between the arrays at two positions of the arguments and the result."""
+        at = self.indices(layouts[:-1])
+        indices = dict(zip(self.axes, layouts[at.start :]))
+        shape = self.selected(layouts[x].shape, [*indices.values()])
+        return cuda_indexing.move(backend, how, layouts[x], layouts[values], indices, shape, self.place), [
+            x,
+            values,
+            *at,
+        ]
+
+    def adds(self, backend: CudaBackend, inputs: Inputs, out: Layout, starts_from_x: bool) -> Launch:
+        """Add the values to x or to zeros, in a dtype that has atomic sums. Halves are rounded once."""
+        wide, result = compute_dtype(out.dtype) if out.dtype in FLOATS else int64, len(inputs)
+        total = out if wide == out.dtype else out.like(dtype=wide)
+        if not starts_from_x:
+            start: Step = clearer(backend, total), [result]
+        else:
+            start = (cuda_indexing.copy_unless_same if total is out else copier)(backend, inputs[0], total), [0, result]
+        launch = sequence([start, self.moves(backend, "add", (*inputs, total), result, int(starts_from_x))])
+        return through_copies(backend, launch, (*inputs, out), (*inputs, total), (), [result])
 
     def key(self, indices: Sequence[Array]) -> tuple[Any, ...]:
         by_axis = dict(zip(self.axes, indices))
@@ -213,7 +271,7 @@ class _Indexed(Op):
 
     def located(self, x: Array, indices: Sequence[Array]) -> tuple[Array, tuple[Any, ...]]:
         """An array over the memory of x, and the key for it. NumPy follows one flat index sooner than several."""
-        if not isinstance(x, np.ndarray) or not (1 < len(indices) == x.ndim and x.flags.c_contiguous and x.size):
+        if not (1 < len(indices) == x.ndim and x.flags.c_contiguous and x.size):
             return x, self.key(indices)
         flat: Array = 0
         for size, index in zip(x.shape, indices):
@@ -222,25 +280,25 @@ class _Indexed(Op):
             )
         return x.reshape(-1), (flat,)
 
-    def check(self, backend: Backend, x: Array, indices: Sequence[Array]) -> None:
-        for axis, index in zip(self.axes, indices):
-            backend.check_range(self.name, index, -x.shape[axis] if self.caller == "index" else 0, x.shape[axis])
+    def check(self, x: Array, indices: Sequence[Array]) -> None:
+        for index, bounds in zip(indices, self.bounds(x.shape)):
+            HOST.check_range(self.name, index, *bounds)
 
-    def add(self, backend: Backend, out: Array, start: Array, values: Array, indices: Sequence[Array]) -> None:
+    def add(self, out: Array, start: Array, values: Array, indices: Sequence[Array]) -> None:
         """Store `start` with the values added at the indices. Halves are rounded once."""
         wide = compute_dtype(out.dtype)
-        total = out if wide == out.dtype and out.flags.c_contiguous else backend.allocator(out.shape, wide)()
+        total = out if wide == out.dtype and out.flags.c_contiguous else HOST.allocator(out.shape, wide)()
         if total is not start:
             total[...] = start
         values = values.astype(wide, copy=False)
-        if backend.xp is np and self.axes == (0,) and math.prod(out.shape[1:]) >= _LONG_ROW:
+        if self.axes == (0,) and math.prod(out.shape[1:]) >= _LONG_ROW:
             with np.errstate(all="ignore"):
                 for index, row in zip(indices[0].ravel().tolist(), values.reshape(-1, *out.shape[1:])):
                     np.add(target := total[index], row, out=target)
         else:
-            backend.add_at(*self.located(total, indices), values)
+            HOST.add_at(*self.located(total, indices), values)
         if total is not out:
-            backend.store(out, total)
+            HOST.store(out, total)
 
     def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
         return range(len(needs) - len(self.axes), len(needs))
@@ -255,9 +313,12 @@ class Take(_Indexed):
         return x.like(self.selected(x.shape, indices))
 
     def run(self, backend: Backend, out: Array, x: Array, *indices: Array) -> None:
-        self.check(backend, x, indices)
+        self.check(x, indices)
         x, key = self.located(x, indices)
         out[...] = x[key]
+
+    def on_gpu(self, backend: CudaBackend, inputs: Inputs, out: Layout) -> Launch:
+        return sequence([*self.checks(backend, inputs), self.moves(backend, "take", (*inputs, out), 0, len(inputs))])
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         if self.padding is not None:
@@ -274,7 +335,10 @@ class AddAt(_Indexed):
         return values.like(self.shape)
 
     def run(self, backend: Backend, out: Array, values: Array, *indices: Array) -> None:
-        self.add(backend, out, 0, values, indices)
+        self.add(out, 0, values, indices)
+
+    def on_gpu(self, backend: CudaBackend, inputs: Inputs, out: Layout) -> Launch:
+        return self.adds(backend, inputs, out, starts_from_x=False)
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [Take(self.axes)(grad, *kept.values()), *[None] * len(kept)]
@@ -290,11 +354,17 @@ class Put(_Indexed):
         return x.like()
 
     def run(self, backend: Backend, out: Array, x: Array, values: Array, *indices: Array) -> None:
-        self.check(backend, x, indices)
+        self.check(x, indices)
         if out is not x:
             out[...] = x
         out, key = self.located(out, indices)
         out[key] = values
+
+    def on_gpu(self, backend: CudaBackend, inputs: Inputs, out: Layout) -> Launch:
+        copy = cuda_indexing.copy_unless_same(backend, inputs[0], out), [0, len(inputs)]
+        return sequence(
+            [*self.checks(backend, inputs), copy, self.moves(backend, "put", (*inputs, out), len(inputs), 1)]
+        )
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         (x, values, *_), indices = inputs, list(kept.values())
@@ -311,10 +381,14 @@ class AddInto(Put):
     """x with `x[indices] += values`, at repeated indices every time."""
 
     def run(self, backend: Backend, out: Array, x: Array, values: Array, *indices: Array) -> None:
-        self.check(backend, x, indices)
+        self.check(x, indices)
         shape = self.selected(x.shape, indices)
         values = values.reshape(values.shape[max(values.ndim - len(shape), 0) :])
-        self.add(backend, out, x, backend.xp.broadcast_to(values, shape), indices)
+        self.add(out, x, np.broadcast_to(values, shape), indices)
+
+    def on_gpu(self, backend: CudaBackend, inputs: Inputs, out: Layout) -> Launch:
+        add = self.adds(backend, inputs, out, starts_from_x=True)
+        return sequence([*self.checks(backend, inputs), (add, range(len(inputs) + 1))])
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         added = _summed(Take(self.axes)(grad, *kept.values()), inputs[1]) if needs[1] else None

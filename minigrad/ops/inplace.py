@@ -37,7 +37,7 @@ def overlap(x: Operand, y: Operand) -> bool:
     """Whether two tensors may have elements in common."""
     if x._layout.batched or y._layout.batched:
         return x._memory is y._memory
-    return x._backend is y._backend and bool(x._backend.xp.may_share_memory(x._array, y._array))
+    return x._backend is y._backend and x._backend.may_overlap(x._array, y._array)
 
 
 def check_editable(name: str, x: Operand) -> None:

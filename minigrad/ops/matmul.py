@@ -1,58 +1,36 @@
-"""Matrix products, and the mode that runs them in lower precision."""
+"""Matrix products."""
 
 import math
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..backend.arrays import Array, Backend, Launch, Layout, Shape, reshaped
 from ..backend.checks import DTypeError, ShapeError, broadcast
-from ..backend.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float32, float64
+from ..backend.cuda import CudaBackend
+from ..backend.dtypes import FLOATS, HALVES, DType, float32, float64
 from ..backend.jobs import Jobs, sequence
-from ..backend.naming import device
 from ..formula.symbol import untraceable
-from ..kernels import kernel, product
+from ..kernels import cuda_product, kernel, product
 from ..kernels.program import Expr, Program
 from ..kernels.spec import Output, Spec
+from .autocast import autocast as autocast  # pickles name it here
+from .autocast import autocast_state, narrowed
 from .op import Inputs, Op, apply, as_operands, layout_of_arg
 from .operand import Kept, Needs, Operand
-from .shape import Grads, copier, reshape, unbroadcast
+from .shape import Grads, clearer, copier, reshape, through_copies, unbroadcast
 
 _ACCELERATE = np.show_config("dicts")["Build Dependencies"]["blas"].get("name") == "accelerate"
 _BIASED = Program([Expr("load", value=0) + Expr("load", value=1)])
 
 
-class _Autocast(threading.local):
-    def __init__(self) -> None:
-        self.dtypes: dict[str, DType | None] = {}  # by device type
-
-
-autocast_state = _Autocast()
-
-
-@contextmanager
-def autocast(device_type: str | None = None, dtype: DType = bfloat16, enabled: bool = True) -> Iterator[None]:
-    """Run matrix products and attention in `dtype`, on one type of device or on all. Weights stay as they are."""
-    if enabled and as_dtype(dtype) not in HALVES:
-        raise DTypeError(f"autocast: dtype must be bfloat16 or float16, not {dtype}")
-    types = ("cpu", "cuda") if device_type is None else (device(device_type).type,)
-    before = autocast_state.dtypes
-    autocast_state.dtypes = before | dict.fromkeys(types, as_dtype(dtype) if enabled else None)
-    try:
-        yield
-    finally:
-        autocast_state.dtypes = before
-
-
 def autocasted(*tensors: Any) -> Sequence[Any]:
-    """The operands of a product, in the dtype that `autocast` asks for. float64 passes as it is."""
+    """The operands of a product, in the dtype that `autocast` asks for."""
     if not autocast_state.dtypes or not all(isinstance(x, Operand) for x in tensors):
         return tensors
     dtype = autocast_state.dtypes.get(tensors[0]._backend.device.type)
-    return [x if dtype is None or x.dtype not in FLOATS - {float64} else x.to(dtype) for x in tensors]
+    return tensors if dtype is None else [narrowed(x, dtype) for x in tensors]
 
 
 def check_same_dtype(op: str, *operands: Layout | Operand) -> None:
@@ -73,6 +51,19 @@ def is_generated(backend: Backend, dtype: DType) -> bool:
     """Whether products run on our own code. Otherwise they are the array library's."""
     # Accelerate has the use of Apple's matrix unit, which no vector code can match.
     return (dtype in HALVES or (dtype == float32 and not _ACCELERATE)) and kernel.compiles_for(backend, [dtype])
+
+
+def by_cublas(
+    backend: CudaBackend, a: Layout, b: Layout, out: Layout, accumulate: bool, coarse: bool = False
+) -> Launch:
+    """`cuda_product.prepare` for any sizes and strides."""
+    if not out.size or not a.shape[-1]:
+        return Jobs([]) if accumulate or not out.size else sequence([(clearer(backend, out), [2])])
+    work, batch = out.size * a.shape[-1], out.shape[:-2]
+    given = [x.viewed(lambda array: np.broadcast_to(array, batch + array.shape[-2:])) for x in (a, b)] + [out]
+    left, right, result = (x if cuda_product.suits(x, work, index == 2) else x.like() for index, x in enumerate(given))
+    launch = cuda_product.prepare(backend, left, right, result, accumulate, coarse)
+    return through_copies(backend, launch, given, (left, right, result), range(2 + accumulate), [2])
 
 
 class Matmul(Op):
@@ -99,6 +90,24 @@ class Matmul(Op):
         (a, b, *bias), (out,) = inputs, outputs
         if jobs := self.prepare_with(self.epilogue(inputs, outputs), a, b, bias, outputs):
             return jobs
+        if isinstance(backend, CudaBackend) and out.dtype in FLOATS:
+            multiply = self._by_cublas(backend, a, b, out, bool(bias))
+        else:
+            multiply = self._by_library(backend, b, out, bool(bias))
+        if not bias:
+            return multiply
+        fill = copier(backend, bias[0], out)  # BLAS would otherwise spend this pass on writing zeros
+        return sequence([(fill, (2, 3)), (multiply, (0, 1, 3))])
+
+    def _by_cublas(self, backend: CudaBackend, a: Layout, b: Layout, out: Layout, accumulate: bool) -> Launch:
+        right = b.viewed(np.matrix_transpose) if self.transpose_b else b
+        if not self._takes_rows(b):
+            return by_cublas(backend, a.viewed(np.matrix_transpose) if self.transpose_a else a, right, out, accumulate)
+        rows = reshaped(a, _rows(a.shape))
+        launch = by_cublas(backend, rows or a.like(_rows(a.shape)), right, out.like(_rows(out.shape)), accumulate)
+        return launch if rows else through_copies(backend, launch, (a, b, out), (a.like(), b, out), [0], ())
+
+    def _by_library(self, backend: Backend, b: Layout, out: Layout, accumulate: bool) -> Launch:
         takes_rows, batch = self._takes_rows(b), out.shape[:-2]
 
         def matrices(x: Array, transposed: bool) -> Array:
@@ -108,15 +117,11 @@ class Matmul(Op):
                 x = backend.xp.broadcast_to(x, batch + x.shape[-2:])
             return x.swapaxes(-1, -2) if transposed else x
 
-        def by_library(arrays: tuple[Array, ...]) -> None:
-            backend.select()
+        def launch(arrays: tuple[Array, ...]) -> None:
             a, b, out = map(matrices, arrays, (self.transpose_a, self.transpose_b, False))
-            backend.matmul(a, b, out, bool(bias))
+            backend.matmul(a, b, out, accumulate)
 
-        if not bias:
-            return by_library
-        fill = copier(backend, bias[0], out)  # BLAS would otherwise spend this pass on writing zeros
-        return sequence([(fill, (2, 3)), (by_library, (0, 1, 3))])
+        return backend.selecting(launch)
 
     def epilogue(self, inputs: Inputs, outputs: Inputs) -> Spec:
         """The kernel that makes the result from the float32 product, and from the bias if there is one."""

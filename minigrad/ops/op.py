@@ -35,6 +35,8 @@ class Op:
 
     #: Whether the results share the memory of the one argument. Such an op defines `view` in the place of `run`.
     is_view = False
+    #: Whether it has a result for each argument, which depends on that one alone.
+    is_separable = False
 
     _settings: ClassVar[tuple[str, ...]] = ()  # their names
     _key: ClassVar[attrgetter[object]]
@@ -78,12 +80,7 @@ class Op:
         """`run` for arrays of these layouts. An op defines this instead if it can do some of its work beforehand."""
         count = len(inputs)
         out = count if len(outputs) == 1 else slice(count, None)
-
-        def launch(arrays: tuple[Array, ...]) -> None:
-            backend.select()
-            self.run(backend, arrays[out], *arrays[:count])
-
-        return launch
+        return backend.selecting(lambda arrays: self.run(backend, arrays[out], *arrays[:count]))
 
     def view(self, backend: Backend, x: Array) -> Any:
         """The array over the memory of `x`, or a tuple of them."""

@@ -138,7 +138,7 @@ class Operand(Value):
     @classmethod
     def _wrap(cls, array: Array) -> Self:
         x = wrap(array, layout_of(array), Memory(), None)
-        x._memory.foreign = getattr(array, "base", None) is not None
+        x._memory.foreign = not isinstance(array, np.ndarray) or array.base is not None
         if listening.recorder is not None:
             listening.recorder.made(x)
         return x

@@ -7,17 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Array, Backend, Layout
+from ..backend.arrays import Array, Backend, Launch, Layout
 from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
 from ..backend.dtypes import FLOATS, compute_dtype, float32, float64, int64
+from ..backend.host import HOST
 from ..formula.primitives import Primitive
 from ..formula.symbol import Symbol, call
 from ..formula.value import where
+from ..kernels import kernel, program
+from ..kernels.program import BOOL, Expr, Program
+from ..kernels.spec import Output, Spec
 from .fused import Fused, fused
 from .layers import nearly_centred, rescaling
 from .op import Inputs, Op
 from .operand import Kept, Needs, Operand
-from .shape import Copy, Grads, Permute, reshape, summing, swap_axes
+from .shape import Copy, Grads, Permute, reshape, summing, swap_axes, through_copies
 
 _ALONG_ROWS = {
     "sum": fused(lambda x: x.sum(-1, keepdim=True), "sum"),
@@ -117,7 +121,16 @@ def along(op: Op, x: Operand, dim: int) -> Any:
     return result if result._layout.contiguous else Copy()(result)
 
 
-class Cumsum(Op):
+class _ByLibrary(Op):
+    """An op whose `run` is the array library's work. CuPy gets float64, since it flushes narrower denormals."""
+
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        layouts, launch = (*inputs, *outputs), super().prepare(backend, inputs, outputs)
+        wide = [x.like(dtype=float64) if backend is not HOST and x.dtype in FLOATS - {float64} else x for x in layouts]
+        return through_copies(backend, launch, layouts, wide, range(len(inputs)), [len(inputs)])
+
+
+class Cumsum(_ByLibrary):
     """Running sums along an axis, from its front or its back."""
 
     axis: int
@@ -131,7 +144,7 @@ class Cumsum(Op):
         if self.reverse:
             x, out = xp.flip(x, self.axis), xp.flip(out, self.axis)
         with np.errstate(all="ignore"):
-            out[...] = xp.cumsum(x.astype(float64 if x.dtype in FLOATS else int64), axis=self.axis)
+            out[...] = xp.cumsum(x.astype(float64 if x.dtype in FLOATS else int64, copy=False), axis=self.axis)
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [replace(self, reverse=not self.reverse)(grad)]
@@ -152,12 +165,26 @@ class Position(Op):
             raise ShapeError(f"{self.name}: cannot reduce an empty axis of shape {x.shape}")
         return x.like((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]), int64)
 
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        if backend is HOST or not inputs[0].size:
+            return super().prepare(backend, inputs, outputs)
+        x, out = (each.viewed(lambda array: np.moveaxis(array, self.axis, -1)) for each in (*inputs, *outputs))
+        is_long = x.dtype == float64 or x.shape[-1] > 1 << 24  # float32 could not count the columns
+        precision = int64 if x.dtype not in FLOATS else float64 if is_long else float32
+        value = Expr("load", value=0)
+        if self.which == "argmin":
+            value = program.call("neg" if x.dtype in FLOATS else "not", value)
+        tests = program.call("eq", value, program.call("max", value)), program.call("ne", value, value)
+        first = program.call("max", 0 - program.where(Expr("or", tests, kind=BOOL), Expr("column"), Expr("columns")))
+        spec = Spec(Program([0 - first]), x.shape, precision, (Output(out.shape, int64, wide=False),))
+        return kernel.prepare(spec, backend, [x], [out])
+
     def run(self, backend: Backend, out: Array, x: Array) -> None:
         find = getattr(backend.xp, self.which)
         out[...] = find(x.astype(compute_dtype(x.dtype), copy=False), axis=self.axis, keepdims=True)
 
 
-class Argsort(Op):
+class Argsort(_ByLibrary):
     """The first `count` positions of the stable sorting order along the last axis. NaN counts as the largest."""
 
     descending: bool
@@ -196,7 +223,7 @@ class Argsort(Op):
         return np.argsort(beaten, kind="stable")[..., : np.bincount(places // x.shape[-1]).max()]
 
 
-class Search(Op):
+class Search(_ByLibrary):
     """Where values would go in a sorted vector, or those of each row in that row: before equal ones, or after."""
 
     right: bool
@@ -207,8 +234,6 @@ class Search(Op):
         return x.like(dtype=int64)
 
     def run(self, backend: Backend, out: Array, *arrays: Array) -> None:
-        ordered, x = (backend.to_host(each).astype(compute_dtype(each.dtype), copy=False) for each in arrays)
-        found = np.empty(out.shape, int64)
+        ordered, x = (each.astype(compute_dtype(each.dtype), copy=False) for each in arrays)
         for row in np.ndindex(ordered.shape[:-1]):
-            found[row] = np.searchsorted(ordered[row], x[row], "right" if self.right else "left")
-        out[...] = backend.from_host(found)
+            out[row] = backend.xp.searchsorted(ordered[row], x[row], "right" if self.right else "left")

@@ -2,19 +2,24 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from collections.abc import Collection, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, reshaped
+from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, make_layout, reshaped
 from ..backend.checks import Dims, ShapeError, axes_of, axis_of
-from ..backend.dtypes import FLOATS, DType, compute_dtype, float32, float64, int64
-from ..backend.jobs import Jobs, sequence, shifted
-from ..kernels import kernel
+from ..backend.cuda import CudaBackend
+from ..backend.dtypes import FLOATS, DType, bool_, compute_dtype, float32, float64, int64
+from ..backend.host import HOST
+from ..backend.jobs import Jobs, Piece, Step, sequence
+from ..formula.formula import Kind
+from ..formula.lower import lower
+from ..formula.symbol import Symbol
+from ..kernels import cuda_target, kernel
 from ..kernels.numpy_target import sum_to
-from ..kernels.program import Expr, Program, call
+from ..kernels.program import BOOL, NUMBER, Expr, Program, call
 from ..kernels.spec import Output, Spec
 from .op import Inputs, Op, View, apply
 from .operand import Kept, Needs, Operand
@@ -22,14 +27,49 @@ from .operand import Kept, Needs, Operand
 Grads = Sequence[Operand | None]
 
 
+def _storing(program: Program, precision: DType, backend: Backend, args: Sequence[Layout], out: Layout) -> Launch:
+    spec = Spec(program, out.shape, precision, (Output(out.shape, out.dtype, wide=True),))
+    return kernel.prepare(spec, backend, args, [out])
+
+
+def _itself(x: Symbol) -> Symbol:
+    return x
+
+
 def copier(backend: Backend, source: Layout, out: Layout) -> Launch:
     """The launch that stores an array or a number in `out`, broadcast and converted."""
-    if out.dtype in FLOATS and (source.dtype in FLOATS or source.backend is None):
-        program = Program([Expr("load" if source.backend else "number", value=0)])
-        precision = float64 if float64 in (source.dtype, out.dtype) else float32
-        spec = Spec(program, out.shape, precision, (Output(out.shape, out.dtype, wide=True),))
-        return kernel.prepare(spec, backend, [source], [out])
-    return lambda arrays: backend.store(arrays[1], arrays[0])
+    is_number = source.backend is None
+    if out.dtype in FLOATS and (source.dtype in FLOATS or is_number):
+        program = Program([Expr("number" if is_number else "load", value=0)])
+        return _storing(program, float64 if float64 in (source.dtype, out.dtype) else float32, backend, [source], out)
+    if backend is HOST:
+        return lambda arrays: HOST.store(arrays[1], arrays[0])
+    least = float64 if is_number and source.dtype in FLOATS else None
+    lowered = lower(_itself, (Kind.of(source.shape, source.dtype, is_number),), (out.dtype,), least)
+    return _storing(*lowered, backend, [source], out)
+
+
+def clearer(backend: Backend, out: Layout) -> Launch:
+    """The launch that fills an array with zeros."""
+    zero = Expr("const", value=0, kind=BOOL if out.dtype == bool_ else NUMBER)
+    return _storing(Program([zero]), float32, backend, [], out)
+
+
+def through_copies(
+    backend: Backend,
+    launch: Launch,
+    given: Sequence[Layout],
+    taken: Sequence[Layout],
+    read: Collection[int],
+    written: Collection[int],
+) -> Launch:
+    """A launch for the layouts `given`, from one for those `taken`, which reads and writes these positions."""
+    differ = [position for position, x in enumerate(given) if x is not taken[position]]
+    places = [~differ.index(position) if position in differ else position for position in range(len(given))]
+    moved = [position for position in differ if given[position].size]
+    before = [(copier(backend, given[i], taken[i]), (i, places[i])) for i in moved if i in read]
+    after = [(copier(backend, taken[i], given[i]), (places[i], i)) for i in moved if i in written]
+    return sequence([*before, (launch, places), *after], [taken[i] for i in differ]) if differ else launch
 
 
 class Full(Op):
@@ -71,9 +111,14 @@ class Move(Op):
     def infer(self, x: Layout) -> Layout:
         return dense(x.shape, x.dtype, self.to)
 
-    def run(self, backend: Backend, out: Array, x: Array) -> None:
-        assert self.to is not None
-        out[...] = self.to.from_host(backend.to_host(x))
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        to = self.to
+        assert to is not None
+
+        def launch(arrays: tuple[Array, ...]) -> None:
+            arrays[1][...] = to.from_host(backend.to_host(arrays[0]))
+
+        return to.selecting(launch)
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [Move(inputs[0].backend)(grad)]
@@ -163,15 +208,14 @@ class Sum(Op):
         (x,), size = inputs, outputs[0].size
         summed = [own != target for own, target in zip(x.shape[::-1], self.kept[::-1] + (1,) * x.ndim) if own != 1]
         along_rows = summed == sorted(summed, reverse=True)
-        if (
-            x.dtype not in FLOATS
-            or not x.size
-            or not (along_rows or (summed == sorted(summed) and size == x.shape[-1]))
-        ):
-            return super().prepare(backend, inputs, outputs)
         # A kernel sums the trailing axes, or all but the last.
+        fits = x.dtype in FLOATS and (along_rows or (summed == sorted(summed) and size == x.shape[-1]))
+        if not x.size or (backend is HOST and not fits):
+            return super().prepare(backend, inputs, outputs)
         domain, total = ((size, x.size // size), (size, 1)) if along_rows else ((x.size // size, size), (size,))
         term, rows = Expr("load", value=0), reshaped(x, domain)
+        if isinstance(backend, CudaBackend) and not (fits and rows):
+            return cuda_target.summation(backend, inputs, [outputs[0].like(self.kept)], 1 / self.divisor)
         term, precision = call("sum", term) if along_rows else term, compute_dtype(x.dtype)
         if self.divisor != 1:
             term, precision = term * Expr("const", value=1 / self.divisor), float64
@@ -210,11 +254,6 @@ def unbroadcast(grad: Operand, shape: Shape) -> Operand:
     return grad if grad._layout.shape == shape else apply(Sum(shape, shape), (grad,))
 
 
-def _pieces(x: Array, axis: int, sizes: Sequence[int]) -> tuple[Array, ...]:
-    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in bounds)
-
-
 class Cat(Op):
     """Operands of one dtype, joined along an axis."""
 
@@ -229,21 +268,13 @@ class Cat(Op):
         return inputs[0].like((*before, sum(x.shape[self.axis] for x in inputs), *after))
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        @cache
-        def copy(x: Layout) -> Launch:
-            return copier(backend, x, Layout(x.shape, x.dtype, outputs[0].strides, backend))
-
-        copies, sizes = [*map(copy, inputs)], [x.shape[self.axis] for x in inputs]
-        starts = itertools.accumulate((size * outputs[0].strides[self.axis] for size in sizes), initial=0)
-        joined = sequence([(shifted(each, 1, next(starts)), (i, len(inputs))) for i, each in enumerate(copies)])
-        if isinstance(joined, Jobs):
-            return joined
-
-        def launch(arrays: tuple[Array, ...]) -> None:
-            for each, x, piece in zip(copies, arrays, _pieces(arrays[-1], self.axis, sizes)):
-                each((x, piece))
-
-        return launch
+        (out,), steps, start = outputs, list[Step](), 0
+        copy = cache(partial(copier, backend))
+        for position, x in enumerate(inputs):
+            piece = Piece(len(inputs), make_layout(x.shape, x.dtype, out.strides, backend, True), start)
+            steps += [(copy(x, piece.layout), (position, piece))] if x.size else []
+            start += x.shape[self.axis] * out.strides[self.axis]
+        return sequence(steps, independent=True)
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return Split(self.axis, tuple(x.shape[self.axis] for x in inputs))(grad)
@@ -256,7 +287,8 @@ class Split(View):
     sizes: tuple[int, ...]
 
     def view(self, backend: Backend, x: Array) -> tuple[Array, ...]:
-        return _pieces(x, self.axis, self.sizes)
+        bounds = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
+        return tuple(x[(slice(None),) * self.axis + (slice(start, stop),)] for start, stop in bounds)
 
     def vjp(self, grad: Grads, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         (x,), axis = inputs, self.axis

@@ -11,14 +11,11 @@ import numpy as np
 from ..backend.arrays import Array, Backend, Launch, Layout, Shape
 from ..backend.checks import ShapeError
 from ..backend.dtypes import compute_dtype
-from ..backend.jobs import Jobs, sequence, shifted
-from ..kernels import kernel
-from ..kernels.program import Expr, Program
-from ..kernels.spec import Output, Spec
+from ..backend.jobs import Piece, Step, sequence
 from .fused import PRIMITIVE_OPS
 from .op import Inputs, Op, View
 from .operand import Kept, Needs, Operand
-from .shape import Grads, copier
+from .shape import Grads, clearer, copier
 
 _SHORTEST_ROW = 8  # below this, a kernel spends its time on finding rows
 
@@ -74,27 +71,16 @@ class Fold(Op):
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
         (x,), (out,), of = inputs, outputs, self.windows
         overlaps = any(step <= gap * (size - 1) for size, step, gap in zip(of.sizes, of.strides, of.dilations))
-        zero = Spec(Program([Expr("const", value=0)]), out.shape, out.dtype, (Output(out.shape, out.dtype, True),))
-        clear, spread = kernel.prepare(zero, backend, [], [out]), out.viewed(partial(of.of, np))
-        keys, adds = self._passes(), []
-        for part in map(operator.itemgetter, keys):
-            source, place, start = x.viewed(part), spread.viewed(part), spread.offset_of(part)
+        spread = Piece(1, out).viewed(partial(of.of, np))
+        steps: list[Step] = [(clearer(backend, out), [1])]
+        for part in map(operator.itemgetter, self._passes()):
+            source, place = Piece(0, x).viewed(part), spread.viewed(part)
             if overlaps:
-                add = shifted(PRIMITIVE_OPS["add"].prepare(backend, (source, place), (place,)), 2, start)
+                add = PRIMITIVE_OPS["add"].prepare(backend, (source.layout, place.layout), (place.layout,))
+                steps.append((add, [source, place, place]))
             else:
-                add = copier(backend, source, place)
-            adds.append(shifted(shifted(add, 0, x.offset_of(part)), 1, start))
-        joined = sequence([(clear, (1,)), *((add, (0, 1, 1)[: 2 + overlaps]) for add in adds)])
-        if isinstance(joined, Jobs):
-            return joined
-
-        def launch(arrays: tuple[Array, ...]) -> None:
-            clear(arrays[1:])
-            places = of.view(backend, arrays[1])
-            for add, key in zip(adds, keys):
-                add((arrays[0][key], *[places[key]] * (1 + overlaps)))
-
-        return launch
+                steps.append((copier(backend, source.layout, place.layout), [source, place]))
+        return sequence(steps)
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [self.windows(grad.to(inputs[0].dtype))]

@@ -12,12 +12,12 @@ from ..core.tensor import Tensor
 from ..formula.value import Value
 from ..nn.module import clear_grad, listed_parameters
 from ..ops.fused import Fused
-from ..ops.op import apply
+from ..ops.together import apply_to_each
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 #: The default of a setting that every group must give.
 required = object()
-# Each update is one kernel that never waits for the device, which satisfies either value of these.
+# On a GPU a group's updates share a few launches and never wait, which satisfies either value of these.
 _SATISFIED = {"foreach", "fused", "capturable"}
 # State that the first release stored lacks these, and they then stay as the constructor set them.
 _LATER_SETTINGS = {"maximize", "amsgrad", "decoupled_weight_decay"}
@@ -119,9 +119,9 @@ class Optimizer:
                 for p in params:
                     if not p._layout.writeable:
                         raise ValueError(f"a parameter of shape {p.shape} is expanded or read-only; use a .clone()")
-                for p, numbers in zip(params, self._advance(group, *[self.state[p] for p in params])):
-                    written = [p, *self._buffers(p, group, names)]
-                    apply(rule, (*written, p._grad, *numbers), written)
+                numbers = self._advance(group, *[self.state[p] for p in params])
+                calls = [(p, *self._buffers(p, group, names), p._grad, *own) for p, own in zip(params, numbers)]
+                apply_to_each(rule, calls, written=1 + len(names))
         return loss
 
     # A built-in optimizer is one kernel. It takes the parameter, its named state, its gradient and some numbers, and

@@ -2,7 +2,8 @@
 
 `census.py` learns which names its code mentions, and `watch.py` follows them to the state that it can read.
 `recording.py` and `replay.py` note its ops and what it leaves behind. If two calls from the same state agree,
-`passes.py`, `fusing.py`, `placing.py` and `schedule.py` turn the ops into native jobs.
+`passes.py`, `fusing.py`, `gathering.py`, `placing.py` and `schedule.py` turn the ops into native jobs, which
+`graphs.py` can capture.
 """
 
 from __future__ import annotations
@@ -16,15 +17,15 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
 from ..backend.callers import users_line
 from ..core.tensor import Tensor
 from ..nn.module import Module
+from ..ops.autocast import autocast_state
 from ..ops.functor import forget_traces
-from ..ops.matmul import autocast_state
 from ..ops.op import Op
 from ..ops.op import mode as thread
 from ..optim.optimizer import Optimizer
@@ -42,6 +43,11 @@ _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-c
 _MOST_SIGNATURES, _MOST_STATES = 64, 8
 _MOST_NEW_IN_A_ROW, _MOST_WASTED = 16, 4
 _FIRST_REST = 32
+
+
+class _Options(NamedTuple):
+    strict: bool
+    graphs: bool
 
 
 class _Arguments:
@@ -143,8 +149,8 @@ class _Replayed(Op):
 class _Engine:
     """Decides for each call whether to replay it, to record it or just to make it."""
 
-    def __init__(self, function: Callable[..., Any], roots: Sequence[Any] = (), *, strict: bool) -> None:
-        self.function, self.roots, self.strict = function, list(roots), strict
+    def __init__(self, function: Callable[..., Any], roots: Sequence[Any] = (), *, options: _Options) -> None:
+        self.function, self.roots, self.options = function, list(roots), options
         self.census = Census()
         self.signatures: dict[tuple[object, ...], _Signature] = {}
         self.new_in_a_row = 0
@@ -206,7 +212,7 @@ class _Engine:
         except Unreplayable as fault:
             self._fail(signature, fault)
             return plain()
-        call = Recording(watch, watch.inputs(arguments.tensors) or [], numbers, self.strict)
+        call = Recording(watch, watch.inputs(arguments.tensors) or [], numbers, self.options.strict)
         forget_traces()  # so that the code of functors runs, and is seen
         with call.recorder.running(), self.census.taking():
             result = plain()
@@ -237,7 +243,7 @@ class _Engine:
         op = _Replayed("plan")
         for observer in thread.observers:
             observer.preparing(op)
-        replay = Replay(call, functools.partial(_Engine, strict=self.strict))
+        replay = Replay(call, functools.partial(_Engine, options=self.options), self.options.graphs)
         for observer in thread.observers:
             observer.applied(op, (), (), None)
         return replay
@@ -265,7 +271,7 @@ class _Engine:
         if tolerated:
             signature.failures += 1
             return
-        if self.strict:
+        if self.options.strict:
             raise fault
         self._rest(signature)
         self._warn("cannot be replayed", f"{fault}. The function runs uncompiled.")
@@ -290,9 +296,9 @@ class _Engine:
 class Compiled(Generic[_P, _R]):
     """What `compile` makes of a function."""
 
-    def __init__(self, function: Callable[_P, _R], strict: bool) -> None:
+    def __init__(self, function: Callable[_P, _R], options: _Options) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._replays = _Engine(function, strict=strict)
+        self._replays = _Engine(function, options=options)
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self._replays(args, kwargs)
@@ -310,7 +316,7 @@ class Compiled(Generic[_P, _R]):
         # As a decorator it has taken the function's name, so it must be pickled by that name itself.
         name = getattr(self, "__qualname__", "")
         is_named = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_named else (Compiled, (self._replays.function, self._replays.strict))
+        return name if is_named else (Compiled, (self._replays.function, self._replays.options))
 
     def _explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         """The plan for these arguments, or without any the one that was used last."""
@@ -322,12 +328,12 @@ class Compiled(Generic[_P, _R]):
         raise RuntimeError("explain: the function has no plan for such arguments yet; call it three times first")
 
 
-def _compiled_module(module: _M, strict: bool) -> _M:
+def _compiled_module(module: _M, options: _Options) -> _M:
     """An object of the module's class that shares all its attributes, and whose `forward` is compiled."""
     kind = type(module)
 
     def reduce(self: Module, protocol: int) -> Any:
-        return _compiled_module, (module, strict)
+        return _compiled_module, (module, options)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return module.forward(*args, **kwargs)
@@ -335,13 +341,13 @@ def _compiled_module(module: _M, strict: bool) -> _M:
     def replace(self: Module, other: Callable[..., Any]) -> None:
         type(self).forward = staticmethod(other)
 
-    compiled = Compiled(forward, strict)
+    compiled = Compiled(forward, options)
     members = {
         "forward": property(lambda self: compiled, replace),  # so that a `forward` among the attributes cannot hide it
         "__new__": lambda cls, *args, **kwargs: kind(*args, **kwargs),  # as in `type(model)(config)`
         "_orig_mod": property(lambda self: module),
         "__reduce_ex__": reduce,
-        "__deepcopy__": lambda self, memo: _compiled_module(copy.deepcopy(module, memo), strict),
+        "__deepcopy__": lambda self, memo: _compiled_module(copy.deepcopy(module, memo), options),
         "__module__": kind.__module__,
     }
     twin = object.__new__(type(kind)(kind.__name__, (kind,), members))  # type: ignore[misc]
@@ -382,7 +388,7 @@ def compile(
     """A function or module that gives what `model` gives, and from its fourth call on does so without Python.
 
     What cannot be replayed runs plainly with a warning, or raises if `fullgraph` is set. Each shape gets a plan of its
-    own whatever `dynamic` says, and on the CPU all of PyTorch's modes are the same.
+    own whatever `dynamic` says, and the only `mode` that differs is "reduce-overhead": on a GPU it makes a CUDA graph.
     """
     if mode not in _MODES:
         raise ValueError(f"compile: mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
@@ -392,4 +398,5 @@ def compile(
         raise TypeError(f"compile: expected a function or a module, got {model!r}")
     if disable:
         return model
-    return _compiled_module(model, fullgraph) if isinstance(model, Module) else Compiled(model, fullgraph)
+    options = _Options(strict=fullgraph, graphs=mode == "reduce-overhead")
+    return _compiled_module(model, options) if isinstance(model, Module) else Compiled(model, options)

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..backend.arrays import Shape, make_layout, reshaped
+from ..backend.arrays import Backend, Shape, make_layout, reshaped
 from ..backend.dtypes import FLOATS, INTEGERS, DType
-from ..backend.host import HOST
 from ..kernels.loops import broadcast_strides
 from ..kernels.program import REDUCTIONS, Expr, Program
 from ..kernels.spec import Output, Spec
@@ -34,12 +33,12 @@ class Walk(NamedTuple):
 
     def over(self, old: Shape, new: Shape) -> Walk | None:
         """The same visits over another shape of the domain, if strides can describe them."""
-        layout = reshaped(make_layout(old, self.dtype, self.strides, HOST, True), new)
+        layout = reshaped(make_layout(old, self.dtype, self.strides, None, True), new)
         return None if layout is None else self._replace(strides=broadcast_strides(new, layout.strides, new))
 
-    def ref(self, domain: Shape) -> Ref:
+    def ref(self, domain: Shape, backend: Backend) -> Ref:
         shape = tuple(size if stride else 1 for size, stride in zip(domain, self.strides))
-        return Ref(self.buffer, self.offset, make_layout(shape, self.dtype, self.strides, HOST, True))
+        return Ref(self.buffer, self.offset, make_layout(shape, self.dtype, self.strides, backend, True))
 
 
 @dataclass(frozen=True)
@@ -52,9 +51,10 @@ class Kernel:
     args: tuple[Walk | Given | Fixed, ...]
     outs: tuple[Walk, ...]
     wide: tuple[bool, ...]
+    backend: Backend
 
     @staticmethod
-    def of(spec: Spec, args: Sequence[Argument], outs: Sequence[Ref]) -> Kernel:
+    def of(spec: Spec, backend: Backend, args: Sequence[Argument], outs: Sequence[Ref]) -> Kernel:
         """The kernel that runs a spec."""
         domain = spec.shape or (1,)
 
@@ -64,13 +64,14 @@ class Kernel:
 
         taken = tuple(walk(x) if isinstance(x, Ref) else x for x in args)
         wide = tuple(y.wide or domain[-1] == 1 for y in spec.outputs)
-        return Kernel(spec.program, domain, spec.dtype, taken, tuple(map(walk, outs)), wide).giving(range(len(outs)))
+        whole = Kernel(spec.program, domain, spec.dtype, taken, tuple(map(walk, outs)), wide, backend)
+        return whole.giving(range(len(outs)))
 
     def placed(self) -> tuple[Spec, list[Argument], list[Ref]]:
         """The spec, and its arguments and outputs."""
-        outs = [y.ref(self.domain) for y in self.outs]
+        outs = [y.ref(self.domain, self.backend) for y in self.outs]
         outputs = tuple(Output(y.layout.shape, y.layout.dtype, wide) for y, wide in zip(outs, self.wide))
-        args = [x.ref(self.domain) if isinstance(x, Walk) else x for x in self.args]
+        args = [x.ref(self.domain, self.backend) if isinstance(x, Walk) else x for x in self.args]
         return Spec(self.program, self.domain, self.dtype, outputs), args, outs
 
     def is_summed(self, index: int) -> bool:
@@ -96,7 +97,7 @@ class Kernel:
         args, lines = self._first_args(), [self.program.outputs[index] for index in indices]
         values = self._evaluate(lines, args, {})
         outs, wide = (tuple(each[index] for index in indices) for each in (self.outs, self.wide))
-        return Kernel(Program(values), self.domain, self.dtype, tuple(args), outs, wide)  # type: ignore[arg-type]
+        return replace(self, program=Program(values), args=tuple(args), outs=outs, wide=wide)  # type: ignore[arg-type]
 
     def _evaluate(
         self, lines: Sequence[int], args: dict[Walk | Given | Fixed, int], known: dict[Walk, Expr]
@@ -138,7 +139,9 @@ class Kernel:
 
 def spliced(first: Kernel, second: Kernel) -> Kernel | None:
     """One kernel that does what the two do in turn, or None if there is none or it would be slower."""
-    if first.dtype != second.dtype or len(first.program.steps) + len(second.program.steps) > _MOST_STEPS:
+    if (first.dtype, first.backend) != (second.dtype, second.backend):
+        return None
+    if len(first.program.steps) + len(second.program.steps) > _MOST_STEPS:
         return None
     for domain in dict.fromkeys((first.domain, second.domain)):
         a, b = first.over(domain), second.over(domain)
@@ -175,4 +178,4 @@ def _spliced(a: Kernel, b: Kernel) -> Kernel | None:
     }
     outs.update(zip(b.outs, zip(b._evaluate(b.program.outputs, args, known), b.wide)))
     values, wide = zip(*outs.values())
-    return Kernel(Program(values), a.domain, a.dtype, tuple(args), tuple(outs), wide)
+    return replace(a, program=Program(values), args=tuple(args), outs=tuple(outs), wide=wide)

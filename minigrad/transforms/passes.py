@@ -4,55 +4,73 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from ..backend import memory
-from ..backend.arrays import NUMBER_LAYOUTS, Launch, Layout
+from ..backend.arrays import NUMBER_LAYOUTS, Array, Backend, Launch, Layout
+from ..backend.devices import common_backend
 from ..backend.dtypes import float32
 from ..backend.host import HOST
-from ..backend.jobs import Jobs
+from ..backend.jobs import Jobs, sequence
 from ..kernels import kernel
-from ..kernels.llvm_target import KernelJobs
+from ..kernels.spec import KernelJobs
 from ..ops.matmul import Matmul
-from ..ops.op import Op
-from ..ops.shape import Full
+from ..ops.op import Inputs, Op
+from ..ops.shape import Full, Move
 from .fusing import PRODUCT, Kernel, Walk, spliced
 from .recording import Argument, Fixed, Ref, Step
 
 
 @dataclass(frozen=True)
 class Task:
-    """A step, or a kernel for the ops that `names` lists. A product has both, the kernel being its epilogue."""
+    """A step, or a kernel for the ops that `names` lists. A product has both, the kernel being its epilogue.
+
+    Or it is several independent kernels, its `members`.
+    """
 
     names: tuple[str, ...]
     step: Step | None = None
     launch: Launch | None = None
     kernel: Kernel | None = None
+    members: tuple[Task, ...] = ()
 
     @cached_property
     def reads(self) -> list[int]:
         args = [*(self.step.args if self.step else ()), *(self.kernel.args if self.kernel else ())]
-        return [x.buffer for x in args if isinstance(x, Ref | Walk)]
+        return [x.buffer for x in args if isinstance(x, Ref | Walk)] + [x for each in self.members for x in each.reads]
 
     @cached_property
     def writes(self) -> list[int]:
-        return [y.buffer for y in (self.kernel or self.step).outs]  # type: ignore[union-attr]
+        outs = self.kernel.outs if self.kernel else self.step.outs if self.step else ()
+        return [y.buffer for y in outs] + [y for each in self.members for y in each.writes]
 
     @property
     def is_native(self) -> bool:
-        """Whether it needs no Python. Only such a task is sure to do nothing but write its outputs."""
-        return self.kernel is not None or isinstance(self.launch, Jobs)
+        """Whether it needs no Python."""
+        return self.step is None or isinstance(self.launch, Jobs)
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it is sure to do nothing but write its outputs."""
+        checks = isinstance(self.launch, Jobs) and any(job.checks for job in self.launch.jobs)
+        return self.is_native and not checks
 
     def prepared(self) -> tuple[Launch, Sequence[Argument]]:
         """The launch, and what it takes."""
+        if self.members:
+            steps, taken = [], list[Argument]()
+            for launch, own in map(Task.prepared, self.members):
+                steps.append((launch, range(len(taken), len(taken) + len(own))))
+                taken += own
+            return sequence(steps, independent=True), taken
         if self.step is not None and self.launch is not None and len(self.names) == 1:
             return self.launch, (*self.step.args, *self.step.outs)
         assert self.kernel is not None
         spec, args, outs = self.kernel.placed()
         if self.step is None:
-            return kernel.prepare(spec, HOST, _layouts(args), _layouts(outs)), (*args, *outs)
+            return kernel.prepare(spec, self.kernel.backend, _layouts(args), _layouts(outs)), (*args, *outs)
         factors = self.step.args[:2]
         launch = self.step.op.prepare_with(spec, *_layouts(factors), _layouts(args[1:]), _layouts(outs))
         return launch, (*factors, *args[1:], *outs)
@@ -62,6 +80,18 @@ def optimized(steps: Sequence[Step], kept: Collection[int], constants: Collectio
     """Tasks that leave in the buffers `kept` what the steps do."""
     tasks = _alive(_tasks(_merged(steps, {*kept, *constants})), kept)
     return _alive(_fused(tasks, kept), kept)
+
+
+def folded(steps: Sequence[Step], constants: Mapping[int, Array]) -> tuple[list[Step], dict[int, Array]]:
+    """Without the steps that send a constant to a GPU, and with their results among the constants."""
+    written, known, rest = {y.buffer for step in steps for y in step.outs}, dict(constants), []
+    for step in steps:
+        x = step.args[0] if isinstance(step.op, Move) else None
+        if isinstance(x, Ref) and x.buffer in constants and x.buffer not in written:
+            known[step.outs[0].buffer] = step.op.to.from_host(x.layout.window(constants[x.buffer], x.offset))
+        else:
+            rest.append(step)
+    return rest, known
 
 
 def _layouts(args: Iterable[Argument]) -> tuple[Layout, ...]:
@@ -87,7 +117,7 @@ def _merged(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
             first = earlier.get(key)
             # Keeping a large result for longer would undo what `checkpoint` saves.
             if first and all(
-                nbytes(y.layout) < memory.SMALLEST or last_read.get(y.buffer, 0) > index for y in first.outs
+                y.layout.nbytes < memory.SMALLEST or last_read.get(y.buffer, 0) > index for y in first.outs
             ):
                 same.update((y.buffer, old.buffer) for y, old in zip(step.outs, first.outs))
                 continue
@@ -97,26 +127,26 @@ def _merged(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
     return result
 
 
-def nbytes(layout: Layout) -> int:
-    """The size of a gapless array."""
-    return layout.size * layout.dtype.itemsize
-
-
 def _tasks(steps: Sequence[Step]) -> list[Task]:
-    prepare = cache(lambda op, inputs, outputs: op.prepare(HOST, inputs, outputs))
+    @cache
+    def prepare(op: Op, inputs: Inputs, outputs: Inputs) -> tuple[Backend, Launch]:
+        backend = common_backend(op.name, inputs if any(x.backend for x in inputs) else outputs)
+        return backend, op.prepare(backend, inputs, outputs)
+
     tasks = []
     for step in steps:
         if not isinstance(step.op, Op):
             tasks.append(Task((), step))
         elif step.args or not isinstance(step.op, Full):
-            launch = prepare(step.op, _layouts(step.args), _layouts(step.outs))
-            if isinstance(launch, KernelJobs):
+            backend, launch = prepare(step.op, _layouts(step.args), _layouts(step.outs))
+            if isinstance(launch, KernelJobs) and not any(job.checks for job in launch.jobs):
                 given = zip((*step.args, *step.outs), (*launch.args, *launch.outs))
                 seen = [x._replace(layout=layout) if isinstance(x, Ref) else x for x, layout in given]
-                made = Kernel.of(launch.spec, seen[: len(step.args)], seen[len(step.args) :])  # type: ignore[arg-type]
+                made = Kernel.of(launch.spec, backend, seen[: len(step.args)], seen[len(step.args) :])  # type: ignore[arg-type]
                 tasks.append(Task((step.op.name,), kernel=made))
             else:
-                tasks.append(Task((step.op.name,), step, launch, _epilogue(step) if isinstance(launch, Jobs) else None))
+                has_epilogue = isinstance(launch, Jobs) and backend is HOST
+                tasks.append(Task((step.op.name,), step, launch, _epilogue(step) if has_epilogue else None))
     return tasks
 
 
@@ -124,7 +154,8 @@ def _epilogue(step: Step) -> Kernel | None:
     if not isinstance(step.op, Matmul) or not step.outs[0].layout.size:
         return None
     product = Ref(PRODUCT, 0, step.outs[0].layout.like(dtype=float32))
-    return Kernel.of(step.op.epilogue(_layouts(step.args), _layouts(step.outs)), [product, *step.args[2:]], step.outs)
+    spec = step.op.epilogue(_layouts(step.args), _layouts(step.outs))
+    return Kernel.of(spec, HOST, [product, *step.args[2:]], step.outs)
 
 
 def _alive(tasks: Sequence[Task], kept: Collection[int]) -> list[Task]:
@@ -132,7 +163,7 @@ def _alive(tasks: Sequence[Task], kept: Collection[int]) -> list[Task]:
     wanted, result = set(kept), []
     for task in reversed(tasks):
         indices = [index for index, buffer in enumerate(task.writes) if buffer in wanted]
-        if indices or not task.is_native:
+        if indices or not task.is_pure:
             if task.kernel is not None and len(indices) < len(task.writes):
                 task = replace(task, kernel=task.kernel.giving(indices))
             wanted.update(task.reads)
@@ -172,6 +203,8 @@ def _are_siblings(first: Task, second: Task, kept: Collection[int]) -> bool:
         or math.prod(first.kernel.domain) != math.prod(second.kernel.domain)
     ):
         return False
+    if first.kernel.backend is not HOST:  # there, like kernels share a launch as they are
+        return any(isinstance(x, Walk) and any(x.strides) and x in second.kernel.args for x in first.kernel.args)
     return not set(first.reads).isdisjoint(second.reads) or not any(y in kept for y in first.writes + second.writes)
 
 

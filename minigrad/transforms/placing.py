@@ -9,8 +9,6 @@ from typing import NamedTuple
 from ..backend import memory
 from ..backend.jobs import Place
 
-_ALIGNMENT = 64
-
 
 class Life(NamedTuple):
     """How many bytes a buffer takes, and the first and the last task that use it."""
@@ -20,9 +18,9 @@ class Life(NamedTuple):
     last: int
 
 
-def aligned(size: int) -> int:
-    """The size that keeps the next buffer on a cache line."""
-    return size + -size % _ALIGNMENT
+def aligned(size: int, alignment: int) -> int:
+    """The size that keeps the next buffer aligned."""
+    return size + -size % alignment
 
 
 class _Region:
@@ -53,7 +51,7 @@ class _Region:
 
 
 def place(
-    temporary: Mapping[int, Life], heirs: Mapping[int, int], results: Mapping[Place, Life], arena: int
+    temporary: Mapping[int, Life], heirs: Mapping[int, int], results: Mapping[Place, Life], arena: int, alignment: int
 ) -> tuple[dict[int, Place], int]:
     """The place of each temporary buffer, and how many bytes they need of the array at the position `arena`.
 
@@ -73,7 +71,7 @@ def place(
         for time in range(now, life.first):
             for region, start, stop in ending.pop(time, ()):
                 region.give_back(start, stop)
-        now, size = life.first, max(aligned(life.size), _ALIGNMENT)
+        now, size = life.first, aligned(life.size or 1, alignment)
         for region in regions if size >= memory.SMALLEST else regions[-1:]:
             if life.last < region.until and (offset := region.take(size)) is not None:
                 places[buffer] = region.place[0], region.place[1] + offset

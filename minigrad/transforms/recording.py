@@ -116,7 +116,7 @@ class Recorder(Observer):
         self.strangers: list[Operand] = []
         self.fault: Unreplayable | None = None
         self.age, self._strict = Node.of(None).age, strict
-        self._buffers = {x._memory: (index, address(x._array)) for index, x in reversed(list(enumerate(inputs)))}
+        self._buffers = {x._memory: (index, address(x)) for index, x in reversed(list(enumerate(inputs)))}
         self._numbers, self._calling = list(numbers), False
         self._given = {id(value): index for index, value in enumerate(numbers)}
 
@@ -202,7 +202,7 @@ class Recorder(Observer):
         self.consulted.update(self.buffer(x._memory) for x in args if isinstance(x, Operand))
 
     def _add(self, x: Operand) -> int:
-        self._buffers[x._memory] = len(self.layouts), address(x._array)
+        self._buffers[x._memory] = len(self.layouts), address(x)
         self.layouts.append(x._layout)
         return len(self.layouts) - 1
 
@@ -215,14 +215,12 @@ class Recorder(Observer):
         """Where a tensor lies, or of a batched one the first example."""
         if x._layout.batched:
             x = wrap(x._array.first, x._array.layout, x._memory, None)
-        if x._backend is not HOST:
-            self.refuse(f"a tensor is on {x._backend.device}", "only steps on the CPU are compiled")
         if self.buffer(x._memory) is None:
             self.strangers.append(x)
             self.refuse("a tensor comes from where compile cannot see it", "pass it as an argument")
             self._add(x)
         index, start = self._buffers[getattr(x._memory, "real", x._memory)]
-        return Ref(index, address(x._array) - start if x._layout.size else 0, x._layout)
+        return Ref(index, address(x) - start if x._layout.size else 0, x._layout)
 
     def given(self, value: object) -> Given | None:
         """The run-time number that this very object is."""
@@ -239,24 +237,6 @@ def copied(array: np.ndarray) -> np.ndarray:
     memory = np.zeros(max(high - low, 0), np.uint8)
     if not array.size:
         return array.copy()
-    copy = np.ndarray(array.shape, array.dtype, memory, address(array) - low, array.strides)
+    copy = np.ndarray(array.shape, array.dtype, memory, HOST.address(array) - low, array.strides)
     copy[...] = array
     return copy
-
-
-class _Borrowed:
-    def __init__(self, owner: np.ndarray, offset: int, layout: Layout) -> None:
-        self.owner, data = owner, (address(owner) + offset, not owner.flags.writeable)
-        shape, strides, kind = layout.shape, layout.strides, f"|V{layout.dtype.itemsize}"
-        self.__array_interface__ = {"version": 3, "data": data, "shape": shape, "strides": strides, "typestr": kind}
-
-
-def window(array: np.ndarray, offset: int, layout: Layout) -> np.ndarray:
-    """An array of this layout that starts `offset` bytes after `array`, in the same memory."""
-    try:
-        view = np.ndarray(layout.shape, layout.dtype, array, offset, layout.strides)
-    except (ValueError, TypeError, BufferError):  # `array` has gaps, or is only a part of that memory
-        view = np.asarray(_Borrowed(array, offset, layout)).view(layout.dtype)
-    if not layout.writeable:
-        view.flags.writeable = False
-    return view

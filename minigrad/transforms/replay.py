@@ -9,14 +9,14 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from ..backend.arrays import Array
 from ..backend.memory import SMALLEST, empty_cache
 from ..core.tensor import Tensor
+from ..ops.inplace import overlap
 from ..ops.operand import Memory, Origin, wrap
 from .census import Census, Unreplayable
 from .reach import Place
-from .recording import Given, Recorder, Ref, window
+from .recording import Given, Recorder, Ref
 from .schedule import Schedule
 from .suspended import Suspended, parts_of, share_state
 from .template import Template
@@ -40,7 +40,7 @@ class _Before(NamedTuple):
     """An input as the call found it. Nothing here keeps an old gradient alive."""
 
     tensor: weakref.ref[Tensor]
-    array: weakref.ref[np.ndarray]
+    array: weakref.ref[Array]
     grad: weakref.ref[Tensor] | None
     on_tape: object
     version: int
@@ -58,10 +58,10 @@ def _on_tape(x: Tensor) -> object:
 
 
 def _overlap(tensors: Sequence[Any], written: Collection[int]) -> bool:
-    """Whether a tensor that is written overlaps another through NumPy, so that two buffers are really one."""
+    """Whether a tensor that is written overlaps another through another library, so that two buffers are really one."""
     foreign = [x for x in tensors if x is not None and x._memory.foreign] if written else []
     return bool(foreign) and any(
-        x is not None and x._memory is not y._memory and np.may_share_memory(x._array, y._array)
+        x is not None and x._memory is not y._memory and overlap(x, y)
         for y in map(tensors.__getitem__, written)
         if y is not None
         for x in (tensors if y._memory.foreign else foreign)
@@ -197,7 +197,7 @@ class Recording:
         if written & recorder.consulted:
             recorder.refuse("an optimizer's setting is a tensor that the call computes", "set it outside")
         if _overlap(tensors[: recorder.inputs], [index for index in written if index < recorder.inputs]):
-            recorder.refuse("a tensor that is edited shares a NumPy array with another", "pass a .clone()")
+            recorder.refuse("a tensor that is edited shares a NumPy or CuPy array with another", "pass a .clone()")
         if recorder.foreign & {*written, *(x.ref.buffer for x in self.made)}:
             recorder.refuse("the memory of a NumPy array is written or returned", "make its tensor outside")
 
@@ -235,10 +235,11 @@ class Recording:
 class Replay:
     """Does what a recording did, to other tensors of the same kinds."""
 
-    def __init__(self, call: Recording, compile: Callable[..., Callable[..., Any]]) -> None:
+    def __init__(self, call: Recording, compile: Callable[..., Callable[..., Any]], graphs: bool) -> None:
         recorder, buffers = call.recorder, Counter(x.ref.buffer for x in call.made)
         self.call, self.inputs = call, recorder.inputs
-        self.schedule = schedule = Schedule(recorder, buffers, set().union(*(part.buffers for part in call.parts)))
+        saved = set().union(*(part.buffers for part in call.parts))
+        self.schedule = schedule = Schedule(recorder, buffers, saved, graphs)
         for part in call.parts:
             part.place(schedule.places, compile)
         #: For each new tensor its array's position, where in that it lies (None for all of it), and its layout.
@@ -279,7 +280,7 @@ class Replay:
 
         memories = {position: tensors[position]._memory if position < inputs else Memory() for position in self._kept}
         for position, offset, layout in self._made:
-            array = values[position] if offset is None else window(values[position], offset, layout)
+            array = values[position] if offset is None else layout.window(values[position], offset)
             tensors.append(wrap(array, layout, memories[position], None))
         for index, wanted in call.tracked:
             tensors[index].requires_grad = wanted

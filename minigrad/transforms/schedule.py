@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from ..backend.arrays import Launch, Layout, dense
+from ..backend.arrays import Array, Backend, Launch, Layout
+from ..backend.cuda import CudaBackend
+from ..backend.cuda_jobs import GpuJob
 from ..backend.dtypes import uint8
-from ..backend.host import HOST
+from ..backend.host_jobs import HostJob
 from ..backend.jobs import Job, Jobs, Place
 from .fusing import Walk
-from .passes import Task, nbytes, optimized
+from .gathering import gathered
+from .graphs import Arena, Graph
+from .passes import Task, folded, optimized
 from .placing import Life, aligned, place
-from .recording import Argument, Fixed, Given, Recorder, Ref, copied, numbers_in, window
+from .recording import Argument, Fixed, Given, Recorder, Ref, copied, numbers_in
 
 _Prepared = tuple[Launch | None, Sequence[Argument]]
 
@@ -28,7 +32,8 @@ class _Stretch:
 
     calls: list[tuple[Callable[..., Any], list[int]]] = field(default_factory=list)
     jobs: list[Job] = field(default_factory=list)
-    native: Launch | None = None
+    #: The launch of each run of jobs on one device.
+    native: list[Launch] = field(default_factory=list)
     python: Launch | None = None
     #: Where that op's arguments are, each with its layout if it is an array.
     args: list[tuple[int, int, Layout | None]] = field(default_factory=list)
@@ -37,50 +42,78 @@ class _Stretch:
 class Schedule:
     """Runs a recording on one list of values: the inputs' arrays, new arrays, what is fixed, and the given numbers.
 
-    Each buffer among `results` gets a new array of its own. Those that are only `saved` share one.
+    Each buffer among `results` gets a new array of its own. Those that are only `saved` share one on each device.
+    With `graphs`, each run of jobs on a GPU is one CUDA graph.
     """
 
-    def __init__(self, recording: Recorder, results: Collection[int], saved: Collection[int]) -> None:
+    def __init__(self, recording: Recorder, results: Collection[int], saved: Collection[int], graphs: bool) -> None:
         self._inputs, layouts, kept = recording.inputs, list(recording.layouts), {*results, *saved}
-        self.tasks = optimized(recording.steps, kept.union(range(self._inputs)), recording.constants)
+        (steps, constants), lasting = folded(recording.steps, recording.constants), kept.union(range(self._inputs))
+        self.tasks = gathered(optimized(steps, lasting, constants), layouts, lasting)
         written = {y for task in self.tasks for y in task.writes}
         #: The inputs that are written, and those that are needed at all.
         self.written = sorted(y for y in written if y < self._inputs)
         self.used = kept.union(written, *(task.reads for task in self.tasks))
         #: The place of each buffer that outlives the call.
         self.places: dict[int, Place] = {index: (index, 0) for index in range(self._inputs)}
-        arena, block = self._inputs, self._inputs + 1
-        # The largest arrays are allocated first, or small ones would cut up the idle memory that fits them.
-        fresh = sorted(kept - self.places.keys() - recording.constants.keys(), key=lambda x: (-nbytes(layouts[x]), x))
-        self._makers: list[Callable[[], np.ndarray]] = []
-        packed = 0
-        for buffer in fresh:
-            if buffer in results:
-                self.places[buffer] = self._new(layouts[buffer].allocator()), 0
-            else:
-                self.places[buffer], packed = (block, packed), packed + aligned(nbytes(layouts[buffer]))
-        for buffer, array in recording.constants.items():
-            self.places[buffer] = self._new(partial(copied, array) if buffer in kept | written else array.view), 0
+        #: In bytes: the temporary buffers one by one, the arrays that they share, and the results.
+        self.sizes = [0, 0, 0]
+        self._makers: list[Callable[[], Array]] = []
+        self._graphs = graphs
+        #: The position of the arena of each GPU that runs graphs.
+        self._arenas: dict[CudaBackend, int] = {}
 
         prepared = [_with_scratch(task, layouts) for task in self.tasks]
         lives = _lives(prepared, layouts)
-        outliving = {self.places[buffer]: lives[buffer] for buffer in fresh if buffer in lives}
-        temporary = {buffer: life for buffer, life in lives.items() if buffer not in self.places}
-        places, size = place(temporary, _heirs(self.tasks, temporary), outliving, arena)
-        self._makers[:0] = _bytes(size), _bytes(packed)
-        #: In bytes: the temporary buffers one by one, the array that they share, and the results.
-        self.sizes = sum(x.size for x in temporary.values()), size, sum(x.size for x in outliving.values())
-        self._join(prepared, places | self.places)
+        temporary, fresh = lives.keys() - lasting - constants.keys(), kept - self.places.keys() - constants.keys()
+        places: dict[int, Place] = {}
+        for backend in filter(None, dict.fromkeys(layouts[buffer].backend for buffer in sorted(temporary | fresh))):
+            sizes = {x: layouts[x].nbytes for x in sorted(temporary | fresh) if layouts[x].backend is backend}
+            # The largest arrays are allocated first, or small ones would cut up the idle memory that fits them.
+            own = sorted(fresh & sizes.keys(), key=lambda x: (-sizes[x], x))
+            arena = self._place_results(backend, {x: layouts[x] for x in own}, results)
+            outliving = {self.places[x]: lives[x] for x in own if x in lives}
+            places |= self._place_rest(backend, {x: lives[x] for x in sizes if x in temporary}, outliving, arena)
+        for buffer, array in constants.items():
+            copy = partial(_copy, layouts[buffer], array) if buffer in kept | written else array.view
+            self.places[buffer] = self._new(copy), 0
+        self._join(prepared, places | self.places, {self.places[buffer][0] for buffer in fresh & set(results)})
 
-    def _new(self, make: Callable[[], np.ndarray]) -> int:
+    def _new(self, make: Callable[[], Array]) -> int:
         self._makers.append(make)
-        return self._inputs + 1 + len(self._makers)  # after the arena and the block of saved buffers
+        return self._inputs + len(self._makers) - 1
 
-    def _join(self, prepared: Sequence[_Prepared], places: dict[int, Place]) -> None:
-        def as_taken(launch: Launch | None, x: Argument) -> Argument:
-            return Fixed.of(float(x.value)) if isinstance(x, Fixed) and isinstance(launch, Jobs) else x
+    def _place_results(self, backend: Backend, fresh: Mapping[int, Layout], results: Collection[int]) -> int:
+        """Returns the position of the device's arena, which is allocated before them, as is the block of saved ones."""
+        arena, block, packed = self._new(tuple), self._new(tuple), 0
+        for buffer, layout in fresh.items():
+            if buffer in results:
+                self.places[buffer] = self._new(layout.allocator()), 0
+            else:
+                self.places[buffer], packed = (block, packed), packed + aligned(layout.nbytes, backend.alignment)
+        self._makers[block - self._inputs] = backend.allocator((packed,), uint8)
+        return arena
 
-        taken = [[as_taken(launch, x) for x in args] for launch, args in prepared]
+    def _place_rest(
+        self, backend: Backend, temporary: dict[int, Life], outliving: dict[Place, Life], arena: int
+    ) -> dict[int, Place]:
+        shared = Arena.of(backend) if self._graphs and isinstance(backend, CudaBackend) else None
+        # A result lies somewhere else in each replay, so in a graph it lends no memory.
+        lenders = outliving if shared is None else {}
+        places, size = place(temporary, _heirs(self.tasks, temporary), lenders, arena, backend.alignment)
+        self._makers[arena - self._inputs] = partial(shared.take, size) if shared else backend.allocator((size,), uint8)
+        self._arenas |= {shared.backend: arena} if shared else {}
+        totals = sum(x.size for x in temporary.values()), size, sum(x.size for x in outliving.values())
+        self.sizes = [a + b for a, b in zip(self.sizes, totals)]
+        return places
+
+    def _join(self, prepared: Sequence[_Prepared], places: dict[int, Place], results: Collection[int]) -> None:
+        def as_taken(launch: Launch | None, args: Sequence[Argument]) -> Sequence[Argument]:
+            if not (isinstance(launch, Jobs) and any(isinstance(job, HostJob) for job in launch.jobs)):
+                return args
+            return [Fixed.of(float(x.value)) if isinstance(x, Fixed) else x for x in args]
+
+        taken = list(itertools.starmap(as_taken, prepared))
         fixed = dict.fromkeys(x for args in taken for x in args if isinstance(x, Fixed))
         positions = {x: position for position, x in enumerate(fixed, self._inputs + len(self._makers))}
         self._fixed = [x.value for x in fixed]
@@ -105,21 +138,35 @@ class Schedule:
                 stretch.args = [(*at, x.layout if isinstance(x, Ref) else None) for at, x in zip(found, args)]
                 self._stretches.append(_Stretch())
         for stretch in self._stretches:
-            stretch.native = Jobs(stretch.jobs).launch if stretch.jobs else None
+            for gpu, run in itertools.groupby(
+                stretch.jobs, lambda job: job.backend if isinstance(job, GpuJob) else None
+            ):
+                if gpu is not None and self._graphs:
+                    stretch.native.append(Graph(list(run), gpu, self._arenas.get(gpu), results))
+                else:
+                    stretch.native.append(Jobs(list(run)).launch)
 
     def run(self, values: list[Any], numbers: Sequence[Any]) -> None:
         """`values` begins as the inputs' arrays, and ends as the whole list."""
+        if not self._arenas:
+            return self._run(values, numbers)
+        with ExitStack() as stack:
+            for gpu in sorted(self._arenas, key=id):
+                stack.enter_context(gpu.lock)
+            self._run(values, numbers)
+
+    def _run(self, values: list[Any], numbers: Sequence[Any]) -> None:
         values += [make() for make in self._makers]
         values += self._fixed
         values += numbers
         for stretch in self._stretches:
             for function, positions in stretch.calls:
                 values += numbers_in(function(*[values[position] for position in positions]))
-            if stretch.native is not None:
-                stretch.native(tuple(values))
+            for launch in stretch.native:
+                launch(tuple(values))
             if stretch.python is not None:
                 arrays = {
-                    (at, offset, layout): values[at] if layout is None else window(values[at], offset, layout)
+                    (at, offset, layout): values[at] if layout is None else layout.window(values[at], offset)
                     for at, offset, layout in stretch.args
                 }
                 stretch.python(tuple(map(arrays.__getitem__, stretch.args)))
@@ -128,7 +175,9 @@ class Schedule:
         """A line for each task, and one for the memory."""
         lines = []
         for task in self.tasks:
-            if task.names:
+            if task.members:
+                lines.append(f"{len(task.members)} kernels together: {', '.join(task.members[0].names)}")
+            elif task.names:
                 kind = "kernel" if task.step is None else "native" if task.is_native else "python"
                 shapes = [task.kernel.domain] if task.kernel else [y.layout.shape for y in task.step.outs]  # type: ignore[union-attr]
                 lines.append(f"{kind} {' '.join(map(str, shapes))}: {', '.join(task.names)}")
@@ -140,8 +189,11 @@ class Schedule:
         ])  # fmt: skip
 
 
-def _bytes(size: int) -> Callable[[], np.ndarray]:
-    return dense((size,), uint8, HOST).allocator()
+def _copy(layout: Layout, constant: Array) -> Array:
+    if not isinstance(layout.backend, CudaBackend):
+        return copied(constant)
+    with layout.backend.current:
+        return constant.copy()
 
 
 def _with_scratch(task: Task, layouts: list[Layout]) -> _Prepared:
@@ -179,5 +231,5 @@ def _lives(prepared: Sequence[_Prepared], layouts: Sequence[Layout]) -> dict[int
         for x in args:
             if isinstance(x, Ref):
                 first = lives[x.buffer].first if x.buffer in lives else time
-                lives[x.buffer] = Life(nbytes(layouts[x.buffer]), first, time)
+                lives[x.buffer] = Life(layouts[x.buffer].nbytes, first, time)
     return lives

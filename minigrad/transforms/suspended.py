@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .. import tape
 from ..autograd.function import Call
 from ..backend.devices import layout_of
@@ -21,7 +19,7 @@ from ..backend.jobs import Place
 from ..ops.batched import Same
 from ..ops.op import Inputs, Op, mode
 from ..ops.operand import Edge, Kept, Memory, Needs, Node, Operand, Saved, wrap
-from .recording import Given, Rebased, Recorder, Ref, window
+from .recording import Given, Rebased, Recorder, Ref
 from .template import Template
 
 
@@ -140,8 +138,8 @@ class Suspended:
                 return _Boundary(positions.get(value)) if value in positions or value[0] not in part.nodes else None
             if type(value) is tuple and len(value) == 5 and isinstance(value[3], Memory):  # what a node has saved
                 note(wrap(*value[1:4], None))
-            elif isinstance(value, np.ndarray):
-                return refs.get(id(value))
+            elif id(value) in refs:
+                return refs[id(value)]
             elif isinstance(value, Memory) and (buffer := recording.buffer(value)) is not None:
                 return _Memory(buffer, value.version)
             return _Tensor(inputs[id(value)]) if id(value) in inputs else recording.given(value)
@@ -228,7 +226,7 @@ class Suspended:
             match hole:
                 case Ref(buffer, offset, layout):
                     position, start = self.places[buffer]
-                    return window(holders[position]._array, start + offset, layout)
+                    return layout.window(holders[position]._array, start + offset)
                 case _Memory(buffer, version):
                     real = holders[self.places[buffer][0]]._memory if buffer in self.places else Memory()
                     return memories.setdefault(hole, Rebased(real, version))

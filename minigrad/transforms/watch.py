@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..core.tensor import Tensor
+from ..ops.operand import Operand
 from .census import Census
 from .reach import MISSING, PLAIN, Place, Reach
 
@@ -92,7 +93,7 @@ class Watch:
 
     def sees(self, x: Tensor) -> bool:
         """Whether one of the NumPy arrays may lie in a tensor's memory."""
-        return any(np.may_share_memory(array, x._array) for array in self._arrays)
+        return x.is_cpu and any(np.may_share_memory(array, x._array) for array in self._arrays)
 
     def draws(self) -> list[tuple[str, bytes]]:
         """The states of Python's and NumPy's random generators."""
@@ -160,7 +161,7 @@ class _Tensors:
         shared = None
         if len(set(map(_MEMORY, tensors))) < len(tensors):
             first: dict[object, tuple[int, int]] = {}
-            starts = [address(x._array) for x in tensors]
+            starts = list(map(address, tensors))
             owners = [first.setdefault(x._memory, (index, starts[index])) for index, x in enumerate(tensors)]
             shared = [(index, start - base) for (index, base), start in zip(owners, starts)], len(set(map(id, tensors)))
         return list(map(type, tensors)), list(map(_LAYOUT, tensors)), on_tape, pinned, shared
@@ -174,6 +175,6 @@ def place_on_tape(x: Tensor) -> object:
     )
 
 
-def address(array: Any) -> int:
-    """Where an array on the host starts. Any other counts as 0, since it is never replayed."""
-    return array.__array_interface__["data"][0] if isinstance(array, np.ndarray) else 0
+def address(x: Operand) -> int:
+    """Where a tensor starts. One that is batched or traced counts as 0."""
+    return 0 if x._layout.batched or x._layout.traced else x._backend.address(x._array)

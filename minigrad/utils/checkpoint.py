@@ -19,8 +19,8 @@ from ..core.grad_mode import enable_grad
 from ..core.tensor import Tensor
 from ..formula.symbol import Symbol
 from ..formula.value import where
+from ..ops.autocast import autocast_state
 from ..ops.fused import fused
-from ..ops.matmul import autocast_state
 from ..ops.op import Observer, Op, View, mode, observing
 from ..ops.operand import Differentiable, Memory, Node, Saved, wrap
 

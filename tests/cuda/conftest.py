@@ -25,7 +25,7 @@ def session_machine(cupy, tmp_path_factory):
         pytest.skip("needs g++ on Linux")
     folder = tmp_path_factory.mktemp("cuda")
     # Kernels remember their backend, so the backends live as long as the machine.
-    return Machine(Installed(cupy, folder), Shim(folder)), {}
+    return Machine(Installed(cupy), Shim(folder)), {}
 
 
 @pytest.fixture
@@ -34,9 +34,12 @@ def machine(session_machine, monkeypatch):
     machine, backends = session_machine
     monkeypatch.setitem(sys.modules, "cupy", machine.cupy)
     monkeypatch.setattr(cuda, "_backends", backends)
-    machine.launches.clear()
-    machine.products.clear()
-    return machine
+    monkeypatch.setattr(cublas, "library", lambda: machine.cublas)
+    machine.forget()
+    yield machine
+    assert machine.current == 0, "another GPU was left current"
+    for backend in backends.values():
+        backend.synchronize()  # so that a fault that was never read fails its own test
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,14 @@
 """A strict stand-in for CuPy with two GPUs.
 
-It has only the names listed here, and checks each name and call against the installed CuPy. Its arrays
-do not mix with NumPy's or across GPUs, it counts every wait, and it runs kernels through the shim.
+It has only the names listed here, and checks each name and call against the installed CuPy. Its arrays do not mix with
+NumPy's or across GPUs, it lists every call to the device, and it runs kernels through the shim. It has CuPy's habits:
+no read-only arrays, denormals flushed by its own kernels, and graphs that keep their arguments but no memory alive.
 """
 
 import ctypes
+import itertools
 import math
 import operator
-import struct
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -15,43 +16,51 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
-from .shim import parameter_types
+from .blas import Library, at
+from .memory import Pool
+from .shim import row_length, word_count
 
-GUARD = 512  # bytes on both sides of an allocation, and its alignment
 CAPACITY = 1 << 30
-POISON = 0xFF  # NaN in every float dtype
 UFUNCS = """abs add bitwise_and bitwise_or bitwise_xor copysign cos divide equal exp expm1 floor floor_divide invert
     ldexp less less_equal log log1p multiply negative not_equal power remainder right_shift rint sign sin sqrt
     subtract tanh""".split()  # noqa: SIM905
 OPERATORS = ["add", "sub", "mul", "lt", "gt", "eq"]
+MILLISECONDS = 0.25  # what every call takes on the device
 
 
-class Memory:
-    def __init__(self, size, device_id):
-        self.raw, self.device_id = np.full(size + 3 * GUARD, POISON, np.uint8), device_id
-        self.start = GUARD + -self.raw.ctypes.data % GUARD
-        self.stop = self.start + size
+def flushed(x):
+    if not isinstance(x, np.ndarray) or x.dtype not in (np.float32, ml_dtypes.bfloat16):
+        return x
+    return np.where(np.abs(x.astype(np.float32)) < np.finfo(np.float32).tiny, np.zeros_like(x), x)
 
-    def check_guards(self):
-        guards = self.raw[: self.start].tobytes() + self.raw[self.stop :].tobytes()
-        assert guards.count(POISON) == len(guards), "a kernel wrote outside an array"
+
+class Pointer:
+    def __init__(self, ptr, memory):
+        self.ptr, self.mem, self.device_id = ptr, memory, memory.device_id
+
+    def __add__(self, offset):
+        assert self.mem.block.size or not offset, "CuPy refuses an offset from the null pointer of an empty array"
+        return Pointer(self.ptr + offset, self.mem)
 
 
 class Array:
     """`Machine` adds the methods."""
 
-    __slots__ = ("_memory", "_values", "base")
+    __slots__ = ("__weakref__", "_memory", "_values", "base")
     __array_ufunc__ = None
 
-    def __init__(self, values, memory, base=None):
-        self._values, self._memory, self.base = values, memory, base
+    @staticmethod
+    def of(values, memory, base=None):
+        array = object.__new__(Array)
+        array._values, array._memory, array.base = values, memory, base
+        return array
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._values.ctypes.data, device_id=self._memory.device_id)
+        return Pointer(self._values.ctypes.data, self._memory)
 
     @property
     def device(self):
@@ -65,19 +74,30 @@ class Array:
     def T(self):
         return self.transpose()
 
+    def __dlpack_device__(self):
+        return 2, self._memory.device_id
+
+    def __dlpack__(self, **_):
+        return self
+
 
 class Machine:
-    """`cupy` is the module. `waits`, `uploads`, `launches` and `products` say what has been asked of it."""
+    """`cupy` is the module. `calls` names all that it has been asked to do; `launches` and `products` say more."""
 
     def __init__(self, installed, shim):
-        self.installed, self.shim = installed, shim
-        self.current, self.allocator = 0, self.allocate
-        self.waits, self.uploads, self.launches, self.products = 0, 0, [], []
+        self.installed, self.shim, self.pool = installed, shim, Pool()
+        self.current, self.allocator, self.clock, self.stream_numbers = 0, None, 0.0, itertools.count()
+        self.calls, self.launches, self.products = [], [], []
         self.rehearsed, self.known_sources = None, {}
         self.cupy = SimpleNamespace(ndarray=Array)
         self.add_array_methods()
         self.add_functions()
         self.add_cuda()
+        self.stream, self.cublas = self.new_stream(), Library(self)
+
+    def forget(self):
+        for each in (self.calls, self.launches, self.products):
+            each.clear()
 
     @contextmanager
     def rehearsal(self):
@@ -97,6 +117,20 @@ class Machine:
                     with suppress(Exception):  # the workload's own test reports it
                         workload(dtype, "cuda:0")
         return self.known_sources[key]
+
+    def note(self, call):
+        assert self.stream.captured is None, f"{call} in a graph"
+        self.calls.append(call)
+        self.clock += MILLISECONDS
+
+    def queue(self, call, run):
+        """Work that a graph can capture."""
+        if self.stream.captured is not None:
+            self.stream.captured.append(run)
+        else:
+            self.note(call)
+            if self.rehearsed is None:
+                run()
 
     # Exposing names
 
@@ -123,16 +157,30 @@ class Machine:
         for path in paths:
             self.place(path, self.installed.find(path))
 
+    def instance(self, path, methods, **attributes):
+        """An object of the class at `path`, which must have such methods."""
+        found = type(path, (), {name: self.checked(f"{path}.{name}", each) for name, each in methods.items()})()
+        vars(found).update(attributes)
+        return found
+
     # Arrays
 
     def allocate(self, size):
+        assert self.stream.captured is None, "the pool knows nothing of graphs"
         if size > CAPACITY:
             raise self.installed.find("cuda.memory.OutOfMemoryError")(size, 0)
-        return Memory(size, self.current)
+        return self.pool.allocate(size, self.current)
 
     def empty(self, shape, dtype):
-        memory = self.allocator(int(np.prod(shape)) * np.dtype(dtype).itemsize)
-        return Array(np.ndarray(shape, dtype, memory.raw, memory.start), memory)
+        memory = (self.allocator or self.allocate)(math.prod(shape) * np.dtype(dtype).itemsize)
+        return Array.of(np.ndarray(shape, dtype, memory.block.raw, memory.block.start), memory)
+
+    def construct(self, shape, dtype, memptr=None, strides=None):
+        if memptr is None:
+            return self.empty(shape, dtype)
+        first = at(memptr.ptr, np.dtype(np.uint8), (1,), (1,))
+        bytewise = np.lib.stride_tricks.as_strided(first, (*shape, dtype.itemsize), (*strides, 1))
+        return Array.of(bytewise.view(dtype)[..., 0], memptr.mem)
 
     def new(self, values):
         """A new array on the current GPU, laid out like `values`. Never a scalar."""
@@ -151,11 +199,15 @@ class Machine:
             raise TypeError(f"Unsupported type {type(x)}")
         return tuple(map(self.operand, x)) if isinstance(x, tuple) else x
 
-    def computed(self, function):
+    def computed(self, function, exact=False):
         def call(*args, **kwargs):
+            self.note(f"cupy.{function.__name__}")
             with np.errstate(all="ignore"):
-                result = function(*map(self.operand, args), **kwargs)
-            return tuple(map(self.new, result)) if isinstance(result, tuple) else self.new(result)
+                result = function(*(x if exact else flushed(x) for x in map(self.operand, args)), **kwargs)
+                results = [
+                    self.new(x if exact else flushed(x)) for x in (result if type(result) is tuple else [result])
+                ]
+            return tuple(results) if type(result) is tuple else results[0]
 
         return call
 
@@ -163,85 +215,77 @@ class Machine:
         def call(x, *args):
             values = function(x._values, *args)
             if values.size and not np.may_share_memory(values, x._values):
-                self.operand(x)
-                return self.new(values)
-            return Array(values, x._memory, x if x.base is None else x.base)
+                return self.computed(np.copy, exact=True)(Array.of(values, x._memory))
+            return Array.of(values, x._memory, x if x.base is None else x.base)
 
         return call
 
     def waiting(self, function):
         def call(x):
-            self.waits += 1
+            self.note("wait")
             return function(x)
 
         return call
 
-    def wrapped_key(self, x, key):
-        """CuPy wraps index arrays into their axes, without a word."""
-        key = self.operand(key)
-        assert not any(isinstance(k, np.ndarray) and k.dtype == bool for k in key), "a mask would wait"
-        return tuple(k % max(x.shape[axis], 1) if isinstance(k, np.ndarray) else k for axis, k in enumerate(key))
-
-    def get_item(self, x, key):
+    def basic(self, key):
         key = key if isinstance(key, tuple) else (key,)
-        if any(isinstance(k, Array | np.ndarray | list) for k in key):
-            return self.new(self.operand(x)[self.wrapped_key(x, key)])
-        return self.viewed(operator.getitem)(x, key if any(k is ... for k in key) else (*key, ...))
+        assert not any(isinstance(k, Array | np.ndarray | list) for k in key), "CuPy would wrap a bad index silently"
+        return key if any(k is ... for k in key) else (*key, ...)
 
     def set_item(self, x, key, value):
-        key = key if isinstance(key, tuple) else (key,)
-        indexed = any(isinstance(k, Array) for k in key)
+        self.note("copy")
+        value = self.operand(value)
         with np.errstate(all="ignore"):
-            self.operand(x)[self.wrapped_key(x, key) if indexed else self.operand(key)] = self.operand(value)
+            converts = getattr(value, "dtype", None) != x.dtype
+            self.operand(x)[self.basic(key)] = (
+                flushed(np.asarray(flushed(value)).astype(x.dtype)) if converts else value
+            )
 
-    def astype(self, x, dtype, order="K", copy=True):
-        if not copy and dtype == x.dtype and (order == "K" or x.flags.c_contiguous):
-            return x
-        return self.computed(np.ndarray.astype)(x, dtype, order=order)
+    def astype(self, x, dtype, copy=True):
+        return x if not copy and dtype == x.dtype else self.computed(np.ndarray.astype)(x, dtype)
+
+    def fill(self, x, value):
+        self.set_item(x, ..., value or 0)  # -0.0 too is a reason to clear the memory
 
     def add_array_methods(self):
         for name in ("shape", "dtype", "strides", "ndim", "size", "itemsize"):
             setattr(Array, name, property(operator.attrgetter(f"_values.{name}")))
-        methods = {name: self.viewed(getattr(np.ndarray, name)) for name in ("reshape", "transpose", "swapaxes")}
-        methods |= {name: self.computed(getattr(np.ndarray, name)) for name in ("copy", "max", "argmax", "argmin")}
+        views = "reshape", "transpose", "swapaxes", "view"
+        methods = {name: self.viewed(getattr(np.ndarray, name)) for name in views}
         methods |= {
+            "max": self.computed(np.ndarray.max),
+            "copy": self.computed(np.ndarray.copy, exact=True),
             "astype": self.astype,
-            "fill": lambda x, value: self.operand(x).fill(value),
+            "fill": self.fill,
             "get": self.waiting(lambda x: self.operand(x).copy()),
             "nonzero": self.waiting(self.computed(np.nonzero)),
-            "any": self.computed(np.any),
         }
         for name, method in methods.items():
             setattr(Array, name, self.checked(f"ndarray.{name}", method))
         for name in OPERATORS:
             setattr(Array, f"__{name}__", self.computed(getattr(operator, name)))
+        Array.__new__ = lambda _, *args: self.construct(*args)
         Array.__rsub__ = self.computed(lambda x, y: y - x)
-        Array.__getitem__ = lambda x, key: self.get_item(x, key)
+        Array.__getitem__ = lambda x, key: self.viewed(operator.getitem)(x, self.basic(key))
         Array.__setitem__ = lambda x, key, value: self.set_item(x, key, value)
         Array.__bool__ = self.waiting(lambda x: bool(x._values))
         Array.__int__ = self.waiting(lambda x: int(x._values))
-        for name in vars(Array):
+        for name in vars(Array).keys() - {"of"}:
             if not name.startswith("_"):
                 self.installed.find(f"ndarray.{name}")
 
     # Functions
 
-    def asarray(self, array):
-        if isinstance(array, Array):
-            self.operand(array)
-            return array
+    def upload(self, array):
         assert isinstance(array, np.ndarray)
-        self.uploads += 1
+        if not array.ndim:
+            self.fill(made := self.empty((), array.dtype), array.item())
+            return made
+        self.note("upload")
         return self.new(array)
 
-    def add_at(self, out, key, values):
-        if out.dtype not in (np.int32, np.int64, np.float16, np.float32, np.float64):
-            raise TypeError(f"cupy.add.at does not support {out.dtype}")
-        with np.errstate(all="ignore"):
-            np.add.at(self.operand(out), self.wrapped_key(out, key), self.operand(values))
-
     def add_functions(self):
-        def integer_matmul(a, b):
+        def matmul(a, b):
             assert a.dtype.kind in "iub", "products of floats are cuBLAS's"
             return a @ b
 
@@ -249,109 +293,123 @@ class Machine:
             assert x.dtype != ml_dtypes.bfloat16 and kind == "stable"
             return np.argsort(x, axis, kind)
 
-        def fmod(a, b):
-            return np.fmod(a.astype(np.float64), b).astype(np.result_type(a, b))  # integers too
+        def as_strided(x, shape, strides):  # its result has no base
+            return self.construct(shape, x.dtype, x.data, strides)
 
-        for name in (*UFUNCS, "where", "sum", "cumsum", "arange", "ones_like", "argmax", "argmin"):
+        others = "where", "sum", "cumsum", "arange", "ones_like", "argmax", "argmin", "searchsorted", "zeros", "full"
+        for function in (*(getattr(np, name) for name in others), matmul, argsort):
+            self.expose(function.__name__, self.computed(function))
+        for name in UFUNCS:
             self.expose(name, self.computed(getattr(np, name)))
-        for name, function in {"matmul": integer_matmul, "argsort": argsort, "fmod": fmod}.items():
-            self.expose(name, self.computed(function))
-        for name in ("zeros", "ones", "full"):
-            self.expose(name, lambda *args, name=name: self.new(getattr(np, name)(*args)))
-        self.expose("empty", self.empty)
-        self.expose("asarray", self.asarray)
+        self.expose("array", self.upload)
+        self.expose("asarray", lambda x: x if isinstance(x, Array) else self.upload(x))
         self.expose("flip", self.viewed(np.flip))
         self.expose("broadcast_to", self.viewed(_writable_broadcast))
-        self.expose("lib.stride_tricks.as_strided", self.viewed(np.lib.stride_tricks.as_strided))
-        self.expose("may_share_memory", lambda a, b: np.may_share_memory(a._values, b._values))
-        self.expose("add.at", self.add_at)
+        self.expose("lib.stride_tricks.as_strided", as_strided)
+        self.expose("from_dlpack", lambda x: Array.of((found := x.__dlpack__())._values, found._memory))
 
-    # The driver, NVRTC and cuBLAS
+    # The driver and NVRTC
 
     def device(self, index):
-        def synchronize():
-            self.waits += 1
+        before = []
 
+        def enter(_):
+            before.append(self.current)
+            self.current = index
+
+        methods = {"use": lambda _: setattr(self, "current", index), "synchronize": lambda _: self.note("wait")}
         self.installed.find("cuda.Device.compute_capability")
-        methods = {"use": lambda _: setattr(self, "current", index), "synchronize": lambda _: synchronize()}
-        bound = {name: partial(self.checked(f"cuda.Device.{name}", each), None) for name, each in methods.items()}
-        return SimpleNamespace(compute_capability="90", **bound)
+        device = self.instance("cuda.Device", methods, compute_capability="90")
+        type(device).__enter__, type(device).__exit__ = enter, lambda *_: setattr(self, "current", before.pop())
+        return device
 
     def module(self):
         loaded = []
 
         def get_function(_, name):
             assert f" {name}(" in loaded[0]
-            return partial(self.launch, self.current, loaded[0])
+            return partial(self.launch, self.current, loaded[0], word_count(loaded[0]), row_length(loaded[0]))
 
-        methods = {"load": lambda _, code: loaded.append(code.decode()), "get_function": get_function}
-        return SimpleNamespace(**{k: partial(self.checked(f"cuda.Module.{k}", x), None) for k, x in methods.items()})
+        return self.instance(
+            "cuda.Module", {"load": lambda _, x: loaded.append(x.decode()), "get_function": get_function}
+        )
 
-    def launch(self, device_id, source, grid, block, args):
+    def launch(self, device_id, source, count, row, grid, block, args):
         assert device_id == self.current, "a module belongs to the GPU that loaded it"
-        grid, block = (*grid, 1)[:2], (*block, 1)[:2]
-        assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and 0 < math.prod(block) <= 512
-        words = b""
-        for kind, arg in zip(parameter_types(source), args, strict=True):
-            assert type(arg) is {"double": float, "long long": np.int64}.get(kind, Array), (kind, type(arg))
-            word = self.operand(arg).ctypes.data if isinstance(arg, Array) else arg
-            words += struct.pack("d" if kind == "double" else "q", word)
+        assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16 and 0 < math.prod(block) <= 512 and count * 8 <= 4096
+        (pointer,) = args
+        data = ctypes.string_at(pointer.address, 8 * count)
+
+        def run():
+            words = np.frombuffer(data, np.int64).tolist()
+            self.pool.reached(words, device_id)
+            words += at(words[0], np.dtype(np.int64), (words[1] * row,), (1,)).tolist() if row else []
+            blocks = self.pool.reached(words, device_id)
+            self.shim.launch(source, grid, block, data)
+            for each in blocks:
+                each.check_guards()
+
         self.launches.append(SimpleNamespace(source=source, grid=grid, block=block))
         if self.rehearsed is not None:
             self.rehearsed[source] = None
-            return
-        self.shim.launch(source, grid, block, words)
-        for arg in args:
-            if isinstance(arg, Array):
-                arg._memory.check_guards()
+        self.queue("kernel", run)
 
-    def gemm(self, handle, form_a, form_b, m, n, k, alpha, *rest):
-        """cublasGemmStridedBatchedEx, as its manual defines it: column-major, with C = alpha·op(A)·op(B) + beta·C."""
-        a, b, beta, c, (count, precision, algorithm) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
-        cublas, runtime = self.cupy.cuda.cublas, self.cupy.cuda.runtime
-        assert handle == self.current + 1 and algorithm == cublas.CUBLAS_GEMM_DEFAULT and a[1] == b[1] == c[1]
-        names = {"16F": np.float16, "16BF": ml_dtypes.bfloat16, "32F": np.float32, "64F": np.float64}
-        dtype = np.dtype({getattr(runtime, f"CUDA_R_{name}"): each for name, each in names.items()}[c[1]])
-        wide = np.dtype(np.float64 if precision == cublas.CUBLAS_COMPUTE_64F else np.float32)
-        assert (wide == np.float64) == (dtype == np.float64) and min(m, n, k, count) > 0
-        assert precision != cublas.CUBLAS_COMPUTE_32F_FAST_TF32 or dtype == np.float32
+    def event(self, *_):
+        def record(event, stream=None):
+            event.time = self.clock
 
-        def at(address, dtype, shape=(), steps=()):
-            size = (1 + sum((length - 1) * step for length, step in zip(shape, steps))) * dtype.itemsize
-            memory = (ctypes.c_char * size).from_address(address)
-            return np.ndarray(shape, dtype, memory, strides=[step * dtype.itemsize for step in steps])
+        def synchronize(event):
+            self.note("wait")
 
-        def stack(address, _, leading, stride, form, rows, columns):
-            if form == cublas.CUBLAS_OP_T:
-                return stack(address, _, leading, stride, cublas.CUBLAS_OP_N, columns, rows).swapaxes(1, 2)
-            assert form == cublas.CUBLAS_OP_N and rows <= leading < 2**31 and stride >= 0
-            return at(address, dtype, (count, rows, columns), (stride, 1, leading))
+        return self.instance("cuda.Event", {"record": record, "synchronize": synchronize})
 
-        self.products.append(SimpleNamespace(a=a[0], b=b[0], c=c[0], dtype=dtype, count=count, precision=precision))
-        result = stack(*c, cublas.CUBLAS_OP_N, m, n)
-        with np.errstate(all="ignore"):
-            total = at(alpha, wide) * (stack(*a, form_a, m, k).astype(wide) @ stack(*b, form_b, k, n).astype(wide))
-            result[...] = total + at(beta, wide) * result.astype(wide) if at(beta, wide) else total
+    def new_stream(self, non_blocking=False):
+        before = []
+
+        def begin_capture(stream):
+            assert stream.ptr, "cannot capture on the default stream"
+            stream.captured = []
+
+        def end_capture(stream):
+            runs, stream.captured = stream.captured, None
+            return self.instance("cuda.Graph", {"launch": lambda _: self.queue("graph", lambda: [x() for x in runs])})
+
+        def enter(stream):
+            before.append(self.stream)
+            self.stream = stream
+
+        methods = {"begin_capture": begin_capture, "end_capture": end_capture, "record": self.event}
+        methods["wait_event"] = lambda _, event: self.note("wait on the device")
+        stream = self.instance("cuda.Stream", methods, ptr=next(self.stream_numbers) << 40, captured=None)
+        type(stream).__enter__, type(stream).__exit__ = enter, lambda *_: setattr(self, "stream", before.pop())
+        return stream
+
+    @contextmanager
+    def using_allocator(self, allocator):
+        before, self.allocator = self.allocator, allocator
+        try:
+            yield
+        finally:
+            self.allocator = before
 
     def add_cuda(self):
-        self.share(
-            "cuda.memory.OutOfMemoryError",
-            "cuda.runtime.CUDARuntimeError",
-            "cuda.nvrtc.NVRTCError",
-            *(f"cuda.runtime.CUDA_R_{name}" for name in ("16F", "16BF", "32F", "64F")),
-            *(f"cuda.cublas.CUBLAS_{name}" for name in ("OP_N", "OP_T", "GEMM_DEFAULT")),
-            *(f"cuda.cublas.CUBLAS_COMPUTE_{name}" for name in ("32F", "64F", "32F_FAST_TF32")),
-        )
-        for name, function in {"Device": self.device, "Module": self.module}.items():
+        self.share("cuda.memory.OutOfMemoryError", "cuda.runtime.CUDARuntimeError", "cuda.nvrtc.NVRTCError")
+        classes = {"Device": self.device, "Module": self.module, "Stream": self.new_stream, "Event": self.event}
+        for name, make in (classes | {"function.CPointer": lambda address: SimpleNamespace(address=address)}).items():
             self.installed.find(f"cuda.{name}")
-            self.place(f"cuda.{name}", function)
+            self.place(f"cuda.{name}", make)
+        methods = {
+            "used_bytes": lambda _: self.pool.used[self.current],
+            "total_bytes": lambda _: self.pool.total[self.current],
+            "free_all_blocks": lambda _: self.pool.release(self.current),
+        }
+        self.expose("get_default_memory_pool", lambda: self.instance("cuda.MemoryPool", methods))
         functions = {
             "runtime.getDeviceCount": lambda: 2,
-            "get_allocator": lambda: self.allocator,
-            "set_allocator": partial(setattr, self, "allocator"),
-            "get_cublas_handle": lambda: self.current + 1,
-            "cublas.gemmStridedBatchedEx": self.gemm,
-            "cublas.gemmEx": lambda *x: self.gemm(*x[:10], 0, *x[10:13], 0, *x[13:17], 0, 1, *x[17:]),
+            "runtime.getDevice": lambda: self.current,
+            "using_allocator": self.using_allocator,
+            "get_current_stream": lambda: self.stream,
+            "get_elapsed_time": lambda start, stop: stop.time - start.time,
             # The real NVRTC has tests of its own. Here the source stands for the machine code.
             "nvrtc.getSupportedArchs": lambda: (90,),
             "nvrtc.createProgram": lambda source, *_: source,

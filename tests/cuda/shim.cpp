@@ -7,7 +7,7 @@
 
 struct Index { unsigned x, y; };
 struct Barrier { int arrived, generation; };
-struct Fiber { jmp_buf place; bool started, finished; int shuffles; double offered[2]; char stack[1 << 16]; };
+struct Fiber { jmp_buf place; bool started, finished; int shuffles; long long offered[2]; char stack[1 << 16]; };
 enum { FINE, DEADLOCK, MISALIGNED, PARTIAL_WARP };
 
 static Fiber fibers[1024];
@@ -55,7 +55,7 @@ Index threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads() { wait(of_block, threads); }
 
-double shuffle(unsigned mask, double value, int gap) {
+long long shuffle(unsigned mask, long long value, int gap) {
   if (mask != 0xFFFFFFFFu || threads % 32) return fault = PARTIAL_WARP;
   const int turn = fibers[current].shuffles++ % 2;
   fibers[current].offered[turn] = value;

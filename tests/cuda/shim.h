@@ -1,6 +1,7 @@
 // What generated kernels use of CUDA C++, for g++. shim.cpp runs the threads.
 #define __global__
 #define __device__
+#define __forceinline__ inline
 #define __shared__ static
 #define __launch_bounds__(threads)
 
@@ -8,7 +9,7 @@ struct Index { unsigned x, y; };
 extern "C" {
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
-double shuffle(unsigned mask, double value, int gap);
+long long shuffle(unsigned mask, long long bits, int gap);
 float from_half(unsigned short bits);
 unsigned short to_half(float value);
 #define UNARY(name) double name(double); float name##f(float);
@@ -21,7 +22,17 @@ float fmaf(float, float, float);
 unsigned long long atomicCAS(unsigned long long* place, unsigned long long expected, unsigned long long value);
 }
 
-template <class T> T __shfl_xor_sync(unsigned mask, T value, int gap) { return (T)shuffle(mask, value, gap); }
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int gap) {
+  union { T value; long long bits; } both = {value};
+  both.bits = shuffle(mask, both.bits, gap);
+  return both.value;
+}
+// The types that CUDA has it for. Threads take turns, so it need not be atomic.
+inline void atomicAdd(float* place, float term) { *place += term; }
+inline void atomicAdd(double* place, double term) { *place += term; }
+inline void atomicAdd(unsigned long long* place, unsigned long long term) { *place += term; }
+#define __cvta_global_to_generic(x) (void*)(x)
+#define __double_as_longlong(x) __builtin_bit_cast(long long, (double)(x))
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))
 #define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))

@@ -6,9 +6,11 @@ import re
 import subprocess
 from pathlib import Path
 
-from minigrad.kernels.cuda_codegen import PRELUDE
+from minigrad.backend import cuda_jobs
+from minigrad.kernels import cuda_codegen
 
 HERE = Path(__file__).parent
+PRELUDE = cuda_jobs.PRELUDE + cuda_codegen.PRELUDE
 FAULTS = [None, "a barrier that some threads never reach", "a misaligned access", "a shuffle in a partial warp"]
 
 
@@ -18,12 +20,19 @@ def body(source):
 
 def as_one_source(sources):
     """Many kernels in one file, as `kernel0`, `kernel1`, ...: starting a compiler costs more than a kernel does."""
-    return PRELUDE + "".join(body(each).replace(" kernel(", f" kernel{n}(") for n, each in enumerate(sources))
+    named = (body(each).replace(" kernel(", f" kernel{n}(") for n, each in enumerate(sources))
+    return PRELUDE + "".join(f"namespace k{n} {{\n{each}}}\n" for n, each in enumerate(named))
 
 
-def parameter_types(source):
-    parameters = re.search(r" kernel\((.*?)\)", source, re.DOTALL)[1]
-    return [each.strip().rpartition(" ")[0].replace("i64", "long long") for each in parameters.split(",")]
+def word_count(source):
+    """The length of the kernel's one parameter."""
+    return int(re.search(r" kernel\(const Words<(\d+)> words\)", source)[1])
+
+
+def row_length(source):
+    """The words in each row of the table that it reads, or 0 if it reads none."""
+    found = re.search(r"ROW = 3 \+ (\d+);", source)
+    return 3 + int(found[1]) if found else 0
 
 
 class Shim:
@@ -44,8 +53,8 @@ class Shim:
             return
         text = as_one_source(sources)
         for n, source in enumerate(sources):
-            words = [f"(({kind}*)words)[{i}]" for i, kind in enumerate(parameter_types(source))]
-            text += f'extern "C" void enter{n}(void* words) {{ kernel{n}({", ".join(words)}); }}\n'
+            words = f"k{n}::Words<{word_count(source)}>" if body(source) == source else f"Words<{word_count(source)}>"
+            text += f'extern "C" void enter{n}(void* words) {{ k{n}::kernel{n}(*({words}*)words); }}\n'
         path = self.folder / "kernels.cpp"
         path.write_text(text)
         # The runtime stands in for the sanitizer's library, and brings the maths library with it.
@@ -54,7 +63,7 @@ class Shim:
         self.entries |= {source: getattr(library, f"enter{n}") for n, source in enumerate(sources)}
 
     def launch(self, source, grid, block, words):
-        """Run a kernel on `words`, eight bytes for each parameter."""
+        """Run a kernel on the bytes of its parameter."""
         self.build([source])
         cooperates = "across_row" in body(source) or "__syncthreads" in body(source)
         fault = self.runtime.launch(self.entries[source], words, (ctypes.c_uint * 4)(*grid, *block), cooperates)

@@ -68,9 +68,9 @@ def no_traffic(machine):
         with pytest.importorskip("cupyx").allow_synchronize(False):
             yield
     else:
-        before = machine.waits, machine.uploads
+        machine.forget()
         yield
-        assert (machine.waits, machine.uploads) == before
+        assert set(machine.calls) <= {"kernel", "product", "upload"}
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
@@ -114,11 +114,12 @@ def test_bad_ids_raise_at_the_next_read_and_only_once(use, bad, message, read, g
     read(use(x, good))
 
 
-def test_ignored_labels_pass_and_an_empty_axis_raises_at_once(gpu):
+def test_ignored_labels_pass_and_an_empty_axis_has_no_index(gpu):
     labels = mg.tensor([-100, 1], device=gpu.name)
     assert F.cross_entropy(mg.zeros(2, 4, device=gpu.name), labels).item() == pytest.approx(np.log(4))
     with pytest.raises(IndexError, match="index -100 is out of range for size 0"):
-        mg.zeros(0, device=gpu.name)[labels] = 1.0
+        mg.zeros(0, device=gpu.name)[labels[:1]] = 1.0
+        mg.cuda.synchronize()
 
 
 @pytest.mark.parametrize("op", [mg.add, mg.matmul, F.linear, lambda x, y: mg.cat([x, y]), lambda x, y: x.add_(y)])
@@ -195,4 +196,4 @@ def test_the_stand_in_is_strict(machine):
     with pytest.raises(AttributeError):
         machine.expose("errstate", np.errstate)
     with pytest.raises(TypeError):
-        xp.cuda.cublas.gemmEx(*range(18))
+        xp.cuda.Stream().begin_capture(1, 2)

@@ -61,7 +61,7 @@ def test_addresses_beyond_32_bits(machine):
     sparse = mmap.mmap(-1, 2 * gap + 32, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
     values = np.ndarray((3, 8), np.float32, sparse, strides=(gap, 4))
     values[...] = expected = np.arange(24).reshape(3, 8)
-    x = mg.Tensor._wrap(Array(values, mg.empty(1, device="cuda")._array._memory))
+    x = mg.Tensor._wrap(Array.of(values, mg.empty(1, device="cuda")._array._memory))
     assert (x.sum(1).tolist(), x.T.clone().tolist()) == (expected.sum(1).tolist(), expected.T.tolist())
     x.mul_(2)
     np.testing.assert_array_equal(values, 2 * expected)
@@ -130,8 +130,8 @@ def test_the_shim_catches_faulty_kernels(mistake, complaint, machine, monkeypatc
     run = machine.shim.launch
 
     def spoiled(source, *rest):
-        # A prelude of its own needs a namespace of its own.
-        run(f"namespace spoiled {{\n{source.replace(*mistake)}}}\nusing namespace spoiled;", *rest)
+        assert mistake[0] in source
+        run("// with a prelude of its own\n" + source.replace(*mistake), *rest)
 
     x = mg.randn(3, 256, device="cuda")
     expected = x.cpu().softmax(-1).numpy()

@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.backend.devices import backend_for
+from minigrad.backend.devices import backend_for, layout_of
 from minigrad.nn import functional as F
+from minigrad.ops.matmul import by_cublas
+
+from .blas import COMPUTE_32F, COMPUTE_32F_FAST_TF32, COMPUTE_64F
 
 #: Ways to lay a (2, 3, rows, columns) operand out: the shape to allocate, and the view to take of it.
 LAYOUTS = {
@@ -31,7 +34,8 @@ def test_any_strides(sizes, part, gpu, rng):
         layouts = [LAYOUTS[name](*shape) for name, shape in zip(names, [(m, k), (k, n), (m, n)])]
         hosts = [rng.integers(-4, 5, shape).astype(np.float32) for shape, _ in layouts]
         arrays = [backend.from_host(x) for x in hosts]
-        backend.matmul(*(view(x)[part] for x, (_, view) in zip(arrays, layouts)), accumulate)
+        views = tuple(view(x)[part] for x, (_, view) in zip(arrays, layouts))
+        by_cublas(backend, *map(layout_of, views), accumulate)(views)
         a, b, out = (view(x)[part] for x, (_, view) in zip(hosts, layouts))
         out[...] = a @ b + out * accumulate
         np.testing.assert_array_equal(backend.to_host(arrays[2]), hosts[2], err_msg=str(names))
@@ -50,17 +54,16 @@ def test_a_batch_of_halves_is_one_call_without_copies(dtype, machine):
     a, b = mg.ones(2, 3, 4, 1000, dtype=dtype, device="cuda"), mg.ones(5, 1000, dtype=dtype, device="cuda")
     out = a @ b.expand(2, 3, 5, 1000).mT
     (call,) = machine.products
-    assert (call.dtype, call.count, call.precision) == (dtype, 6, machine.cupy.cuda.cublas.CUBLAS_COMPUTE_32F)
+    assert (call.dtype, call.count, call.precision) == (dtype, 6, COMPUTE_32F)
     assert [call.b, call.a, call.c] == [x._array.data.ptr for x in (a, b, out)]
     assert out.float().flatten().tolist() == [1000] * 120
 
 
 def test_tf32_is_a_switch_for_float32_only(machine):
-    cublas = machine.cupy.cuda.cublas
-    for enabled, single in [(True, cublas.CUBLAS_COMPUTE_32F_FAST_TF32), (False, cublas.CUBLAS_COMPUTE_32F)]:
+    for enabled, single in [(True, COMPUTE_32F_FAST_TF32), (False, COMPUTE_32F)]:
         mg.cuda.allow_tf32(enabled)
         assert mg.cuda.is_tf32_allowed() is enabled
-        for dtype, precision in [(mg.float32, single), (mg.float64, cublas.CUBLAS_COMPUTE_64F)]:
+        for dtype, precision in [(mg.float32, single), (mg.float64, COMPUTE_64F)]:
             for shape in [(4, 4), (2, 4, 4)]:
                 x = mg.ones(shape, dtype=dtype, device="cuda")
                 x @ x

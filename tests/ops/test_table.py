@@ -90,10 +90,10 @@ def test_every_op_has_a_row(used):
     modules = [importlib.import_module(f"minigrad.ops.{module.name}") for module in pkgutil.iter_modules(ops.__path__)]
     classes = {cls for cls in subclasses(Op) if re.match(r"minigrad\.ops\.(?!batch)", cls.__module__)}
     formulas = {op for module in modules for op in vars(module).values() if isinstance(op, Fused)}
-    # A move needs a second device, so the CUDA tests make it. A write-back is only ever differentiated.
+    # A move and the joint ops need a GPU, so the CUDA tests make them. A write-back is only ever differentiated.
     # Ops on batches are made by `vmap`, whose tests run this table too.
     missing = classes - {cls for op in used.ops for cls in type(op).__mro__}
-    assert {cls.__name__ for cls in missing} == {"Move", "_WriteBack"}
+    assert {cls.__name__ for cls in missing} == {"Move", "Together", "_Casts", "_WriteBack"}
     assert {op.name for op in formulas - set(used.ops)} == set()
     assert set(PRIMITIVES) - used.primitives == {"same", "logistic"}  # which only derivation makes
     functors = {getattr(ops, name) for name in ops.__all__} - {ops.Functor}

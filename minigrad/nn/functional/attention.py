@@ -6,7 +6,7 @@ from typing import Any
 from ...backend.checks import DTypeError, ShapeError, broadcast
 from ...backend.dtypes import FLOATS, bool_
 from ...core.tensor import Tensor
-from ...ops.attention import Attention
+from ...ops.attention import Attention, stacked
 from ...ops.layers import draw_dropout
 from ...ops.matmul import autocasted, check_same_dtype
 
@@ -36,7 +36,7 @@ def attend(
         raise DTypeError(f"{_NAME}: the mask must be bool or floating-point, not {mask.dtype}; use .bool()")
     if mask is not None and broadcast(f"{_NAME} (mask and scores)", mask.shape, scores) != scores:
         raise ShapeError(f"{_NAME}: a mask of shape {mask.shape} does not fit scores of shape {scores}")
-    args: list[Any] = [x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in operands]
+    args: list[Any] = [x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in stacked(*operands)]
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
     drawn = draw_dropout(_NAME, dropout_p)
     op = Attention(bool(causal), drops=drawn[0] > 0)

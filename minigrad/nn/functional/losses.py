@@ -8,8 +8,8 @@ from ...backend.dtypes import FLOATS, HALVES, INTEGERS
 from ...core.tensor import Tensor, check_tensors
 from ...formula.value import where
 from ...ops import losses
+from ...ops.autocast import autocast_state
 from ...ops.indexing import CheckRange, Refuse
-from ...ops.matmul import autocast_state
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "huber_loss", "kl_div", "l1_loss",

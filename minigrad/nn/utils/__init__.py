@@ -8,7 +8,8 @@ from ...core.functions import stack
 from ...core.grad_mode import no_grad
 from ...core.tensor import Tensor
 from ...formula.symbol import Symbol
-from ...ops.fused import fused
+from ...ops.fused import PRIMITIVE_OPS, fused
+from ...ops.together import apply_to_each, total_of
 from ..module import listed_parameters
 from . import rnn
 
@@ -25,10 +26,15 @@ def sum_of_squares(x: Symbol) -> Symbol:
     return x.double().square().sum(-1, keepdim=True)
 
 
+@fused
+def clamp(x: Symbol, low: Symbol, high: Symbol) -> Symbol:
+    return x.clamp(low, high)
+
+
 def _norm(grads: list[Tensor], p: float) -> Tensor:
     """In float64, where the square of no narrower number overflows or underflows."""
     if p == 2 and all(grad.dtype != float64 for grad in grads):
-        return stack([sum_of_squares(grad).sum() for grad in grads]).sum().sqrt()
+        return total_of(sum_of_squares, grads).sqrt()
     return stack([grad.double().norm(p) for grad in grads if grad.numel()] or [grads[0].double().sum()]).norm(p)
 
 
@@ -50,13 +56,11 @@ def clip_grad_norm_(
     dtype = float64 if any(grad.dtype == float64 for grad in grads) else float32
     # The factor stays a tensor: reading it would make a GPU wait.
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0).to(dtype)
-    for grad in grads:
-        grad.mul_(factor)
+    apply_to_each(PRIMITIVE_OPS["mul"], [(grad, factor) for grad in grads], written=1)
     return total.to(dtype)
 
 
 @no_grad()
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None) -> None:
     """Clamp each element of each gradient to ±`clip_value`."""
-    for grad in _gradients(parameters):
-        grad.clamp_(-clip_value, clip_value)
+    apply_to_each(clamp, [(grad, -clip_value, clip_value) for grad in _gradients(parameters)], written=1)

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import minigrad as mg
-from minigrad.backend.cuda import CHECK_SOURCE
 from minigrad.backend.nvrtc import compile_source
 from minigrad.nn import functional as F
 
@@ -45,7 +44,7 @@ def test_every_kernel_compiles_for_sm_90(workloads, dtype, machine, nvrtc):
 @pytest.mark.parametrize("capability", [75, 80, 90, 120])
 def test_kernels_compile_alone_for_other_gpus(capability, machine, nvrtc):
     halves = [mg.empty(4, 768, dtype=dtype, device="cuda") for dtype in (mg.float16, mg.bfloat16)]
-    for source in (CHECK_SOURCE, *(source_of(machine, F.layer_norm, x, (768,)) for x in halves)):
+    for source in (source_of(machine, F.layer_norm, x, (768,)) for x in halves):
         assert nvrtc(source, capability).startswith(b"\x7fELF")
 
 
@@ -68,4 +67,4 @@ def test_errors_say_why(nvrtc):
     with pytest.raises(RuntimeError, match=r'(?s)sm_90.*"missing" is undefined'):
         nvrtc("__global__ void kernel() { missing(); }")
     with pytest.raises(RuntimeError, match=r"compute capability 3\.5"):
-        nvrtc(CHECK_SOURCE, 35)
+        nvrtc("", 35)

@@ -1,0 +1,98 @@
+"""One op for many tensors, such as all the parameters of a model, in a few launches on a GPU."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from typing import Any
+
+from ..backend.arrays import Backend, Launch, Layout
+from ..backend.host import HOST
+from ..backend.jobs import Step, sequence
+from .op import Inputs, Op, apply, mode
+from .operand import Kept, Needs, Operand
+from .shape import Cat, Copy, Grads, Sum
+
+
+def _listed(inferred: Layout | tuple[Layout, ...]) -> tuple[Layout, ...]:
+    return inferred if isinstance(inferred, tuple) else (inferred,)
+
+
+class Together(Op):
+    """`op` on each run of `arity` arguments. The results follow each other too."""
+
+    op: Op
+    arity: int
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    def infer(self, *inputs: Layout) -> tuple[Layout, ...]:
+        calls = (inputs[start : start + self.arity] for start in range(0, len(inputs), self.arity))
+        return tuple(y for call in calls for y in _listed(self.op.infer(*call)))
+
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        count, prepare = len(outputs) * self.arity // len(inputs), lru_cache(None)(self.op.prepare)
+        steps: list[Step] = []
+        for call in range(len(inputs) // self.arity):
+            args, outs = range(call * self.arity, (call + 1) * self.arity), range(call * count, (call + 1) * count)
+            launch = prepare(backend, inputs[args.start : args.stop], outputs[outs.start : outs.stop])
+            steps.append((launch, [*args, *(len(inputs) + index for index in outs)]))
+        return sequence(steps, independent=True)
+
+
+class _Casts(Together):
+    """The only such op that the tape records."""
+
+    is_separable = True
+
+    def depends(self, result: int, inputs: Inputs) -> Collection[int]:
+        return (result,)
+
+    def vjp(self, grad: Grads, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        grads: list[Operand | None] = [None] * len(inputs)
+        for dtype in dict.fromkeys(x.dtype for x in inputs):
+            wanted = [i for i, x in enumerate(inputs) if x.dtype == dtype and needs[i] and grad[i] is not None]
+            for index, cast in zip(wanted, apply_to_each(Copy(dtype), [[grad[i]] for i in wanted])):
+                grads[index] = cast
+        return grads
+
+
+def can_share_launches() -> bool:
+    """Whether nothing that now watches or transforms ops needs them one by one. `compile` joins them itself."""
+    return not mode.levels and not any(observer.needs_ops for observer in mode.observers)
+
+
+def _are_independent(calls: Sequence[Sequence[Any]], written: int) -> bool:
+    """Whether they are plain calls on one GPU, none of which writes what another uses."""
+    tensors = [x for call in calls for x in call if isinstance(x, Operand)]
+    backend = tensors[0]._layout.backend
+    if any(x._layout.backend is not backend or x._layout.batched or not x._layout.size for x in tensors):
+        return False
+    if not written:
+        return True
+    uses = Counter([x._memory for x in tensors])
+    return all(uses[x._memory] == 1 and not x._memory.foreign for call in calls for x in call[:written])
+
+
+def apply_to_each(op: Op, calls: Sequence[Sequence[Any]], written: int = 0) -> list[Any]:
+    """The first result of each call, whose results overwrite its first `written` arguments.
+
+    Each call begins with a tensor, and all are equally long. Unless `op` is a cast, the tape must not need it.
+    """
+    if len(calls) < 2 or calls[0][0]._layout.backend is HOST or not can_share_launches():
+        is_joint = False
+    else:
+        is_joint = _are_independent(calls, written)
+    if not is_joint:
+        results = [apply(op, call, call[:written]) for call in calls]
+        return [y[0] if type(y) is tuple else y for y in results]
+    joint = (_Casts if isinstance(op, Copy) else Together)(op, len(calls[0]))
+    results = apply(joint, [x for call in calls for x in call], [x for call in calls for x in call[:written]])
+    return list(results[:: len(results) // len(calls)])
+
+
+def total_of(op: Op, tensors: Sequence[Operand]) -> Any:
+    """The sum of all the elements that `op` makes of each tensor."""
+    totals = apply_to_each(Sum((), (1,)), [[y] for y in apply_to_each(op, [[x] for x in tensors])])
+    return Sum((), ())(Cat(0)(*totals))
