@@ -1,16 +1,30 @@
-"""Time activations and the BERT-base MLP block on a GPU with CUDA events, beside eager PyTorch."""
+"""Check a GPU's values against the CPU's, then time it with CUDA events beside eager PyTorch.
+
+The report is Markdown, to be pasted into a bug report as it is. The status is 1 if any value is wrong.
+"""
 
 import argparse
 import importlib
+import importlib.util
+import platform
 import statistics
+import sys
+import time
 from functools import partial
+from pathlib import Path
+
+from tqdm import tqdm
 
 import minigrad as mg
 from minigrad import cuda
 
+sys.path.insert(0, str(Path(__file__).parent.parent))  # the values are those of the tests
+
 ELEMENTS = 1 << 27  # far more than a GPU's cache holds
 BATCH, TOKENS, WIDTH = 32, 512, 768
-WARMUPS, ROUNDS, CALLS = 3, 5, 10
+BERT, BERT_BATCH, BERT_TOKENS = {}, 32, 128  # the default configuration is BERT-base
+WARMUPS, ROUNDS, CALLS = 5, 5, 10  # a compiled step is replayed from its fourth call on
+MOST_FAILURES_SHOWN = 12
 BANDWIDTH_TARGET = 0.85
 DTYPES = ["float32", "bfloat16"]
 ACTIVATIONS = {
@@ -23,20 +37,32 @@ ACTIVATIONS = {
 }
 
 
-def milliseconds(cupy, function):
-    """The median time of a call. PyTorch queues its work on the same default stream, so the events time it too."""
-    for _ in range(WARMUPS):
+def timed(cupy, functions):
+    """For each function the median milliseconds of a call on the GPU, and of queueing it. They take turns.
+
+    PyTorch queues its work on the same default stream, so the events time it too.
+    """
+    rounds = {name: [] for name in functions}
+    for function in [*functions.values()] * WARMUPS:
         function()
-    times = []
-    for _ in range(ROUNDS):
+    for name, function in [*functions.items()] * ROUNDS:
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()
+        function()
+        cuda.synchronize()
+        began = time.perf_counter()
+        function()  # into an empty queue, which cannot hold it up
+        host = (time.perf_counter() - began) * 1000
         start.record()
         for _ in range(CALLS):
             function()
         stop.record()
         stop.synchronize()
-        times.append(cupy.cuda.get_elapsed_time(start, stop) / CALLS)
-    return statistics.median(times)
+        rounds[name].append((cupy.cuda.get_elapsed_time(start, stop) / CALLS, host))
+    return {name: tuple(map(statistics.median, zip(*times))) for name, times in rounds.items()}
+
+
+def milliseconds(cupy, function):
+    return timed(cupy, {"only": function})["only"][0]
 
 
 def copy_milliseconds(cupy, size):
@@ -57,7 +83,7 @@ def activation_milliseconds(cupy, library, dtype, device):
     return times
 
 
-def training_step(library, dtype, device):
+def mlp_step(library, dtype, device):
     """Forward, backward and AdamW. "bfloat16" means autocast over float32 weights."""
     nn = library.nn
     if library is mg:
@@ -85,35 +111,36 @@ def training_step(library, dtype, device):
     return step
 
 
-def peak_bytes(cupy, library, step):
+def bert_step(library, dtype, device):
+    """Masked-language-model training with dropout, clipping and AdamW. PyTorch's model is that of transformers."""
+    models = mg.models if library is mg else importlib.import_module("transformers")
+    model = models.BertForMaskedLM(models.BertConfig(**BERT)).to(device).train()
+    optimizer = library.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    ids = library.randint(1, model.config.vocab_size, (BERT_BATCH, BERT_TOKENS), device=device)
+    mask = library.ones_like(ids)
+
+    def step():
+        optimizer.zero_grad()
+        with library.autocast(ids.device.type, dtype=library.bfloat16, enabled=dtype == "bfloat16"):
+            loss = model(input_ids=ids, attention_mask=mask, labels=ids).loss
+        loss.backward()
+        library.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    return step
+
+
+def peak_mebibytes(library, step):
     """The most memory that live arrays take during a step, weights and inputs included."""
-    if library is not mg:
-        library.cuda.reset_peak_memory_stats()
-        step()
-        return library.cuda.max_memory_allocated()
-    pool, used = cupy.get_default_memory_pool(), []
-
-    def allocate(size):
-        memory = pool.malloc(size)
-        used.append(pool.used_bytes())
-        return memory
-
-    with cupy.cuda.using_allocator(allocate):
-        step()
-    return max(used)
-
-
-def step_figures(cupy, library, dtype, device):
-    step = training_step(library, dtype, device)
-    return milliseconds(cupy, step), peak_bytes(cupy, library, step) / 2**20
+    step()
+    library.cuda.reset_peak_memory_stats()
+    step()
+    return library.cuda.max_memory_allocated() / 2**20
 
 
 def torch_with_cuda():
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError:
-        return None
-    return torch if torch.cuda.is_available() else None
+    torch = importlib.util.find_spec("torch") and importlib.import_module("torch")
+    return torch if torch and torch.cuda.is_available() else None
 
 
 def print_row(*cells):
@@ -126,49 +153,99 @@ def print_head(*cells):
     print_row(*["---"] * len(cells))
 
 
-def main(argv=()):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda", help="cuda or cuda:N")
-    name = parser.parse_args(argv).device
-    try:
-        cuda.synchronize(name)
-    except (ImportError, RuntimeError, ValueError) as error:
-        raise SystemExit(f"error: {error}") from None
-    cupy, torch, index = importlib.import_module("cupy"), torch_with_cuda(), mg.device(name).index or 0
-    card = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
-    rival = f"PyTorch {torch.__version__}" if torch else "no PyTorch with CUDA to compare with"
-    print(f"{card}, CuPy {cupy.__version__}, {rival}; TF32 off")
-
-    def on_both(measure, dtype):
-        ours = measure(cupy, mg, dtype, name)
-        cupy.get_default_memory_pool().free_all_blocks()
-        if torch is None:
-            return ours, None
-        theirs = measure(cupy, torch, dtype, name)
-        torch.cuda.empty_cache()
-        return ours, theirs
-
-    for dtype in DTYPES:
-        size = ELEMENTS * getattr(mg, dtype).itemsize
-        copy = copy_milliseconds(cupy, size)
-        ours, theirs = on_both(activation_milliseconds, dtype)
-        print(f"\n{ELEMENTS:,} elements of {dtype}; a copy moves {2 * size / copy / 1e6:,.0f} GB/s")
-        print_head("Activation", "minigrad, ms", "PyTorch, ms", "Of copy bandwidth", f"Target {BANDWIDTH_TARGET:.0%}")
-        for key, time in ours.items():
-            share = copy / time * (1 if key[1] == "forward" else 3 / 2)  # backward reads two arrays
-            other = f"{theirs[key]:.3f}" if theirs else "-"
-            print_row(" ".join(key), f"{time:.3f}", other, f"{share:.0%}", verdict(share >= BANDWIDTH_TARGET))
-
-    print_head(f"BERT-base MLP step, {BATCH} x {TOKENS} tokens", "minigrad", "PyTorch", "Target: no more")
-    for dtype in DTYPES:
-        ours, theirs = on_both(step_figures, dtype)
-        for position, unit in enumerate(["ms", "MiB"]):
-            other = [f"{theirs[position]:.2f}", verdict(ours[position] <= theirs[position])] if theirs else ["-", "-"]
-            print_row(f"{dtype}, {unit}", f"{ours[position]:.2f}", *other)
-
-
 def verdict(met):
     return "met" if met else "missed"
+
+
+def checks():
+    """(name, workload, dtype) for the op table, the layouts of threads, whole models, compiled steps and graphs."""
+    workloads, programs = (importlib.import_module(f"tests.cuda.{name}") for name in ("workloads", "programs"))
+    ops = (workloads.OPS | workloads.LAYOUTS).items()
+    found = [(name, workload, getattr(mg, dtype)) for dtype in DTYPES for name, workload in ops]
+    return found + [(name, workload, mg.float32) for name, workload in programs.PROGRAMS.items()]
+
+
+def report_values(device):
+    """Returns whether all agree."""
+    compare, failures = importlib.import_module("tests.cuda.workloads").assert_matches_cpu, []
+    for name, workload, dtype in (listed := tqdm(checks(), "values", leave=False, disable=None)):
+        try:
+            compare(workload, dtype, device)
+        except Exception as error:
+            failures.append(f"- {name}, {dtype}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
+    print(f"\nValues: {listed.total - len(failures)} of {listed.total} workloads agree with the CPU", flush=True)
+    print(*failures[:MOST_FAILURES_SHOWN], sep="\n", end="\n" * bool(failures))
+    return not failures
+
+
+def report_activations(cupy, torch, device):
+    for dtype in DTYPES:
+        size = ELEMENTS * getattr(mg, dtype).itemsize
+        copy, ours = copy_milliseconds(cupy, size), activation_milliseconds(cupy, mg, dtype, device)
+        cuda.empty_cache()
+        theirs = torch and activation_milliseconds(cupy, torch, dtype, device)
+        print(f"\n{ELEMENTS:,} elements of {dtype}; a copy moves {2 * size / copy / 1e6:,.0f} GB/s")
+        print_head("Activation", "minigrad, ms", "PyTorch, ms", "Of copy bandwidth", f"Target {BANDWIDTH_TARGET:.0%}")
+        for key, took in ours.items():
+            share = copy / took * (1 if key[1] == "forward" else 3 / 2)  # backward reads two arrays
+            other = f"{theirs[key]:.3f}" if theirs else "-"
+            print_row(" ".join(key), f"{took:.3f}", other, f"{share:.0%}", verdict(share >= BANDWIDTH_TARGET))
+
+
+def report_steps(cupy, torch, device, title, make, target):
+    """The way of running that `target` names is to take no longer than eager PyTorch."""
+    print_head(title, "GPU, ms", "Host, ms", "Of eager host", "Peak, MiB", "Of PyTorch", "Target")
+    for dtype in DTYPES:
+        cuda.empty_cache()
+        step = make(mg, dtype, device)
+        steps, peaks = {"eager": step}, {"eager": peak_mebibytes(mg, step)}
+        steps |= {"compiled": mg.compile(step, fullgraph=True)}
+        steps |= {"graph": mg.compile(step, fullgraph=True, mode="reduce-overhead")}
+        if torch:
+            torch.cuda.empty_cache()
+            steps["PyTorch"] = make(torch, dtype, device)
+            peaks["PyTorch"] = peak_mebibytes(torch, steps["PyTorch"])
+        times = timed(cupy, steps)
+        for name, (took, host) in times.items():
+            ratio = torch and took / times["PyTorch"][0]
+            rival = f"{ratio:.2f}" if torch else "-", verdict(ratio <= 1) if torch and name == target else "-"
+            figures = f"{took:.2f}", f"{host:.2f}", f"{host / times['eager'][1]:.2f}"
+            print_row(f"{dtype}, {name}", *figures, f"{peaks[name]:,.0f}" if name in peaks else "-", *rival)
+        del step, steps
+
+
+def main(argv=()):
+    parts = ["values", "activations", "mlp", "bert"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", help="cuda or cuda:N")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="the parts to run")
+    args = parser.parse_args(argv)
+    try:
+        cuda.set_device(args.device)
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from None
+    if "values" in args.only and not importlib.util.find_spec("pytest"):
+        raise SystemExit('error: the values are checked with the workloads of the tests; run pip install ".[test]"')
+    cupy, torch, device = importlib.import_module("cupy"), torch_with_cuda(), f"cuda:{cuda.current_device()}"
+    runtime = cupy.cuda.runtime
+    card = runtime.getDeviceProperties(cuda.current_device())["name"].decode()
+    rival = f"PyTorch {torch.__version__}" if torch else "no PyTorch with CUDA to compare with"
+    print(f"{card}, driver {runtime.driverGetVersion()}, CuPy {cupy.__version__}, {rival}; TF32 off")
+    print(f"minigrad {mg.__version__}, Python {platform.python_version()}, {platform.platform()}")
+
+    agrees = "values" not in args.only or report_values(device)
+    if "activations" in args.only:
+        report_activations(cupy, torch, device)
+    if "mlp" in args.only:
+        report_steps(cupy, torch, device, f"BERT-base MLP step, {BATCH} x {TOKENS} tokens", mlp_step, "eager")
+    if "bert" in args.only:
+        if torch and not importlib.util.find_spec("transformers"):
+            print("\nPyTorch's BERT is left out, since transformers is not installed")
+            torch = None
+        title = f"BERT-base step, {BERT_BATCH} x {BERT_TOKENS} tokens"
+        report_steps(cupy, torch, device, title, bert_step, "compiled")
+    if not agrees:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

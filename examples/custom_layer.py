@@ -91,7 +91,7 @@ def main(argv=None):
     # Compile it. From the fourth step on no Python runs inside, not even LowRank's.
     optimizer = mg.optim.AdamW(model.parameters(), lr=1e-2)
 
-    @mg.compile(fullgraph=True, disable=points.device.type != "cpu")
+    @mg.compile(fullgraph=True)
     def train(points, labels):
         optimizer.zero_grad()
         loss = F.cross_entropy(model(points), labels)

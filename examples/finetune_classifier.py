@@ -61,7 +61,7 @@ def train(model, tokenizer, examples, shuffler, args):
     schedule = mg.optim.lr_scheduler.WarmupDecayLR(optimizer, len(batches) // 10, len(batches))
     model.train()
 
-    @mg.compile(disable=args.no_compile or args.device != "cpu")  # a GPU has no replays
+    @mg.compile(disable=args.no_compile)
     def learn(inputs, labels):
         optimizer.zero_grad()
         loss = model(**inputs, labels=labels).loss

@@ -59,7 +59,7 @@ def train(model, ids, args):
     optimizer = mg.optim.AdamW(trained, lr=args.lr)
     schedule = mg.optim.lr_scheduler.WarmupDecayLR(optimizer, args.steps // 10, args.steps)
 
-    @mg.compile(disable=args.no_compile or args.device != "cpu")  # a GPU has no replays
+    @mg.compile(disable=args.no_compile)
     def training_step(windows):
         loss = model(windows, labels=windows).loss
         optimizer.zero_grad()

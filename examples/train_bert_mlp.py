@@ -47,7 +47,7 @@ def main(argv=None):
     optimizer = mg.optim.AdamW(model.parameters(), lr=1e-2)
     schedule = mg.optim.lr_scheduler.WarmupDecayLR(optimizer, args.steps // 20, args.steps)
 
-    @mg.compile(disable=args.no_compile or args.device != "cpu")  # a GPU has no replays
+    @mg.compile(disable=args.no_compile)
     def learn(context, following):
         optimizer.zero_grad()
         loss = F.cross_entropy(model(context), following)

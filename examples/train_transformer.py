@@ -72,7 +72,7 @@ def train(model, ids, mask_id, args):
 
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
 
-    @mg.compile(disable=args.no_compile or args.device != "cpu")  # a GPU has no replays
+    @mg.compile(disable=args.no_compile)
     def training_step(inputs, labels):
         # Every rank draws the same batch and takes its own rows, so that their number does not change the result.
         loss = summed_loss(model(inputs[rank::ranks]), labels[rank::ranks]) * ranks / (labels != IGNORED).sum()
@@ -177,7 +177,7 @@ def main(argv=None):
         args = parse_arguments(argv)
         distributed.init_process_group()
         if args.device == "cuda" and distributed.get_world_size() > 1:
-            args.device = f"cuda:{distributed.get_local_rank()}"
+            mg.cuda.set_device(distributed.get_local_rank())
         text = python_reference() if args.text is None else read_text(args.text, args.encoding)
         source, shortest = args.text or "the Python language reference", 20 * args.length  # two held-out windows
         if len(text) < shortest:

@@ -5,6 +5,7 @@ import pytest
 
 import minigrad as mg
 from minigrad.kernels.kernel import cpu_target
+from minigrad.transforms.replay import Replay
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -34,3 +35,11 @@ def torch():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """A list that grows with every replay, since a call that falls back to the plain function is right anyway."""
+    seen, original = [], Replay.__call__
+    monkeypatch.setattr(Replay, "__call__", lambda self, *args: (seen.append(self), original(self, *args))[1])
+    return seen

@@ -26,7 +26,8 @@ def spend(microseconds):
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(profiler, "perf_counter", lambda: NOW[0] / 1e6)
+    for module in (profiler, profiler.log):
+        monkeypatch.setattr(module, "perf_counter", lambda: NOW[0] / 1e6)
 
 
 class Work(Op):
@@ -98,8 +99,8 @@ def test_rows_add_up_to_the_time_of_a_real_step():
 
 
 def test_own_cost_is_in_no_row(clock, monkeypatch):
-    light = profiler._light
-    monkeypatch.setattr(profiler, "_light", lambda op: spend(1000) or light(op))
+    light = profiler.log._light
+    monkeypatch.setattr(profiler.log, "_light", lambda op: spend(1000) or light(op))
     with profile() as found:
         Work(7)(mg.tensor([1.0]))
     assert "Total: 0.007 ms, without the profiler's own 1.000 ms" in found.key_averages().table()
@@ -232,7 +233,7 @@ class Swish(nn.Module):
 def advice(monkeypatch, step, op, python):
     """What the profile says if each launch takes `op` microseconds, and the Python before it `python`."""
 
-    def launching(self, _, original=profiler._Log.launching):
+    def launching(self, _, original=profiler.Log.launching):
         spend(python)
         original(self, _)
         spend(op)
@@ -240,7 +241,7 @@ def advice(monkeypatch, step, op, python):
     for _ in range(4):
         step()
     with monkeypatch.context() as patch:
-        patch.setattr(profiler._Log, "launching", launching)
+        patch.setattr(profiler.Log, "launching", launching)
         with profile() as found:
             step()
     return " ".join(found.key_averages().notes[1:])

@@ -3,7 +3,16 @@
 import sys
 
 #: Packages that hold no model of a user's, and whose state cannot change what one computes.
-_INERT = sys.stdlib_module_names | {"numpy", "llvmlite", "ml_dtypes", "threadpoolctl", "mpi4py"}
+_INERT = sys.stdlib_module_names | {
+    "numpy",
+    "cupy",
+    "cupy_backends",
+    "cuda",
+    "llvmlite",
+    "ml_dtypes",
+    "threadpoolctl",
+    "mpi4py",
+}
 
 
 def is_ours(module: object) -> bool:

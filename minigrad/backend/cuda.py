@@ -108,6 +108,19 @@ class CudaBackend(Backend):
         self.current.synchronize()
         self._raise_fault()
 
+    def mark(self) -> Any:
+        """An event that the GPU times when it comes to this point of the current stream."""
+        with self.current:
+            event = self.xp.cuda.Event()
+            event.record()
+        return event
+
+    def microseconds(self, start: Any, stop: Any) -> float:
+        """The time between two marks, for which it waits."""
+        with self.current:
+            stop.synchronize()
+            return 1000 * self.xp.cuda.get_elapsed_time(start, stop)
+
     def matmul(self, a: Array, b: Array, out: Array, accumulate: bool = False) -> None:
         out[...] = out + self.xp.matmul(a, b) if accumulate else self.xp.matmul(a, b)
 

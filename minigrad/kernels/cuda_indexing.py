@@ -78,7 +78,9 @@ def _refusal(error: Callable[[str], Exception], message: str, dtype: DType | Non
     return error(message.format(str(dtype.type(word if dtype in INTEGERS else np.int64(word).view(np.float64)))))
 
 
-def refuse(backend: CudaBackend, error: type[Exception], message: str, faults: Layout, *named: Layout) -> Jobs:
+def refuse(
+    backend: CudaBackend, error: Callable[[str], Exception], message: str, faults: Layout, *named: Layout
+) -> Jobs:
     """The launch that reports a true element of `faults`, with that of a second array for the {} in the message."""
     value, dtype = "0", None
     for x in named:

@@ -11,6 +11,7 @@ from ..backend import jit
 from ..backend.arrays import Backend, Launch, Layout
 from ..backend.dtypes import FLOATS, DType, float16
 from ..backend.host import HOST
+from ..backend.jobs import Jobs
 from . import cuda_target, llvm_target, numpy_target
 from .spec import Spec
 
@@ -62,6 +63,8 @@ def compiles_for(backend: Backend, dtypes: Collection[DType]) -> bool:
 
 def prepare(spec: Spec, backend: Backend, args: Sequence[Layout], outs: Sequence[Layout]) -> Launch:
     """The launch of a kernel for arguments and outputs of these layouts."""
+    if backend is not HOST and not any(y.size for y in outs):
+        return Jobs([])
     return _target(spec, backend).prepare(spec, backend, args, outs)
 
 

@@ -5,7 +5,7 @@ As in PyTorch, integers, slices and None are applied first and give a view. Inde
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -103,7 +103,7 @@ class Arange(Op):
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
         (out,) = outputs
-        if backend is HOST or not out.size:
+        if backend is HOST:
             return super().prepare(backend, inputs, outputs)
         spec = Spec(Program([Expr("column")]), (out.size,), int64, (Output((out.size,), out.dtype, wide=True),))
         return kernel.prepare(spec, backend, [], [out.like(spec.shape)])
@@ -139,7 +139,7 @@ class Refuse(Op):
     Of a further tensor of that shape, an element at fault fills a {} in the message. A GPU raises at the next read.
     """
 
-    error: type[Exception]
+    error: Callable[[str], Exception]
     message: str
 
     def infer(self, *inputs: Layout) -> tuple[Layout, ...]:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from ..backend.arrays import Array, Backend, Layout
 from ..backend.checks import InplaceError
-from ..backend.dtypes import float64
+from ..backend.dtypes import FLOATS, HALVES, DType, finfo, float64
 from ..backend.random import get_rng_state, set_rng_state
+from ..core.creation import arange
 from ..core.functions import stack
 from ..core.grad_mode import enable_grad
 from ..core.tensor import Tensor
@@ -21,7 +22,8 @@ from ..formula.symbol import Symbol
 from ..formula.value import where
 from ..ops.autocast import autocast_state
 from ..ops.fused import fused
-from ..ops.op import Observer, Op, View, mode, observing
+from ..ops.indexing import Refuse
+from ..ops.op import Observer, View, mode, observing
 from ..ops.operand import Differentiable, Memory, Node, Saved, wrap
 
 __all__ = ["checkpoint"]
@@ -49,13 +51,27 @@ def checkpoint(
     return output
 
 
+def _tamed(x: Symbol) -> Symbol:
+    """The huge numbers of a mask would drown all others."""
+    x = x.to(float64)
+    return where(x.abs() < 1e30, x, where(x > 0, 3.0, where(x < 0, 5.0, 7.0)))
+
+
 @fused
 def _digest(x: Symbol) -> Symbol:
     """For each row, a number that changes with the value and the place of any element."""
-    x = x.to(float64)
-    weight = x._call("uniform", (x.zeros(), 1.0, 2.0, 0.0)) + 1
-    # The huge numbers of a mask would drown all others.
-    return (where(x.abs() < 1e30, x, where(x > 0, 3.0, where(x < 0, 5.0, 7.0))) * weight).sum(-1, keepdim=True)
+    x = _tamed(x)
+    return (x * (x._call("uniform", (x.zeros(), 1.0, 2.0, 0.0)) + 1)).sum(-1, keepdim=True)
+
+
+@fused
+def _squares(x: Symbol) -> Symbol:
+    return _tamed(x).square().sum(-1, keepdim=True)
+
+
+def _noise(dtype: DType) -> float:
+    """By how much of its norm two runs on a GPU may differ in an array, since their sums may take other orders."""
+    return finfo(dtype).eps * (8 if dtype in HALVES else 1 << 14)
 
 
 class _Entry(NamedTuple):
@@ -90,12 +106,12 @@ class _Log(Observer):
             if kept:
                 with observing(instead=True):
                     self.digests[len(self.entries)] = [_digest(x).sum() for x in kept]
-                self.take(len(self.entries), node, node.saved)
+                self.take(len(self.entries), node, kept)
         self.entries.append(_Entry.of(node, args))
 
-    def take(self, index: int, node: Node, saved: list[Saved]) -> None:
+    def take(self, index: int, node: Node, kept: Sequence[Tensor]) -> None:
         """Called for each node that keeps arrays."""
-        self.saved[index] = saved
+        self.saved[index] = list(node.saved or ())
 
 
 class _Replay(_Log):
@@ -113,6 +129,9 @@ class _Replay(_Log):
         #: The versions of the memory that the function reads but does not write.
         self.read = {x._memory: x._memory.version for x in given}
         self.written: set[Memory] = set()
+        #: The sum of the squares of each array kept since work on a GPU began, and its coarsest dtype's noise.
+        self.squares: dict[int, list[Tensor]] = {}
+        self.noise = 0.0
 
     def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
         for x in args:
@@ -120,10 +139,16 @@ class _Replay(_Log):
                 self.read.setdefault(x._memory, x._memory.version)
         if not isinstance(op, View):
             self.written.update(y._memory for y in results if isinstance(y, Tensor))
+        for y in results:
+            if isinstance(y, Tensor) and y.is_cuda and y.dtype in FLOATS:
+                self.noise = max(self.noise, _noise(y.dtype))
         super().applied(op, args, results, node)
 
-    def take(self, index: int, node: Node, saved: list[Saved]) -> None:
-        node.saved = promise = _Promise(self, [(memory, version) for *_, memory, version in saved])
+    def take(self, index: int, node: Node, kept: Sequence[Tensor]) -> None:
+        if self.noise:
+            with observing(instead=True):
+                self.squares[index] = [_squares(x).sum() for x in kept]
+        node.saved = promise = _Promise(self, [(memory, version) for *_, memory, version in node.saved or ()])
         self.promises[index] = weakref.ref(promise)
 
     def seal(self) -> None:
@@ -164,26 +189,30 @@ class _Replay(_Log):
 
     def _check_values(self, log: _Log) -> None:
         """The gradients are right exactly if the nodes get back what they gave away."""
-        pairs = [(index, *pair) for index, first in self.digests.items() for pair in zip(first, log.digests[index])]
+        places = [(index, number) for index, digests in self.digests.items() for number in range(len(digests))]
+        device = self.digests[places[0][0]][0].device
         with observing(instead=True):
-            differ = stack([(a - b).to(pairs[0][1].device) for _, a, b in pairs])
-            _Compare(tuple(self.entries[index].name for index, *_ in pairs))(differ)
+            first, second = (stack([run[i][n].to(device) for i, n in places]) for run in (self.digests, log.digests))
+            allowed: Tensor | float = 0.0
+            if self.squares:
+                zero = first.new_zeros(())
+                squares = stack([self.squares[i][n].to(device) if i in self.squares else zero for i, n in places])
+                allowed = self.noise * squares.sqrt()
+            error = _Differs(tuple(self.entries[index].name for index, _ in places))
+            Refuse(error, "{}")((first - second).abs() > allowed, arange(len(places), device=device))
 
 
-class _Compare(Op):
-    """Raises unless the difference between each entry's two digests is zero."""
+@dataclass(frozen=True)
+class _Differs:
+    """Makes the error for one of the kept arrays, given the names of their ops."""
 
-    entries: tuple[str, ...]
+    names: tuple[str, ...]
 
-    def infer(self, differences: Layout) -> tuple[Layout, ...]:
-        return ()
-
-    def run(self, backend: Backend, out: tuple[()], differences: Array) -> None:
-        for index in backend.to_host(differences).nonzero()[0]:
-            raise RuntimeError(
-                f"checkpoint: {self.entries[index]} now has other values than at first. The function must "
-                "compute the same both times: does it read state that it updates, or that has changed?"
-            )
+    def __call__(self, number: str) -> RuntimeError:
+        return RuntimeError(
+            f"checkpoint: {self.names[int(number)]} now has other values than at first. The function must "
+            "compute the same both times: does it read state that it updates, or that has changed?"
+        )
 
 
 class _Promise:

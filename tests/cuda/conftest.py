@@ -8,9 +8,10 @@ import pytest
 import minigrad.cuda
 from minigrad.backend import cublas, cuda
 
-from .double import Machine
-from .installed import Installed
-from .shim import Shim
+from . import blas, double, installed, memory, shim
+
+for module in (blas, double, installed, memory, shim):
+    module.__name__ = "cupy"  # so that `compile` takes their code for CuPy's, and not for a user's
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +26,7 @@ def session_machine(cupy, tmp_path_factory):
         pytest.skip("needs g++ on Linux")
     folder = tmp_path_factory.mktemp("cuda")
     # Kernels remember their backend, so the backends live as long as the machine.
-    return Machine(Installed(cupy), Shim(folder)), {}
+    return double.Machine(installed.Installed(cupy), shim.Shim(folder)), {}
 
 
 @pytest.fixture

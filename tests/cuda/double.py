@@ -21,9 +21,9 @@ from .memory import Pool
 from .shim import row_length, word_count
 
 CAPACITY = 1 << 30
-UFUNCS = """abs add bitwise_and bitwise_or bitwise_xor copysign cos divide equal exp expm1 floor floor_divide invert
-    ldexp less less_equal log log1p multiply negative not_equal power remainder right_shift rint sign sin sqrt
-    subtract tanh""".split()  # noqa: SIM905
+UFUNCS = """abs add bitwise_and bitwise_or bitwise_xor copysign cos divide equal exp expm1 floor floor_divide fmod
+    invert ldexp less less_equal log log1p log2 log10 multiply negative not_equal power remainder right_shift rint sign
+    sin sqrt subtract tanh""".split()  # noqa: SIM905
 OPERATORS = ["add", "sub", "mul", "lt", "gt", "eq"]
 MILLISECONDS = 0.25  # what every call takes on the device
 
@@ -249,7 +249,7 @@ class Machine:
 
     def add_array_methods(self):
         for name in ("shape", "dtype", "strides", "ndim", "size", "itemsize"):
-            setattr(Array, name, property(operator.attrgetter(f"_values.{name}")))
+            setattr(Array, name, property(lambda x, name=name: getattr(x._values, name)))
         views = "reshape", "transpose", "swapaxes", "view"
         methods = {name: self.viewed(getattr(np.ndarray, name)) for name in views}
         methods |= {

@@ -27,7 +27,8 @@ class Memory:
         self.pool, self.block, self.device_id = pool, block, block.device_id
 
     def __del__(self):
-        self.pool.free(self.block)
+        if POISON is not None:  # else Python is exiting
+            self.pool.free(self.block)
 
 
 class Pool:

@@ -13,8 +13,10 @@ import minigrad as mg
 from minigrad import nn
 from minigrad.backend import cuda
 from minigrad.backend.devices import backend_of
+from minigrad.kernels.kernel import cpu_target
 from minigrad.nn import functional as F
 from minigrad.serialization import load, save
+from minigrad.utils.checkpoint import checkpoint
 
 from .workloads import FLOATS
 
@@ -60,6 +62,8 @@ def test_views_and_copies_are_told_apart(gpu):
         x.mT.view(-1)
     with pytest.raises(RuntimeError, match="expanded"):
         x[:1].expand(2, 3, 4).add_(1)
+    with pytest.raises(RuntimeError, match="expanded"):
+        x[0, 0].expand(3, 4)[0] = 1
 
 
 @contextmanager
@@ -159,6 +163,104 @@ def test_out_of_memory(gpu):
     assert mg.ones(2, device=gpu.name).sum().item() == 2
 
 
+def test_memory_is_counted_and_given_back(gpu):
+    mg.cuda.reset_peak_memory_stats()
+    before = mg.cuda.memory_allocated()
+    x = mg.zeros(1 << 18, device=gpu.name).exp()
+    assert (mg.cuda.memory_allocated() - before, mg.cuda.max_memory_allocated() - before) == (1 << 20, 2 << 20)
+    del x
+    assert mg.cuda.memory_allocated(gpu.name) == before <= mg.cuda.max_memory_allocated(0) - (2 << 20)
+    mg.cuda.reset_peak_memory_stats()
+    assert mg.cuda.max_memory_allocated() == before
+    reserved = mg.cuda.memory_reserved()
+    mg.cuda.empty_cache()
+    assert before <= mg.cuda.memory_reserved() < reserved
+
+
+def test_first_use_may_be_under_another_allocator(machine, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(cuda, "_backends", {})
+    with machine.cupy.cuda.using_allocator(lambda size: sizes.append(size) or machine.allocate(size)):
+        assert mg.ones(3, device="cuda").tolist() == [1, 1, 1]
+    assert sizes == [12]
+
+
+def test_nothing_but_set_device_changes_the_current_gpu(machine):
+    x = mg.ones(2, 2, device="cuda:1")
+    assert (x.device, (x @ x).cumsum(0).tolist(), machine.current) == ("cuda:1", [[2, 2], [4, 4]], 0)
+    mg.cuda.set_device(1)
+    try:
+        assert (mg.ones(1, device="cuda").device, mg.ones(1, device="cuda:0").item(), machine.current) == (
+            "cuda:1",
+            1,
+            1,
+        )
+    finally:
+        mg.cuda.set_device(0)
+
+
+def test_cupy_arrays_become_tensors(gpu):
+    array = mg.arange(4.0, device=gpu.name)._array
+    copied, shared, imported = mg.tensor(array), mg.as_tensor(array), mg.from_dlpack(array)
+    shared[1:] += imported[:-1]
+    assert [x.tolist() for x in (copied, shared, imported)] == [[0, 1, 2, 3], [0, 1, 3, 5], [0, 1, 3, 5]]
+    assert copied.is_cuda and mg.as_tensor(array, mg.int32, "cpu").numpy().tolist() == [0, 1, 3, 5]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_zero_keeps_its_sign(dtype, gpu):
+    made = mg.tensor(-0.0, dtype, gpu.name), mg.full((), -0.0, dtype=dtype, device=gpu.name)
+    assert [str(x.item()) for x in (*made, mg.tensor(-0.0, dtype).to(gpu.name))] == ["-0.0"] * 3
+
+
+@pytest.mark.parametrize("dtype", [mg.float32, mg.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.T.double(),
+        lambda x: x.T.bool(),
+        lambda x: x.expand(2, 2, 3).sum((0, 2)),
+        lambda x: x.cumsum(1),
+        lambda x: mg.stack([x.argmax(1), x.argmin(1)]),
+        lambda x: x.argsort(descending=True),
+        lambda x: mg.searchsorted(x[1], x[0]),
+        lambda x: x[[1, 0]],
+    ],
+)
+def test_denormals_are_not_flushed(function, dtype, gpu):
+    x = mg.tensor([[2e-39, 4e-39, 1e-39], [0.0, 1.5e-39, 3e-39]], dtype)
+    with cpu_target("numpy"):
+        assert function(x.to(gpu.name)).tolist() == function(x).tolist()
+
+
+def test_an_integer_on_the_cpu_picks_a_view_without_waiting(gpu):
+    x, index = mg.zeros(3, 2, device=gpu.name), mg.tensor(1)
+    with no_traffic(gpu.machine):
+        x[index].add_(1)
+    assert x.tolist() == [[0, 0], [1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("use", "error", "message"),
+    [
+        (lambda x, n: n // (n - 2), ZeroDivisionError, "by zero"),
+        (lambda x, n: n % 0, ZeroDivisionError, "by zero"),
+        (lambda x, n: n**-n, ValueError, "negative power"),
+        (lambda x, n: F.binary_cross_entropy(x, x * 0), ValueError, "holds 1.5"),
+        (lambda x, n: F.binary_cross_entropy(x.half(), x.half() * 0), ValueError, "holds 1.5"),
+        (lambda x, n: x.repeat_interleave(n - 2), ValueError, "cannot repeat -1 times"),
+    ],
+)
+def test_other_bad_values_raise_at_the_next_read(use, error, message, gpu):
+    with pytest.raises(error, match=message):
+        use(mg.tensor([0.5, 1.5], device=gpu.name), mg.tensor([1, 2], device=gpu.name)).tolist()
+
+
+def test_a_python_integer_that_does_not_fit(gpu):
+    with pytest.raises(OverflowError):
+        mg.ones(2, dtype=mg.int64, device=gpu.name) + 2**70
+
+
 def test_other_objects_are_not_taken_for_gpu_arrays():
     with pytest.raises(TypeError, match=r"NumPy or CuPy array, got builtins\.list"):
         backend_of([1.0])
@@ -167,7 +269,7 @@ def test_other_objects_are_not_taken_for_gpu_arrays():
 def test_without_cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(cuda, "_backends", {})
-    assert (mg.cuda.is_available(), mg.cuda.device_count()) == (False, 0)
+    assert (mg.cuda.is_available(), mg.cuda.device_count(), mg.cuda.max_memory_allocated()) == (False, 0, 0)
     with pytest.raises(ImportError, match=r'pip install "\.\[cuda13\]"'):
         mg.ones(1).to("cuda")
 
@@ -197,3 +299,18 @@ def test_the_stand_in_is_strict(machine):
         machine.expose("errstate", np.errstate)
     with pytest.raises(TypeError):
         xp.cuda.Stream().begin_capture(1, 2)
+
+
+def test_a_checkpoint_does_not_wait_and_allows_only_for_rounding(gpu):
+    x, factors = mg.randn(64, 8, device=gpu.name, requires_grad=True), [1, 1 + 1e-6, 1, 1.02]
+
+    def step():
+        scale = mg.ones((), device=gpu.name)
+        checkpoint(lambda x: (x * scale.clone().fill_(factors.pop(0))).sin(), x).sum().backward()
+
+    with no_traffic(gpu.machine):
+        step()
+    x.grad.tolist()
+    with pytest.raises(RuntimeError, match="checkpoint: mul now has other values"):
+        step()
+        x.grad.tolist()

@@ -40,12 +40,14 @@ def on_random(function, *shapes):
 def optimizing(make):
     def workload(dtype, device):
         rng = np.random.default_rng(4)
-        weights = [mg.tensor(rng.standard_normal(shape), dtype, device, requires_grad=True) for shape in [(5, 8), ()]]
+        shapes = [(5, 8), (), (8,), (300, 8), (2, 2, 8), (7, 8), (16,), (3, 8), (3,)]  # enough to share launches
+        weights = [mg.tensor(rng.standard_normal(shape), dtype, device, requires_grad=True) for shape in shapes]
         optimizer = make(weights)
         for _ in range(3):
             for weight in weights:
                 weight.grad = mg.tensor(rng.standard_normal(weight.shape), dtype, device)
-            mg.nn.utils.clip_grad_norm_(weights, 2.0)
+            mg.nn.utils.clip_grad_value_(weights, 1.5)
+            mg.nn.utils.clip_grad_norm_(weights, 20.0)
             optimizer.step()
         return [weight.detach() for weight in weights]
 
@@ -123,6 +125,9 @@ OPS |= {
     "sgd nesterov": optimizing(lambda weights: mg.optim.SGD(weights, 0.1, 0.9, weight_decay=0.1, nesterov=True)),
     "adam": optimizing(lambda weights: mg.optim.Adam(weights, 0.1, weight_decay=0.1)),
     "adamw": optimizing(lambda weights: mg.optim.AdamW(weights, 0.1)),
+    "rmsprop": optimizing(lambda weights: mg.optim.RMSprop(weights, momentum=0.5, centered=True)),
+    "adagrad": optimizing(lambda weights: mg.optim.Adagrad(weights, 0.1)),
+    "adadelta": optimizing(mg.optim.Adadelta),
     "user's functor": on_random(lambda x: Softsign(1.5)(x) + Softsign(0.5)(x), (4, 8)),
     "every integer dtype": on_random(beside_integers, (4, 8)),
     "integer products": integer_products,
@@ -160,6 +165,11 @@ LAYOUTS = {
     "strided rows": on_random(lambda x: x.softmax(0), (70, 5)),
     "wide and narrow results": on_random(gated_and_its_peak, (5, 264), (264,)),
     "vocabulary": on_random(cross_entropy, (3, 30522)),
+    "sums over any axes": on_random(
+        lambda x: [x.sum(axes) for axes in [1, (0, 2), (1, 3), (0, 2, 3)]] + [x.mT.mean((0, 3))], (5, 3, 70, 4)
+    ),
+    "long columns": on_random(lambda x, b: (x * b, x.mT.sum(-1), x.amax(0), x.argmax(0)), (4200, 3), (3,)),
+    "gradient of a middle axis": on_random(lambda x, y: x * y, (6, 5, 7, 8), (5, 1, 8)),
     "few long rows": on_random(lambda x: (x.sum(), x.amax(-1), x.log_softmax(-1)), (2, 33000)),
     "few long rows with weights": on_random(layer_norm, (2, 32776), (32776,), (32776,)),
 }

@@ -23,7 +23,7 @@ def assert_close(actual, expected, tolerance=1e-12, note=""):
         assert (got is None) == (want is None), note
         if got is not None:
             assert (got.shape, got.dtype, got.requires_grad) == (want.shape, want.dtype, want.requires_grad), note
-            np.testing.assert_allclose(got.double().numpy(), want.double().numpy(), tolerance, tolerance, err_msg=note)
+            np.testing.assert_allclose(got.cpu().double(), want.cpu().double(), tolerance, tolerance, err_msg=note)
 
 
 def with_gradients(function):
@@ -70,9 +70,9 @@ def program(seed):
     return run
 
 
-def outcome(function, seed, call):
+def outcome(function, seed, call, device="cpu"):
     """The results, the gradients, and the argument that may have been edited."""
-    a, b, c = map(mg.tensor, np.random.default_rng([seed, call]).standard_normal((3, 3, 3)))
+    a, b, c = (mg.tensor(x, device=device) for x in np.random.default_rng([seed, call]).standard_normal((3, 3, 3)))
     loss, last = function(a.requires_grad_(), b.requires_grad_(), c)
     if a.grad is None:
         loss.backward()
@@ -81,9 +81,14 @@ def outcome(function, seed, call):
 
 @pytest.mark.parametrize("inside", [True, False], ids=["whole step", "forward"])
 def test_random_programs(inside, replays):
+    assert check_random_programs(inside, replays, range(120)) > 50
+
+
+def check_random_programs(inside, replays, seeds, device="cpu", mode=None):
+    """Returns how many were replayed."""
     warnings.filterwarnings("ignore", "compile: .*an in-place edit that backward must follow")
     replayed = 0
-    for seed in range(120):
+    for seed in seeds:
 
         def function(*args, run=program(seed)):  # noqa: B008
             loss, last = run(*args)
@@ -95,12 +100,12 @@ def test_random_programs(inside, replays):
             expected = outcome(function, seed, 5)
         except RuntimeError:
             continue
-        compiled, before = mg.compile(function), len(replays)
+        compiled, before = mg.compile(function, mode=mode), len(replays)
         for call in range(6):
-            actual = outcome(compiled, seed, call)
+            actual = outcome(compiled, seed, call, device)
         assert_close(actual, expected, note=f"seed {seed}")
         replayed += len(replays) > before
-    assert replayed > 50
+    return replayed
 
 
 ELEMENTWISE = [
@@ -124,7 +129,11 @@ ELEMENTWISE = [
 
 @pytest.mark.parametrize("shape", [(3, 5), (2, 3, 40), (300, 70), (20, 1), (1, 33)], ids=str)
 def test_fusing_changes_nothing(shape, replays):
-    for seed in range(4):
+    check_fusing(shape, replays, range(4))
+
+
+def check_fusing(shape, replays, seeds, device="cpu"):
+    for seed in seeds:
 
         def function(*values, seed=seed):
             choice = random.Random(f"{seed} {shape}")
@@ -135,10 +144,10 @@ def test_fusing_changes_nothing(shape, replays):
         compiled = mg.compile(with_gradients(function), fullgraph=True)
         for _ in range(4):
             inputs, state = [mg.randn(shape, dtype=mg.float64, requires_grad=True) for _ in "xy"], mg.get_rng_state()
-            actual = compiled(*inputs)
+            actual = compiled(*(x.detach().to(device).requires_grad_() for x in inputs))
         mg.set_rng_state(state)
         assert_close(actual, with_gradients(function)(*inputs), 1e-9, f"seed {seed}")
-    assert len(replays) == 4
+    assert len(replays) == len(seeds)
 
 
 @pytest.mark.parametrize("dtype", [mg.bfloat16, mg.float16], ids=str)
@@ -183,7 +192,8 @@ class Everything(nn.Module):
         self.norm.register_full_backward_hook(lambda module, inputs, outputs: (inputs[0] * 0.5,))
 
     def forward(self, ids):
-        x = self.embedding(ids) + mg.arange(ids.shape[1])[:, None] * 0.1 + 0.01 * mg.randn(8)
+        x = self.embedding(ids) + mg.arange(ids.shape[1], device=ids.device)[:, None] * 0.1
+        x = x + 0.01 * mg.randn(8, device=ids.device)
         gate = x.sigmoid()
         x = checkpoint(lambda x: self.layer(x) * gate, x)
         x.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
@@ -191,40 +201,42 @@ class Everything(nn.Module):
         return {"logits": self.head(Softsign()(Cube.apply(self.norm(x - self.mean), 0.5)))}
 
 
+def plain(function):
+    return function
+
+
+def train(compile_step, compile_module, autocast=False, device="cpu"):
+    mg.manual_seed(0)
+    model = compile_module(Everything().to(device))
+    optimizer = mg.optim.AdamW(model.parameters(), lr=0.01)
+    schedule = mg.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+    @compile_step
+    def step(ids, other):
+        optimizer.zero_grad()
+        with mg.autocast(enabled=autocast):
+            logits = model(ids)["logits"] + model(other)["logits"]  # twice before one backward
+            loss = F.cross_entropy(logits.transpose(1, 2), ids)
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        return loss, norm
+
+    history = []
+    for _ in range(7):
+        history += step(mg.randint(11, (2, 5), device=device), mg.randint(11, (2, 5), device=device))
+        schedule.step()
+    return [*history, *model.state_dict().values(), *(p.grad for p in model.parameters()), mg.rand(1)]
+
+
 @pytest.mark.parametrize("what", ["step", "module"])
 @pytest.mark.parametrize("mode", ["llvm", "numpy", "autocast"])
 def test_training(what, mode, replays):
-    def train(compile_step, compile_module):
-        mg.manual_seed(0)
-        model = compile_module(Everything())
-        optimizer = mg.optim.AdamW(model.parameters(), lr=0.01)
-        schedule = mg.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
-
-        @compile_step
-        def step(ids, other):
-            optimizer.zero_grad()
-            with mg.autocast("cpu", enabled=mode == "autocast"):
-                logits = model(ids)["logits"] + model(other)["logits"]  # twice before one backward
-                loss = F.cross_entropy(logits.transpose(1, 2), ids)
-            loss.backward()
-            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
-            return loss, norm
-
-        history = []
-        for _ in range(7):
-            history += step(mg.randint(11, (2, 5)), mg.randint(11, (2, 5)))
-            schedule.step()
-        return [*history, *model.state_dict().values(), *(p.grad for p in model.parameters()), mg.rand(1)]
-
-    def plain(function):
-        return function
-
-    strict = mg.compile(fullgraph=True)
+    strict, autocast = mg.compile(fullgraph=True), mode == "autocast"
     with cpu_target("numpy" if mode == "numpy" else "llvm"):
-        actual = train(strict, plain) if what == "step" else train(plain, strict)
+        actual = train(strict, plain, autocast) if what == "step" else train(plain, strict, autocast)
         assert len(replays) >= (4 if what == "step" else 10)
-        assert_close(actual, train(plain, plain), 1e-2 if mode == "autocast" else 2e-5)
+        assert_close(actual, train(plain, plain, autocast), 1e-2 if autocast else 2e-5)
 
 
 @pytest.mark.parametrize("inside", [True, False])
