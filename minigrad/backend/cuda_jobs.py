@@ -29,6 +29,7 @@ PACK_BYTES = 16
 #: The largest block. It leaves each thread 128 registers.
 MOST_THREADS = 512
 _FEWEST_IN_BATCH = 4  # for fewer jobs the upload of their words costs more than their launches
+_MOST_TABLES = 16  # of one queue: it has one for each way in which its arrays have been misaligned
 
 PRELUDE = """\
 typedef long long i64;
@@ -151,7 +152,7 @@ class Queue:
         key = skewed, cublas.allow_tf32
         table = self._tables.get(key)
         if table is None:
-            if len(self._tables) >= PACK_BYTES:
+            if len(self._tables) >= _MOST_TABLES:
                 self._tables.clear()
             table = self._tables[key] = Table(self, skewed)
         table.fill(values)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..backend.dtypes import DType, float64
@@ -20,6 +20,7 @@ class _Precision:
     # to the a where Φ underflows: 14.5 and 39.
     tail_scale: float
     tail: Sequence[float]
+    has_exp: bool = False  # whether the target has its own, on which Φ then builds
 
 
 # fmt: off
@@ -63,6 +64,8 @@ def _split_exp(x: Expr, p: _Precision) -> tuple[Expr, Expr]:
 
 
 def _exp(x: Expr, p: _Precision) -> Expr:
+    if p.has_exp:
+        return call("exp", x)
     s, q = _split_exp(x, p)
     return call("costly", call("muladd", q, 2, 2) * s)
 
@@ -178,7 +181,7 @@ COMPOSITES: dict[str, Callable[..., Expr]] = {
 @lru_cache(maxsize=1024)
 def expand(program: Program, dtype: DType, native: Collection[str] = ()) -> Program:
     """`program` without composites, except those that the target has as `native` functions."""
-    precision = _DOUBLE if dtype == float64 else _SINGLE
+    precision = replace(_DOUBLE if dtype == float64 else _SINGLE, has_exp="exp" in native)
     values: list[Expr] = []
     for op, lines, value, kind in program.steps:
         args = tuple(values[line] for line in lines)

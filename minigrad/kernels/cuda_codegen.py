@@ -19,8 +19,8 @@ from ..backend.dtypes import DType
 from .loops import CONTIGUOUS, PARTIAL, STRIDED, UNIFORM, Access
 from .program import BITS, BOOL, NUMBER, REDUCTIONS, WHOLE, Program, Step
 
-#: The composites that CUDA's maths library has.
-NATIVE = ("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "ndtr", "erf", "erfc")
+#: The composites that we take from CUDA's maths library. Its `normcdf` takes more instructions than our Φ.
+NATIVE = ("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "erf", "erfc")
 
 PRELUDE = """\
 #define EACH _Pragma("unroll") for (int i = 0; i < W; ++i)
@@ -42,8 +42,14 @@ __device__ inline f16 to_f16(float from) {
 }
 __device__ inline float widen(bf16 x) { return __uint_as_float((unsigned)x.bits << 16); }
 __device__ inline bf16 to_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+  unsigned short to;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to) : "f"(x));
+  return {to};
+#else
   const unsigned bits = __float_as_uint(x), to_even = 0x7FFF + (bits >> 16 & 1);
   return {(unsigned short)(x != x ? 0x7FC0 : (bits + to_even) >> 16)};
+#endif
 }
 
 // Integers wrap, and round and shift as NumPy's do. `faults` is the report's address, and the numbers of two checks.
@@ -113,7 +119,7 @@ _ON_INTEGERS = {
     **{"neg": "(i64)-(u64){}", "abs": "{0} < 0 ? (i64)-(u64){0} : {0}", "not": "~{}"},
     **{"pow": "whole_pow({}, {}, faults)", "right_shift": "{0} >> ((u64){1} < 63 ? {1} : 63)"},
 }
-_FUNCTIONS = {"abs": "fabs", "muladd": "fma", "ndtr": "normcdf"}  # the others have C's names
+_FUNCTIONS = {"abs": "fabs", "muladd": "fma"}  # the others have C's names
 
 
 class Variant(NamedTuple):

@@ -9,6 +9,7 @@ from ..core.creation import arange, empty, zeros
 from ..core.tensor import Tensor
 from ..nn import Embedding, Module, Parameter
 from ..nn import functional as F
+from ..ops.matmul import autocasted
 
 
 @dataclasses.dataclass
@@ -35,7 +36,8 @@ class Conv1D(Module):
         self.weight, self.bias = Parameter(empty(in_features, out_features)), Parameter(zeros(out_features))
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.weight.T, self.bias)
+        weight, bias = autocasted(self.weight, self.bias)  # a GPU casts parameters together, but not their views
+        return F.linear(input, weight.T, bias)
 
 
 def check_ids(input_ids: object) -> None:

@@ -67,8 +67,6 @@ unsigned long long atomicCAS(unsigned long long* place, unsigned long long expec
   return __sync_val_compare_and_swap(place, expected, value);
 }
 
-double normcdf(double x) { return erfcl(-x / sqrtl(2)) / 2; }
-float normcdff(float x) { return erfc(-x / sqrt(2.0)) / 2; }
 float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 unsigned short to_half(float value) { return __builtin_bit_cast(unsigned short, (_Float16)value); }
 void __ubsan_handle_type_mismatch_v1(void*, void*) { fault = MISALIGNED; }

@@ -1,5 +1,6 @@
 """Level 1: the real NVRTC compiles what is generated."""
 
+import itertools
 import re
 import sys
 
@@ -9,10 +10,12 @@ import minigrad as mg
 from minigrad.backend.nvrtc import compile_source
 from minigrad.nn import functional as F
 
+from .programs import PROGRAMS
 from .shim import as_one_source
 from .workloads import FLOATS, LAYOUTS, OPS
 
 FUTURE_GPU = 990  # newer than any NVRTC, so it gets PTX, which is text
+TABLES = {"ops": OPS, "layouts": LAYOUTS, "programs": PROGRAMS}
 
 
 @pytest.fixture
@@ -32,10 +35,11 @@ def source_of(machine, function, *args):
     return source
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("workloads", [OPS, LAYOUTS], ids=["ops", "layouts"])
-def test_every_kernel_compiles_for_sm_90(workloads, dtype, machine, nvrtc):
-    sources = machine.sources(workloads, dtype)
+@pytest.mark.parametrize(
+    ("table", "dtype"), [*itertools.product(["ops", "layouts"], FLOATS), ("programs", mg.float32)], ids=str
+)
+def test_every_kernel_compiles_for_sm_90(table, dtype, machine, nvrtc):
+    sources = machine.sources(workloads := TABLES[table], dtype)
     assert len(sources) > len(workloads)
     code = nvrtc(as_one_source(sources))
     assert code.startswith(b"\x7fELF") and f"kernel{len(sources) - 1}".encode() in code
@@ -51,7 +55,6 @@ def test_kernels_compile_alone_for_other_gpus(capability, machine, nvrtc):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_activations_move_16_bytes_at_a_time(dtype, machine, nvrtc):
     source = source_of(machine, F.gelu, mg.empty(64, 64, dtype=dtype, device="cuda"))
-    assert "normcdf" in source
     moves = re.findall(r"\b(ld|st)\.global(?:\.v(\d))?\.[a-z](\d+)", nvrtc(source, FUTURE_GPU).decode())
     assert [(op, int(count or 1) * int(bits) // 8) for op, count, bits in moves] == [("ld", 16), ("st", 16)]
 
