@@ -247,7 +247,7 @@ class _Exchange(Op):
             else:
                 _world.Bcast(piece.view(np.uint8), root=self.how)
         if not isinstance(out, np.ndarray):
-            out[...] = backend.from_host(host.reshape(out.shape))
+            backend.receive(out, host.reshape(out.shape))
 
 
 def _launched_size() -> int:

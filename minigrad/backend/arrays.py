@@ -55,6 +55,10 @@ class Backend(ABC):
         """`array` on this device, not copied if it is there already."""
 
     @abstractmethod
+    def receive(self, out: Array, array: np.ndarray) -> None:
+        """Copy a host array into a contiguous one of its shape and dtype on this device."""
+
+    @abstractmethod
     def to_host(self, array: Array) -> np.ndarray:
         """`array` in host memory, not copied if it is there already."""
 

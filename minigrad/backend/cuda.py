@@ -98,6 +98,12 @@ class CudaBackend(Backend):
         # CuPy fills a 0-d array instead of copying it, and takes -0.0 for a reason to clear it.
         return self._new(self.xp.array, array.reshape(-1)).reshape(array.shape)
 
+    def receive(self, out: Array, array: np.ndarray) -> None:
+        # CuPy uploads without waiting only into a new array.
+        if array.size:
+            with self.current:
+                out.data.copy_from_device_async(self.from_host(array).data, array.nbytes)
+
     def to_host(self, array: Array) -> np.ndarray:
         self._raise_fault()
         with self.current:

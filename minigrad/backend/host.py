@@ -47,6 +47,9 @@ class HostBackend(Backend):
     def from_host(self, array: np.ndarray) -> Array:
         return array
 
+    def receive(self, out: Array, array: np.ndarray) -> None:
+        out[...] = array
+
     def to_host(self, array: Array) -> np.ndarray:
         return array
 

@@ -111,14 +111,9 @@ class Move(Op):
     def infer(self, x: Layout) -> Layout:
         return dense(x.shape, x.dtype, self.to)
 
-    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        to = self.to
-        assert to is not None
-
-        def launch(arrays: tuple[Array, ...]) -> None:
-            arrays[1][...] = to.from_host(backend.to_host(arrays[0]))
-
-        return to.selecting(launch)
+    def run(self, backend: Backend, out: Array, x: Array) -> None:
+        assert self.to is not None
+        self.to.receive(out, backend.to_host(x))
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [Move(inputs[0].backend)(grad)]

@@ -75,9 +75,8 @@ class _Captured(Queue):
         if key not in self._graphs:
             self._graphs[key] = self._capture(values, skewed)
         table, words, graph = self._graphs[key]
-        if table.uploaded:
-            table.fill(values)
-            words[...] = self.backend.from_host(table.words[: table.uploaded])
+        table.fill(values)
+        self.backend.receive(words, table.words[: table.uploaded])
         graph.launch()
 
     def _capture(self, values: np.ndarray, skewed: tuple[int, ...]) -> tuple[Table, Array, Any]:

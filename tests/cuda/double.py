@@ -241,6 +241,13 @@ class Machine:
                 flushed(np.asarray(flushed(value)).astype(x.dtype)) if converts else value
             )
 
+    def copy_bytes(self, to, source, size):
+        self.note("copy")
+        blocks = self.pool.reached([to.ptr, source.ptr], self.current)
+        ctypes.memmove(to.ptr, source.ptr, size)
+        for block in blocks:
+            block.check_guards()
+
     def astype(self, x, dtype, copy=True):
         return x if not copy and dtype == x.dtype else self.computed(np.ndarray.astype)(x, dtype)
 
@@ -264,6 +271,7 @@ class Machine:
             setattr(Array, name, self.checked(f"ndarray.{name}", method))
         for name in OPERATORS:
             setattr(Array, f"__{name}__", self.computed(getattr(operator, name)))
+        Pointer.copy_from_device_async = self.checked("cuda.MemoryPointer.copy_from_device_async", self.copy_bytes)
         Array.__new__ = lambda _, *args: self.construct(*args)
         Array.__rsub__ = self.computed(lambda x, y: y - x)
         Array.__getitem__ = lambda x, key: self.viewed(operator.getitem)(x, self.basic(key))
