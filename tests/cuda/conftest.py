@@ -20,13 +20,16 @@ def cupy():
     return pytest.importorskip("cupy", reason="needs the 'test-cuda' extra")
 
 
+def new_machine(cupy, folder):
+    return double.Machine(installed.Installed(cupy), shim.Shim(folder))
+
+
 @pytest.fixture(scope="session")
 def session_machine(cupy, tmp_path_factory):
     if shutil.which("g++") is None or sys.platform != "linux":
         pytest.skip("needs g++ on Linux")
-    folder = tmp_path_factory.mktemp("cuda")
     # Kernels remember their backend, so the backends live as long as the machine.
-    return double.Machine(installed.Installed(cupy), shim.Shim(folder)), {}
+    return new_machine(cupy, tmp_path_factory.mktemp("cuda")), {}
 
 
 @pytest.fixture

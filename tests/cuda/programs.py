@@ -100,6 +100,33 @@ def images(dtype, device):
     return [mg.cat([x.flatten().float() for x in model.state_dict().values()])]
 
 
+def translation(dtype, device):
+    mg.manual_seed(0)
+    model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True).to(device)
+    source, target = mg.randn(3, 5, 8, device=device), mg.randn(3, 4, 8, device=device)
+    masks = {
+        "tgt_mask": model.generate_square_subsequent_mask(4, device),
+        "src_key_padding_mask": batch(device)[1] == 0,
+    }
+    (model(source, target, **masks) * target).sum().backward()
+    weights = model.encoder.layers[0].self_attn(source, source, source)[1].detach()
+    return [weights, mg.cat([p.grad.flatten() for p in model.parameters()])]
+
+
+def transforms(dtype, device):
+    mg.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(3, 8), nn.GELU(), nn.Linear(8, 2)).to(device), mg.randn(5, 3, device=device)
+
+    def loss(parameters, x):
+        return mg.func.functional_call(model, parameters, (x,)).square().sum()
+
+    per_sample = mg.compile(mg.vmap(mg.func.grad(loss), in_dims=(None, 0)), fullgraph=True, disable=device == "cpu")
+    for _ in range(4):
+        grads = per_sample({name: p.detach() for name, p in model.named_parameters()}, x)
+    others = mg.func.jacrev(model)(x[0]), mg.func.jacfwd(model)(x[0]), mg.func.hessian(lambda x: model(x).sum())(x[0])
+    return [y.detach() for y in (*grads.values(), *others)]
+
+
 def bert_step(model, optimizer, autocast):
     def step(ids, mask):
         optimizer.zero_grad()
@@ -139,6 +166,8 @@ PROGRAMS = {
     **{kind.__name__: differentiated(kind) for kind in ENCODERS + DECODERS},
     **{f"{kind.__name__}.generate": generating(kind) for kind in DECODERS},
     "images": images,
+    "translation": translation,
+    "function transforms": transforms,
     "compiled training": training("default"),
     "training as a graph": training("reduce-overhead"),
 }
