@@ -21,8 +21,8 @@ from .core.functions import cat
 from .core.grad_mode import no_grad
 from .core.tensor import Tensor
 from .formula.value import where
+from .ops.checks import Refuse
 from .ops.fused import fused
-from .ops.indexing import Refuse
 from .ops.inplace import edit
 from .ops.op import Op
 

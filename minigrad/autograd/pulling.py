@@ -10,7 +10,7 @@ from ..backend.checks import DTypeError, ShapeError
 from ..backend.dtypes import finfo
 from ..core.grad_mode import enable_grad
 from ..core.tensor import Tensor
-from ..ops.indexing import Refuse
+from ..ops.checks import Refuse
 from ..ops.op import Observer, described, mode, observing
 from ..ops.operand import Edge, Node
 from ..tape import edge_of, gradients

@@ -105,14 +105,15 @@ class CudaBackend(Backend):
                 out.data.copy_from_device_async(self.from_host(array).data, array.nbytes)
 
     def to_host(self, array: Array) -> np.ndarray:
-        self._raise_fault()
+        self.raise_fault()
         with self.current:
             return array.get()
 
     def synchronize(self) -> None:
         """Wait for all work on this GPU, and raise what its checks found."""
-        self.current.synchronize()
-        self._raise_fault()
+        with self.lock:  # it would break a graph that another thread is capturing
+            self.current.synchronize()
+        self.raise_fault()
 
     def mark(self) -> Any:
         """An event that the GPU times when it comes to this point of the current stream."""
@@ -140,7 +141,8 @@ class CudaBackend(Backend):
         with self.lock:
             return self._fault.data.ptr, self._checks.setdefault((error, *args), len(self._checks) + 1)
 
-    def _raise_fault(self) -> None:
+    def raise_fault(self) -> None:
+        """Wait for any checks that have not been read, and raise for the first that failed."""
         if not self.has_checked:
             return
         with self.lock, self.current:

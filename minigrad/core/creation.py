@@ -14,7 +14,8 @@ from ..backend.dtypes import OF_NUMBER, DType, as_dtype, float32, float64, int64
 from ..backend.host import HOST
 from ..backend.random import Generator
 from ..ops import sampling
-from ..ops.indexing import Arange, Refuse
+from ..ops.checks import Refuse
+from ..ops.indexing import Arange
 from .grad_mode import no_grad
 from .storage import MemoryFormat, Sizes, check_tensors, filled, from_data, sizes
 from .tensor import Tensor

@@ -11,8 +11,8 @@ from ..backend.checks import InplaceError, check_whole
 from ..backend.random import Generator
 from ..formula.value import Other, Value
 from ..ops import activations, sampling
+from ..ops.checks import Refuse
 from ..ops.fused import PRIMITIVE_OPS
-from ..ops.indexing import Refuse
 from ..ops.inplace import edit
 from ..ops.op import check_fit, mode
 from ..ops.piecewise import HardshrinkFunctor, RoundFunctor

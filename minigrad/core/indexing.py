@@ -13,7 +13,8 @@ from ..backend import dtypes
 from ..backend.checks import DTypeError, ShapeError, axis_of, broadcast, storable
 from ..formula.value import Other, numpy_keywords
 from ..ops import indexing
-from ..ops.indexing import AddInto, Put, Slice, Take
+from ..ops.gathers import AddInto, Put, Take
+from ..ops.indexing import Slice
 from ..ops.inplace import edit
 from ..ops.operand import Operand
 from .storage import check_tensors, from_data

@@ -10,7 +10,8 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 from ..backend import dtypes
 from ..backend.checks import DTypeError, ShapeError, axis_of
 from ..formula.value import Value, numpy_keywords, where
-from ..ops.indexing import Arange, Refuse, positions_along
+from ..ops.checks import Refuse
+from ..ops.indexing import Arange, positions_along
 from ..ops.reductions import Argsort, Position, Search, along, as_rows
 from ..ops.shape import summing
 from .reducing import Reduced

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..backend import cuda, dtypes, naming
-from ..backend.arrays import Shape, dense
+from ..backend.arrays import Array, Shape, dense
 from ..backend.checks import ShapeError, storable
 from ..backend.devices import Device, backend_for
 from ..backend.dtypes import DType, as_dtype
@@ -166,7 +166,15 @@ class Stored(Operand):
     def data_ptr(self) -> int:
         """The address of the first element."""
         self._refuse_in_formula("a question about memory, such as data_ptr")
-        return self._exposed().data.ptr if self.is_cuda else self._exposed().ctypes.data
+        return self._backend.address(self._exported())
+
+    def _exported(self) -> Array:
+        """The array, for another library. That one may edit it unseen, and would not raise what a GPU's checks find."""
+        array = self._exposed()
+        if isinstance(backend := self._backend, cuda.CudaBackend):
+            self._memory.foreign = True
+            backend.raise_fault()
+        return array
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         """The elements as a NumPy array that shares this memory. `force` also copies from a GPU."""

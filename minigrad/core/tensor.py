@@ -116,7 +116,7 @@ class Tensor(Edited):
 
     def __dlpack__(self, **kwargs: Any) -> Any:
         self._refuse_in_formula("DLPack")
-        return dlpack.export(self._exposed(), **kwargs)
+        return dlpack.export(self._exported(), **kwargs)
 
     def __dlpack_device__(self) -> Any:
         self._refuse_in_formula("DLPack")

@@ -53,7 +53,7 @@ manual_seed_all = manual_seed
 def empty_cache() -> None:
     """Return the idle memory of every GPU in use to the driver."""
     for backend in backends_in_use():
-        with backend.current:
+        with backend.lock, backend.current:
             backend.pool.free_all_blocks()
 
 

@@ -1,37 +1,36 @@
 """Scaled dot-product attention, a cache-sized tile of scores at a time.
 
 Backward computes each tile again, so memory grows with the length of the sequence, not with its square. On the CPU
-this is native code; the tiles here serve GPUs, float64 and the NumPy target.
+this is native code; the tiles of `attention_tiles.py` serve GPUs, float64 and the NumPy target.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import NUMBER_LAYOUTS, Backend, Launch, Layout, Shape, dense
+from ..backend.arrays import Backend, Launch, Layout
 from ..backend.cuda import CudaBackend
-from ..backend.dtypes import HALVES, DType, compute_dtype, float16, float32, float64
-from ..backend.jobs import Piece, Step, sequence
+from ..backend.dtypes import HALVES, DType, float16, float32, float64
+from ..backend.jobs import Piece, sequence
 from ..formula.derive import gradients
 from ..formula.symbol import Symbol, call
 from ..kernels import attention, cuda_product, kernel
 from . import online_softmax
+from .attention_tiles import MASK, REST, Steps, Tile, tiles_of
 from .fused import Fused, fused
 from .indexing import Arange
 from .layers import dropout, softmax_primitive
-from .matmul import Matmul, by_cublas
+from .matmul import Matmul
 from .op import Inputs, Op, mode
 from .operand import Kept, Needs, Operand
 from .shape import Copy, Grads, through_copies
 
 _SOFTMAX = softmax_primitive(allow_empty=True)
 _BY_ROWS = Matmul(transpose_b=True)
-# The places of the mask, of the numbers after it, and of the other arrays: those of backward, and the results.
-_MASK, _NUMBERS, _REST = 3, range(4, 9), 9
 
 
 @cache
@@ -50,82 +49,6 @@ def _formulas(causal: bool, drops: bool) -> tuple[Fused, Fused]:
         return weights, slopes.to(scores.dtype)
 
     return fused(attention_weights), fused(attention_slopes)
-
-
-class _Tile(NamedTuple):
-    queries: tuple[int | slice, ...]  # the index of its rows in q, and in the mask
-    keys: tuple[int | slice, ...]  # the index of its matrices in k and v
-    rows: slice  # within one matrix of q
-    offset: int  # how many scores come before it
-    continued: bool  # whether an earlier tile had the same keys
-
-
-def _tiles(rows: Shape, width: int, most: int) -> Iterator[_Tile]:
-    """Consecutive runs of the rows of scores, so that dropout's positions do not depend on the tiling."""
-    axis, size = len(rows) - 1, max(width, 1)
-    while axis > 0 and 0 < size * rows[axis] <= most:
-        axis, size = axis - 1, size * rows[axis]
-    step, offset, within_matrix = max(1, most // size), 0, axis == len(rows) - 1
-    for *outer, start in itertools.product(*map(range, rows[:axis]), range(0, rows[axis], step)):
-        stop = min(start + step, rows[axis])
-        index: tuple[int | slice, ...] = (*outer, slice(start, stop))
-        queries = slice(start, stop) if within_matrix else slice(None)
-        yield _Tile(index, index[: len(rows) - 1], queries, offset, within_matrix and start > 0)
-        offset += (stop - start) * size
-
-
-class _Steps:
-    """Collects the launches for all tiles, which share their scratch memory."""
-
-    def __init__(self, backend: Backend, layouts: Sequence[Layout], causal: bool, coarse: bool) -> None:
-        self.backend, self.layouts, self.causal, self.coarse = backend, layouts, causal, coarse
-        self.steps: list[Step] = []
-        self.scratch = {"positions": dense((layouts[0].shape[-2], 1), float32, backend)} if causal else {}
-        if causal:
-            self.steps.append(
-                (Arange(self.scratch["positions"]).prepare(backend, (), (self.scratch["positions"],)), [-1])
-            )
-        self.product, self.kernel = cache(self._product), cache(lambda op, *layouts: op.prepare(backend, *layouts))
-
-    def buffer(self, name: str, shape: Shape, dtype: DType) -> Piece:
-        """The first tile, which is the largest, gives it its size."""
-        layout = dense(shape, dtype, self.backend)
-        self.scratch.setdefault(name, layout)
-        return Piece(~list(self.scratch).index(name), layout)
-
-    def narrowed(self, name: str, scores: Piece, dtype: DType) -> Piece:
-        """Where a kernel leaves what it makes of some scores, for a product in `dtype`."""
-        return scores if dtype == scores.layout.dtype else self.buffer(name, scores.layout.shape, dtype)
-
-    def _product(self, a: Layout, b: Layout, out: Layout, accumulate: bool) -> Launch:
-        backend = self.backend
-        if isinstance(backend, CudaBackend):
-            return by_cublas(backend, a, b, out, accumulate, self.coarse)
-        return lambda arrays: backend.matmul(arrays[0], arrays[1], arrays[2], accumulate)
-
-    def multiply(self, a: Piece, b: Piece, out: Piece, accumulate: bool = False) -> None:
-        self.steps.append((self.product(a.layout, b.layout, out.layout, accumulate), (a, b, out)))
-
-    def by_rows(self, name: str, a: Piece, b: Piece) -> Piece:
-        """a · bᵀ, never in halves."""
-        out = self.buffer(name, (*a.layout.shape[:-1], b.layout.shape[-2]), compute_dtype(a.layout.dtype))
-        self.multiply(a, b.viewed(np.matrix_transpose), out)
-        return out
-
-    def weigh(self, op: Fused, tile: _Tile, scores: Sequence[Piece], outs: Sequence[Piece]) -> None:
-        """Run one of `_formulas`."""
-        q, k, _, mask = self.layouts[: _MASK + 1]
-        whole = (*q.shape[:-1], k.shape[-2])
-        args: list[Piece | int | float] = [*scores, 0.0, float(tile.offset % (1 << 32)), _MASK, *_NUMBERS]
-        if self.causal:
-            args[len(scores)] = Piece(-1, self.scratch["positions"]).at([tile.rows])
-        if mask.backend:
-            args[len(scores) + 2] = Piece(_MASK, mask).viewed(lambda x: np.broadcast_to(x, whole)).at(tile.queries)
-        inputs = tuple(
-            x.layout if isinstance(x, Piece) else self.layouts[x] if isinstance(x, int) else NUMBER_LAYOUTS[float]
-            for x in args
-        )
-        self.steps.append((self.kernel(op, inputs, tuple(y.layout for y in outs)), (*args, *outs)))
 
 
 def _work(q: Layout, k: Layout) -> int:
@@ -154,7 +77,7 @@ class Attention(Op):
         return _laid_out_like(q, v.shape[-1])
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        layouts, dtype, mask = [*inputs, *outputs], inputs[0].dtype, inputs[_MASK]
+        layouts, dtype, mask = [*inputs, *outputs], inputs[0].dtype, inputs[MASK]
         if dtype != float64 and kernel.compiles_for(backend, (dtype, mask.dtype)):
             stages = online_softmax.stages(
                 self.causal, self.drops, mask.dtype if mask.backend else None, len(outputs) > 1
@@ -164,22 +87,22 @@ class Attention(Op):
             taken = [*inputs, *sums]
             launch: Launch = attention.prepare(stages, self.causal, inputs, sums)
         else:
-            tiles = list(_tiles(inputs[0].shape[:-1], inputs[1].shape[-2], backend.tile_size))
+            tiles = list(tiles_of(inputs[0].shape[:-1], inputs[1].shape[-2], backend.tile_size))
             taken = self._taken(backend, layouts, continued=any(tile.continued for tile in tiles))
             # TF32 has the digits of float16.
             steps, pieces = (
-                _Steps(backend, taken, self.causal, dtype == float16),
+                Steps(backend, taken, self.causal, dtype == float16),
                 [*map(Piece, itertools.count(), taken)],
             )
             for tile in tiles:
-                self._add_tile(steps, tile, *pieces[:_MASK], *pieces[_REST:])
+                self._add_tile(steps, tile, *pieces[:MASK], *pieces[REST:])
             launch = sequence(steps.steps, list(steps.scratch.values()))
         return through_copies(backend, launch, layouts, taken, range(len(inputs)), range(len(inputs), len(layouts)))
 
     def _taken(self, backend: Backend, layouts: Sequence[Layout], continued: bool) -> list[Layout]:
         """The layouts that the tiles work on. NumPy has no products for halves, and cuBLAS not for all strides."""
         taken, work, on_gpu = list(layouts), _work(*layouts[:2]), isinstance(backend, CudaBackend)
-        for position in (*range(_MASK), *range(_REST, len(layouts))):
+        for position in (*range(MASK), *range(REST, len(layouts))):
             x = layouts[position]
             if x.dtype in HALVES and (not on_gpu or position in self._widened(x.dtype, continued)):
                 taken[position] = x.like(dtype=float32)
@@ -191,7 +114,7 @@ class Attention(Op):
         """The positions of the halves that must be float32 on a GPU too."""
         return ()
 
-    def _add_tile(self, steps: _Steps, tile: _Tile, *arrays: Piece) -> None:
+    def _add_tile(self, steps: Steps, tile: Tile, *arrays: Piece) -> None:
         q, k, v, out = arrays
         scores = steps.by_rows("scores", q.at(tile.queries), k.at(tile.keys))
         weights = steps.narrowed("weights", scores, v.layout.dtype)
@@ -229,11 +152,11 @@ class AttentionBackward(Attention):
         return tuple(_laid_out_like(x, x.shape[-1]) for x in (q, k, v))
 
     def _widened(self, dtype: DType, continued: bool) -> Sequence[int]:
-        q, k, (dq, dk, dv) = 0, 1, range(_REST + 1, _REST + 4)
+        q, k, (dq, dk, dv) = 0, 1, range(REST + 1, REST + 4)
         # The slopes of the scores may be too large for float16 where the gradients are not. And no half sums up tiles.
         return [q, k, dq, dk] * (dtype == float16) + [dk, dv] * continued
 
-    def _add_tile(self, steps: _Steps, tile: _Tile, *arrays: Piece) -> None:
+    def _add_tile(self, steps: Steps, tile: Tile, *arrays: Piece) -> None:
         q, k, v, grad, dq, dk, dv = arrays
         queries, keys, upstream = q.at(tile.queries), k.at(tile.keys), grad.at(tile.queries)
         scores, grads = steps.by_rows("scores", queries, keys), steps.by_rows("grads", upstream, v.at(tile.keys))

@@ -11,8 +11,10 @@ from ..backend.checks import broadcast
 from ..formula.formula import SymbolFunction
 from ..formula.symbol import Symbol
 from .attention import Attention
+from .checks import CheckRange, Refuse
 from .fused import Fused, Outline, fused, outline_of
-from .indexing import ALL, AddAt, CheckRange, Put, Refuse, Slice, Take, Unslice, positions_along
+from .gathers import AddAt, Put, Take
+from .indexing import ALL, Slice, Unslice, positions_along
 from .matmul import Matmul
 from .op import Inputs, Op
 from .reductions import Argsort, Cumsum, Position

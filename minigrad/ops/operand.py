@@ -37,7 +37,7 @@ class Memory:
     version = 0  # counts every edit
     history = 0  # counts the edits that the tape recorded
     lent = False  # whether a user handed it to a backward pass, so that it cannot become a `.grad`
-    foreign = False  # whether tensors with another `Memory` may lie in the same bytes
+    foreign = False  # whether tensors with another `Memory`, or another library's arrays, may lie in the same bytes
 
 
 class Differentiable(Protocol):

@@ -63,16 +63,18 @@ def can_share_launches() -> bool:
     return not mode.levels and not any(observer.needs_ops for observer in mode.observers)
 
 
-def _are_independent(calls: Sequence[Sequence[Any]], written: int) -> bool:
-    """Whether they are plain calls on one GPU, none of which writes what another uses."""
-    tensors = [x for call in calls for x in call if isinstance(x, Operand)]
-    backend = tensors[0]._layout.backend
-    if any(x._layout.backend is not backend or x._layout.batched or not x._layout.size for x in tensors):
-        return False
-    if not written:
-        return True
-    uses = Counter([x._memory for x in tensors])
-    return all(uses[x._memory] == 1 and not x._memory.foreign for call in calls for x in call[:written])
+def _independent(calls: Sequence[Sequence[Any]], written: int) -> list[int]:
+    """The numbers of the plain calls on the first one's device whose order among all cannot matter."""
+    tensors, backend = [[x for x in call if isinstance(x, Operand)] for call in calls], calls[0][0]._layout.backend
+    uses = Counter([x._memory for call in tensors for x in call])
+    shared = {x._memory for call in calls for x in call[:written] if uses[x._memory] > 1}
+
+    def is_plain(x: Operand) -> bool:
+        layout, memory = x._layout, x._memory
+        may_alias = written and (memory.foreign or memory in shared)
+        return layout.backend is backend and layout.size > 0 and not (layout.batched or may_alias)
+
+    return [number for number, call in enumerate(tensors) if all(map(is_plain, call))]
 
 
 def apply_to_each(op: Op, calls: Sequence[Sequence[Any]], written: int = 0) -> list[Any]:
@@ -80,16 +82,15 @@ def apply_to_each(op: Op, calls: Sequence[Sequence[Any]], written: int = 0) -> l
 
     Each call begins with a tensor, and all are equally long. Unless `op` is a cast, the tape must not need it.
     """
-    if len(calls) < 2 or calls[0][0]._layout.backend is HOST or not can_share_launches():
-        is_joint = False
-    else:
-        is_joint = _are_independent(calls, written)
-    if not is_joint:
-        results = [apply(op, call, call[:written]) for call in calls]
-        return [y[0] if type(y) is tuple else y for y in results]
-    joint = (_Casts if isinstance(op, Copy) else Together)(op, len(calls[0]))
-    results = apply(joint, [x for call in calls for x in call], [x for call in calls for x in call[:written]])
-    return list(results[:: len(results) // len(calls)])
+    found: dict[int, Any] = {}
+    on_gpu = len(calls) > 1 and calls[0][0]._layout.backend is not HOST
+    if on_gpu and can_share_launches() and (numbers := _independent(calls, written)):
+        joint = (_Casts if isinstance(op, Copy) else Together)(op, len(calls[0]))
+        args, out = ([x for number in numbers for x in calls[number][:count]] for count in (None, written))
+        results = apply(joint, args, out)
+        found = dict(zip(numbers, results[:: len(results) // len(numbers)]))
+    rest = [found[number] if number in found else apply(op, call, call[:written]) for number, call in enumerate(calls)]
+    return [y[0] if type(y) is tuple else y for y in rest]
 
 
 def total_of(op: Op, tensors: Sequence[Operand]) -> Any:

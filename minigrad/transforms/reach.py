@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..backend import cuda
 from ..backend.arrays import Backend, Layout
 from ..backend.callers import is_ours, is_users, users_line
 from ..backend.naming import device
@@ -134,6 +135,8 @@ class Reach:
             if value.nbytes > _MOST_ARRAY_BYTES or value.dtype.hasobject:
                 raise self._refusal(name, f"the NumPy array {name} is large or holds objects", "use a tensor or a list")
             self.arrays.append(value)
+        elif cuda.is_array(value):
+            raise self._refusal(name, f"{name} is a CuPy array", "make a tensor of it outside, with as_tensor")
         elif isinstance(value, types.FunctionType):
             if id(value.__code__) in self.census.codes:
                 self._stack += zip(value.__closure__ or (), value.__code__.co_freevars)

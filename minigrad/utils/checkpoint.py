@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from ..backend.checks import InplaceError
 from ..backend.dtypes import FLOATS, HALVES, DType, finfo, float64
 from ..backend.random import get_rng_state, set_rng_state
+from ..backend.replayed import listening
 from ..core.creation import arange
 from ..core.functions import stack
 from ..core.grad_mode import enable_grad
@@ -21,10 +22,12 @@ from ..core.tensor import Tensor
 from ..formula.symbol import Symbol
 from ..formula.value import where
 from ..ops.autocast import autocast_state
+from ..ops.checks import Refuse
 from ..ops.fused import fused
-from ..ops.indexing import Refuse
+from ..ops.gathers import AddAt, AddInto
 from ..ops.op import Observer, View, mode, observing
 from ..ops.operand import Differentiable, Memory, Node, Saved, wrap
+from ..ops.reductions import Cumsum
 
 __all__ = ["checkpoint"]
 _T = TypeVar("_T")
@@ -70,7 +73,7 @@ def _squares(x: Symbol) -> Symbol:
 
 
 def _noise(dtype: DType) -> float:
-    """By how much of its norm two runs on a GPU may differ in an array, since their sums may take other orders."""
+    """By how much of an array's norm its digest may change when sums are taken in another order."""
     return finfo(dtype).eps * (8 if dtype in HALVES else 1 << 14)
 
 
@@ -129,9 +132,11 @@ class _Replay(_Log):
         #: The versions of the memory that the function reads but does not write.
         self.read = {x._memory: x._memory.version for x in given}
         self.written: set[Memory] = set()
-        #: The sum of the squares of each array kept since work on a GPU began, and its coarsest dtype's noise.
-        self.squares: dict[int, list[Tensor]] = {}
+        #: Whether the second run is sure to add in the same order. On a GPU a fused kernel or an atomic sum may not.
+        self.is_exact = listening.recorder is None
+        #: The noise of the coarsest dtype on a GPU, and the sum of the squares of each array that it may affect.
         self.noise = 0.0
+        self.squares: dict[int, list[Tensor]] = {}
 
     def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
         for x in args:
@@ -142,10 +147,11 @@ class _Replay(_Log):
         for y in results:
             if isinstance(y, Tensor) and y.is_cuda and y.dtype in FLOATS:
                 self.noise = max(self.noise, _noise(y.dtype))
+                self.is_exact &= not isinstance(op, AddAt | AddInto | Cumsum)
         super().applied(op, args, results, node)
 
     def take(self, index: int, node: Node, kept: Sequence[Tensor]) -> None:
-        if self.noise:
+        if self.noise and not self.is_exact:
             with observing(instead=True):
                 self.squares[index] = [_squares(x).sum() for x in kept]
         node.saved = promise = _Promise(self, [(memory, version) for *_, memory, version in node.saved or ()])

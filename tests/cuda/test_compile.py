@@ -166,11 +166,12 @@ def test_a_constant_is_uploaded_once(machine):
     assert machine.calls == ["kernel"] and y.tolist() == [1, 2]
 
 
-def test_a_cupy_array_is_not_frozen(gpu):
+@pytest.mark.parametrize("use", [mg.as_tensor, lambda array: float(array.get()[0])], ids=["as a tensor", "read"])
+def test_a_cupy_array_is_not_frozen(use, gpu):
     array = mg.ones(2, device=gpu.name)._array
-    compiled = mg.compile(lambda x: x * mg.as_tensor(array))
-    with pytest.warns(UserWarning, match="cannot see"):
-        for number in range(6):
+    compiled = mg.compile(lambda x: x * use(array))
+    with pytest.warns(UserWarning, match="array is a CuPy array"):
+        for number in [1] * 5 + [2]:
             array.fill(number)
             assert compiled(mg.ones(2, device=gpu.name)).tolist() == [number] * 2
 

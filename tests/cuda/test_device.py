@@ -301,16 +301,24 @@ def test_the_stand_in_is_strict(machine):
         xp.cuda.Stream().begin_capture(1, 2)
 
 
-def test_a_checkpoint_does_not_wait_and_allows_only_for_rounding(gpu):
-    x, factors = mg.randn(64, 8, device=gpu.name, requires_grad=True), [1, 1 + 1e-6, 1, 1.02]
+@pytest.mark.parametrize(("atomic", "harmless", "wrong"), [(False, 1, 1 + 1e-6), (True, 1 + 1e-6, 1.02)])
+def test_a_checkpoint_does_not_wait_and_allows_rounding_only_after_atomic_sums(atomic, harmless, wrong, gpu):
+    x, factors = mg.randn(64, 8, device=gpu.name, requires_grad=True), [1, harmless, 1, wrong]
 
-    def step():
-        scale = mg.ones((), device=gpu.name)
-        checkpoint(lambda x: (x * scale.clone().fill_(factors.pop(0))).sin(), x).sum().backward()
+    def function(x):
+        x = x.index_add(0, mg.arange(64, device=gpu.name) // 2, x) if atomic else x
+        return (x * mg.full((), float(factors.pop(0)), device=gpu.name)).sin()
 
     with no_traffic(gpu.machine):
-        step()
+        checkpoint(function, x).sum().backward()
     x.grad.tolist()
     with pytest.raises(RuntimeError, match="checkpoint: mul now has other values"):
-        step()
+        checkpoint(function, x).sum().backward()
         x.grad.tolist()
+
+
+@pytest.mark.parametrize("export", [mg.from_dlpack, mg.Tensor.data_ptr])
+def test_a_bad_index_raises_before_another_library_sees_its_result(export, gpu):
+    picked = mg.ones(3, device=gpu.name)[mg.tensor([0, 7], device=gpu.name)]
+    with pytest.raises(IndexError, match="index 7"):
+        export(picked)

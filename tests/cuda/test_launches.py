@@ -76,6 +76,15 @@ def test_tensors_that_share_memory_are_updated_in_turn(gpu):
     assert whole.tolist() == [-5] * 8
 
 
+def test_an_odd_parameter_leaves_the_others_their_one_launch(machine):
+    parameters = [*weights(10), *weights(1, "cuda:1"), *weights(1, "cpu"), mg.zeros(0, device="cuda").requires_grad_()]
+    parameters[-1].grad = parameters[-1].detach().clone()
+    parameters[3].data_ptr()
+    expected = [(p - p.grad).tolist() for p in parameters]
+    assert calls_of(machine, mg.optim.SGD(parameters, lr=1).step, warm=0) == ["upload", *["kernel"] * 3]
+    assert [p.tolist() for p in parameters] == expected
+
+
 def test_a_column_sum_is_finished_by_one_more_kernel(machine):
     x, weight, bias = (mg.randn(shape, device="cuda", requires_grad=True) for shape in [(300, 64), (64,), (64,)])
     y, upstream = F.layer_norm(x, (64,), weight, bias), mg.randn_like(x)
@@ -133,6 +142,10 @@ def edits(model, x):
     model[2].bias.requires_grad_(not model[2].bias.requires_grad)
     model[3].weight.data.copy_(model[0].weight)
     yield model(model(x))
+    with mg.no_grad():
+        model(x)
+        mg.from_dlpack(model[3].bias).add_(1)
+        yield model(x)
     with mg.autocast(dtype=mg.float16):
         yield model(x)
 

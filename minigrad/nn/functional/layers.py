@@ -9,8 +9,9 @@ from ...core.tensor import Tensor
 from ...formula.primitives import Primitive
 from ...formula.value import where
 from ...ops import layers
+from ...ops.checks import CheckRange
 from ...ops.fused import Fused, primitive_op
-from ...ops.indexing import AddAt, CheckRange, Take
+from ...ops.gathers import AddAt, Take
 from ...ops.inplace import edit
 from ...ops.layers import draw_dropout
 from ...ops.matmul import LINEAR, autocasted

@@ -9,7 +9,7 @@ from ...core.tensor import Tensor, check_tensors
 from ...formula.value import where
 from ...ops import losses
 from ...ops.autocast import autocast_state
-from ...ops.indexing import CheckRange, Refuse
+from ...ops.checks import CheckRange, Refuse
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "huber_loss", "kl_div", "l1_loss",

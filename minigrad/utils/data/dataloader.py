@@ -12,7 +12,7 @@ from ...backend.random import Generator, default_generator
 from ...core.creation import from_numpy, tensor
 from ...core.functions import stack
 from ...core.tensor import Tensor
-from ...ops.indexing import Take
+from ...ops.gathers import Take
 from .dataset import Dataset as Dataset
 from .dataset import IterableDataset, Subset, TensorDataset
 from .sampler import BatchSampler, RandomSampler, SequentialSampler
