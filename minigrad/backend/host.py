@@ -28,6 +28,8 @@ class HostBackend(Backend):
         return array.__array_interface__["data"][0]
 
     def window(self, array: Array, offset: int, layout: Layout) -> Array:
+        if not offset and (array.shape, array.strides, array.dtype) == (layout.shape, layout.strides, layout.dtype):
+            return array
         try:
             view = np.ndarray(layout.shape, layout.dtype, array, offset, layout.strides)
         except (ValueError, TypeError, BufferError):  # `array` has gaps, or is only a part of that memory

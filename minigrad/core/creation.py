@@ -123,7 +123,11 @@ def ones(*shape: Sizes, size: Sequence[int] | None = None, **options: Unpack[Opt
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """An identity matrix of `n` rows and `m` columns."""
-    return _from_numbers(np.eye(n, m), float32, options)
+    device, shape = options.get("device"), (n, n if m is None else m)
+    if backend_for(device) is HOST or min(shape) < 0:
+        return _from_numbers(np.eye(n, m), float32, options)
+    rows, columns = (arange(size, device=device) for size in sizes(shape))
+    return _finished(rows[:, None] == columns, _with_dtype(options, float32))
 
 
 def arange(start: float = 0, end: float | None = None, step: float = 1, **options: Unpack[Options]) -> Tensor:

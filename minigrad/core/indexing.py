@@ -69,7 +69,9 @@ class Indexed(Viewed):
         if is_number and isinstance(key, Indexed) and key.dtype == dtypes.bool_ and key.shape == self.shape:
             self.copy_(self.masked_fill(key.to(self.device), value))  # no count of the mask, so no wait for a GPU
             return
-        view, indices = self._parse(key)
+        # One integer on a GPU would have to be read for a view, which an assignment can do without.
+        is_unread = isinstance(key, Indexed) and key.is_cuda and not key.ndim and key.dtype in dtypes.INTEGERS
+        view, indices = (self, {0: key}) if is_unread and self.is_cuda and self.ndim else self._parse(key)
         if not isinstance(value, Indexed):
             value = storable("assignment", value, self.dtype)
             value = value if is_number and not indices else self.new_tensor(value)

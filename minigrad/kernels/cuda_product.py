@@ -15,7 +15,7 @@ from .loops import broadcast_strides, merged_axes
 
 _INT_LIMIT = 1 << 31
 # cuBLAS takes one batch axis, so any other needs a call for each index. That beats a copy if they are few or long.
-_FEW_CALLS, _LONG_CALL = 2, 1 << 27
+_FEW_CALLS, _LONG_CALL = 2, 1 << 28
 
 
 def _described(x: Layout, apart: int = 0) -> cublas.Matrices | None:

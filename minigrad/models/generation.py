@@ -86,7 +86,7 @@ class CausalLM(Task):
     def _steps(self, tokens: Tensor, mask: Tensor, chosen: _Settings, ends: list[int]) -> Iterator[Tensor]:
         cache, ended = Cache(mask.shape[1]), mask.new_zeros(len(mask))
         positions = (mask.cumsum(1) - 1).clamp(min=0)
-        while (stop := cache.length + tokens.shape[1]) < cache.capacity and not ended.all():
+        while (stop := cache.length + tokens.shape[1]) < cache.capacity and not (ends and ended.all()):
             hidden = self.base_model(tokens, mask, positions[:, cache.length : stop], _cache=cache).last_hidden_state
             best = _choose(self.lm_head(hidden[:, -1]).float(), chosen)
             if ends:

@@ -72,11 +72,8 @@ class _Indexed(Op):
         at = self.indices(layouts[:-1])
         indices = dict(zip(self.axes, layouts[at.start :]))
         shape = self.selected(layouts[x].shape, [*indices.values()])
-        return cuda_indexing.move(backend, how, layouts[x], layouts[values], indices, shape, self.place), [
-            x,
-            values,
-            *at,
-        ]
+        launch = cuda_indexing.move(backend, how, layouts[x], layouts[values], indices, shape, self.place)
+        return launch, [x, values, *at]
 
     def adds(self, backend: CudaBackend, inputs: Inputs, out: Layout, starts_from_x: bool) -> Launch:
         """Add the values to x or to zeros, in a dtype that has atomic sums. Halves are rounded once."""
@@ -186,9 +183,8 @@ class Put(_Indexed):
 
     def on_gpu(self, backend: CudaBackend, inputs: Inputs, out: Layout) -> Launch:
         copy = cuda_indexing.copy_unless_same(backend, inputs[0], out), [0, len(inputs)]
-        return sequence(
-            [*self.checks(backend, inputs), copy, self.moves(backend, "put", (*inputs, out), len(inputs), 1)]
-        )
+        put = self.moves(backend, "put", (*inputs, out), len(inputs), 1)
+        return sequence([*self.checks(backend, inputs), copy, put])
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         (x, values, *_), indices = inputs, list(kept.values())

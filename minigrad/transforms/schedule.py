@@ -65,44 +65,44 @@ class Schedule:
 
         prepared = [_with_scratch(task, layouts) for task in self.tasks]
         lives = _lives(prepared, layouts)
-        temporary, fresh = lives.keys() - lasting - constants.keys(), kept - self.places.keys() - constants.keys()
+        new = sorted((lives.keys() | kept) - self.places.keys() - constants.keys())
         places: dict[int, Place] = {}
-        for backend in filter(None, dict.fromkeys(layouts[buffer].backend for buffer in sorted(temporary | fresh))):
-            sizes = {x: layouts[x].nbytes for x in sorted(temporary | fresh) if layouts[x].backend is backend}
-            # The largest arrays are allocated first, or small ones would cut up the idle memory that fits them.
-            own = sorted(fresh & sizes.keys(), key=lambda x: (-sizes[x], x))
-            arena = self._place_results(backend, {x: layouts[x] for x in own}, results)
-            outliving = {self.places[x]: lives[x] for x in own if x in lives}
-            places |= self._place_rest(backend, {x: lives[x] for x in sizes if x in temporary}, outliving, arena)
+        for backend in filter(None, dict.fromkeys(layouts[buffer].backend for buffer in new)):
+            own = [buffer for buffer in new if layouts[buffer].backend is backend]
+            fresh, temporary = {x: layouts[x] for x in own if x in kept}, {x: lives[x] for x in own if x not in kept}
+            places |= self._place(backend, fresh, temporary, lives, results)
         for buffer, array in constants.items():
-            copy = partial(_copy, layouts[buffer], array) if buffer in kept | written else array.view
-            self.places[buffer] = self._new(copy), 0
-        self._join(prepared, places | self.places, {self.places[buffer][0] for buffer in fresh & set(results)})
+            self.places[buffer] = self._inputs + len(self._makers), 0
+            self._makers.append(partial(_copy, layouts[buffer], array) if buffer in kept | written else array.view)
+        self._join(prepared, places | self.places, {self.places[buffer][0] for buffer in new if buffer in results})
 
-    def _new(self, make: Callable[[], Array]) -> int:
-        self._makers.append(make)
-        return self._inputs + len(self._makers) - 1
-
-    def _place_results(self, backend: Backend, fresh: Mapping[int, Layout], results: Collection[int]) -> int:
-        """Returns the position of the device's arena, which is allocated before them, as is the block of saved ones."""
-        arena, block, packed = self._new(tuple), self._new(tuple), 0
-        for buffer, layout in fresh.items():
-            if buffer in results:
-                self.places[buffer] = self._new(layout.allocator()), 0
-            else:
-                self.places[buffer], packed = (block, packed), packed + aligned(layout.nbytes, backend.alignment)
-        self._makers[block - self._inputs] = backend.allocator((packed,), uint8)
-        return arena
-
-    def _place_rest(
-        self, backend: Backend, temporary: dict[int, Life], outliving: dict[Place, Life], arena: int
+    def _place(
+        self,
+        backend: Backend,
+        fresh: Mapping[int, Layout],
+        temporary: Mapping[int, Life],
+        lives: Mapping[int, Life],
+        results: Collection[int],
     ) -> dict[int, Place]:
+        """Add one device's arrays: its arena, the block of saved buffers, and the results. Returns temporary places."""
+        arena, packed, makers = self._inputs + len(self._makers), 0, list[Callable[[], Array]]()
+        # The largest arrays are allocated first, or small ones would cut up the idle memory that fits them.
+        for buffer in sorted(fresh, key=lambda x: -fresh[x].nbytes):
+            if buffer in results:
+                self.places[buffer] = arena + 2 + len(makers), 0
+                makers.append(fresh[buffer].allocator())
+            else:
+                self.places[buffer] = arena + 1, packed
+                packed += aligned(fresh[buffer].nbytes, backend.alignment)
+        outliving = {self.places[buffer]: lives[buffer] for buffer in fresh if buffer in lives}
         shared = Arena.of(backend) if self._graphs and isinstance(backend, CudaBackend) else None
         # A result lies somewhere else in each replay, so in a graph it lends no memory.
         lenders = outliving if shared is None else {}
         places, size = place(temporary, _heirs(self.tasks, temporary), lenders, arena, backend.alignment)
-        self._makers[arena - self._inputs] = partial(shared.take, size) if shared else backend.allocator((size,), uint8)
-        self._arenas |= {shared.backend: arena} if shared else {}
+        if shared is not None:
+            self._arenas[shared.backend] = arena
+        make_arena = backend.allocator((size,), uint8) if shared is None else partial(shared.take, size)
+        self._makers += [make_arena, backend.allocator((packed,), uint8), *makers]
         totals = sum(x.size for x in temporary.values()), size, sum(x.size for x in outliving.values())
         self.sizes = [a + b for a, b in zip(self.sizes, totals)]
         return places

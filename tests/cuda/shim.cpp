@@ -98,8 +98,9 @@ static void run_block(bool cooperates) {
 int launch(void (*kernel)(void*), void* words, unsigned* shape, int cooperates) {
   gridDim = {shape[0], shape[1]}, blockDim = {shape[2], shape[3]};
   body = kernel, arguments = words, threads = blockDim.x * blockDim.y, fault = FINE;
-  for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-    for (blockIdx.x = 0; blockIdx.x < gridDim.x && !fault; ++blockIdx.x) run_block(cooperates);
+  // Backwards, so that jobs which share a launch but depend on each other give a wrong result.
+  for (blockIdx.y = gridDim.y; blockIdx.y--;)
+    for (blockIdx.x = gridDim.x; blockIdx.x-- && !fault;) run_block(cooperates);
   return fault;
 }
 }

@@ -233,11 +233,14 @@ def test_denormals_are_not_flushed(function, dtype, gpu):
         assert function(x.to(gpu.name)).tolist() == function(x).tolist()
 
 
-def test_an_integer_on_the_cpu_picks_a_view_without_waiting(gpu):
-    x, index = mg.zeros(3, 2, device=gpu.name), mg.tensor(1)
+def test_one_integer_is_waited_for_only_where_a_view_needs_it(gpu):
+    x, here, there = mg.zeros(3, 2, device=gpu.name), mg.tensor(1), mg.tensor(-1, device=gpu.name)
     with no_traffic(gpu.machine):
-        x[index].add_(1)
-    assert x.tolist() == [[0, 0], [1, 1], [0, 0]]
+        x[here].add_(1)
+        x[there] = x[here] * 2
+        copy = x[there[None]]
+    x[there].add_(1)
+    assert (x.tolist(), copy.tolist()) == ([[0, 0], [1, 1], [3, 3]], [[2, 2]])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import minigrad as mg
 from minigrad import models, nn
 from minigrad.nn import functional as F
 
-from .programs import bert_step
+from .programs import DECODERS, ENCODERS, batch, bert_step, built
 
 
 def calls_of(machine, function, warm=1):
@@ -106,6 +106,20 @@ def test_arange_is_made_on_the_gpu(gpu):
             there, here = mg.arange(*args, dtype=dtype, device=gpu.name), mg.arange(*args, dtype=dtype)
             assert gpu.machine is None or set(gpu.machine.calls) <= {"kernel"}
             assert (there.dtype, there.tolist()) == (here.dtype, here.tolist())
+
+
+def test_eye_is_made_on_the_gpu(gpu):
+    gpu.machine and gpu.machine.forget()
+    made = mg.eye(2, device=gpu.name), mg.eye(2, 3, dtype=mg.int8, device=gpu.name)
+    assert gpu.machine is None or set(gpu.machine.calls) == {"kernel"}
+    assert [(x.dtype, x.tolist()) for x in made] == [(mg.float32, [[1, 0], [0, 1]]), (mg.int8, [[1, 0, 0], [0, 1, 0]])]
+
+
+@pytest.mark.parametrize("kind", ENCODERS + DECODERS, ids=lambda kind: kind.__name__)
+def test_no_model_uploads_or_waits_in_its_forward_pass(kind, machine):
+    model, (ids, mask) = built(kind, "cuda").train(), batch("cuda")
+    with machine.rehearsal():
+        assert not {"upload", "wait"} & set(calls_of(machine, lambda: model(ids, attention_mask=mask, labels=ids)))
 
 
 # Autocast's casts
