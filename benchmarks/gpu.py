@@ -4,6 +4,7 @@ The report is Markdown, to be pasted into a bug report as it is. The status is 1
 """
 
 import argparse
+import gc
 import importlib
 import importlib.util
 import platform
@@ -196,6 +197,7 @@ def report_steps(cupy, torch, device, title, make, target):
     """The way of running that `target` names is to take no longer than eager PyTorch."""
     print_head(title, "GPU, ms", "Host, ms", "Of eager host", "Peak, MiB", "Of PyTorch", "Target")
     for dtype in DTYPES:
+        gc.collect()  # the plans of earlier steps would count towards the peak
         cuda.empty_cache()
         step = make(mg, dtype, device)
         steps, peaks = {"eager": step}, {"eager": peak_mebibytes(mg, step)}
