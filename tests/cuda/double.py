@@ -82,12 +82,12 @@ class Array:
 
 
 class Machine:
-    """`cupy` is the module. `calls` names all that it has been asked to do; `launches` and `products` say more."""
+    """`cupy` is the module. `calls` names all that it was asked to do; `launches`, `products`, `uploads` say more."""
 
     def __init__(self, installed, shim):
         self.installed, self.shim, self.pool = installed, shim, Pool()
         self.current, self.allocator, self.clock, self.stream_numbers = 0, None, 0.0, itertools.count()
-        self.calls, self.launches, self.products = [], [], []
+        self.calls, self.launches, self.products, self.uploads = [], [], [], []
         self.rehearsed, self.known_sources = None, {}
         self.cupy = SimpleNamespace(ndarray=Array)
         self.add_array_methods()
@@ -96,7 +96,7 @@ class Machine:
         self.stream, self.cublas = self.new_stream(), Library(self)
 
     def forget(self):
-        for each in (self.calls, self.launches, self.products):
+        for each in (self.calls, self.launches, self.products, self.uploads):
             each.clear()
 
     @contextmanager
@@ -290,7 +290,9 @@ class Machine:
             self.fill(made := self.empty((), array.dtype), array.item())
             return made
         self.note("upload")
-        return self.new(array)
+        made = self.new(array)
+        self.uploads.append(SimpleNamespace(address=made.data.ptr, size=array.nbytes, is_table=False))
+        return made
 
     def add_functions(self):
         def matmul(a, b):
@@ -357,6 +359,9 @@ class Machine:
             for each in blocks:
                 each.check_guards()
 
+        if row and self.uploads:  # a table is uploaded just before the launches that read it
+            last = self.uploads[-1]
+            last.is_table |= 0 <= int.from_bytes(data[:8], "little") - last.address < last.size
         self.launches.append(SimpleNamespace(source=source, grid=grid, block=block))
         if self.rehearsed is not None:
             self.rehearsed[source] = None

@@ -72,9 +72,11 @@ def no_traffic(machine):
         with pytest.importorskip("cupyx").allow_synchronize(False):
             yield
     else:
+        mg.zeros(1, device="cuda")[[0]]  # the first check of a process uploads the place where faults are noted
         machine.forget()
         yield
         assert set(machine.calls) <= {"kernel", "product", "upload"}
+        assert all(upload.is_table for upload in machine.uploads)
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "autocast"])
@@ -95,6 +97,15 @@ def test_a_training_step_neither_waits_nor_copies(autocast, gpu):
     assert losses[-1].item() < losses[0].item() / 2
     with pytest.raises(Exception, match=r"assert|synchronization was detected"), no_traffic(gpu.machine):
         loss.item()
+
+
+def test_an_upload_of_data_counts_as_traffic(machine):
+    weights = [mg.ones(4, device="cuda") for _ in range(8)]
+    with no_traffic(machine):
+        mg.cat(weights)
+    assert machine.uploads
+    with pytest.raises(AssertionError), no_traffic(machine):
+        mg.cat([*weights, mg.tensor([1.0], device="cuda")])
 
 
 @pytest.mark.parametrize("read", [lambda x: x.tolist(), lambda x: mg.cuda.synchronize()], ids=["read", "synchronize"])

@@ -9,6 +9,7 @@ import pytest
 import minigrad as mg
 from minigrad.backend.nvrtc import compile_source
 from minigrad.nn import functional as F
+from minigrad.ops.checks import CheckRange
 
 from .programs import PROGRAMS
 from .shim import as_one_source
@@ -48,7 +49,8 @@ def test_every_kernel_compiles_for_sm_90(table, dtype, machine, nvrtc):
 @pytest.mark.parametrize("capability", [75, 80, 90, 120])
 def test_kernels_compile_alone_for_other_gpus(capability, machine, nvrtc):
     halves = [mg.empty(4, 768, dtype=dtype, device="cuda") for dtype in (mg.float16, mg.bfloat16)]
-    for source in (source_of(machine, F.layer_norm, x, (768,)) for x in halves):
+    check = source_of(machine, CheckRange("embedding", 8), mg.empty(4, dtype=mg.int64, device="cuda"))
+    for source in (check, *(source_of(machine, F.layer_norm, x, (768,)) for x in halves)):
         assert nvrtc(source, capability).startswith(b"\x7fELF")
 
 
