@@ -15,8 +15,8 @@ from ..formula.symbol import untraceable
 from ..kernels import kernel
 from ..kernels.composites import expand
 from ..ops.functor import Functor
-from ..ops.fused import Fused, backward_of
-from ..ops.op import Inputs, as_operands, layout_of_arg
+from ..ops.fused import backward_of
+from ..ops.op import as_operands, layout_of_arg, results_of
 
 _P = ParamSpec("_P")
 _Q = ParamSpec("_Q")
@@ -123,17 +123,12 @@ def explain(formula: Callable[..., Any], *args: Any, backward: bool = False, **k
     op, extra, _ = formula._bind(operands, False, [(type(x), layout_of_arg(x)) for x in operands])
     inputs = tuple(map(layout_of_arg, (*operands, *extra)))
     if backward:
-        needs, results = tuple(x.backend is not None and x.dtype in FLOATS for x in inputs), _results(op, inputs)
+        needs, results = tuple(x.backend is not None and x.dtype in FLOATS for x in inputs), results_of(op, inputs)
         plan = backward_of(op, inputs, needs, *(y if y.dtype in FLOATS else None for y in results))
         if plan.op is None:
             return KernelText("the upstream gradient is passed on as it is", "")
         op, inputs = plan.op, (*((*inputs, results[0])[i] for i in plan.reads), *(results[i] for i in plan.upstream))
-    results = _results(op, inputs)
+    results = results_of(op, inputs)
     spec = op.spec(inputs, [y.dtype for y in results])
     code = kernel.source(spec, common_backend(op.name, inputs), inputs, results)
     return KernelText(str(expand(spec.program, spec.dtype)), code)
-
-
-def _results(op: Fused, inputs: Inputs) -> Inputs:
-    results = op.infer(*inputs)
-    return results if isinstance(results, tuple) else (results,)

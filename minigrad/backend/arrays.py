@@ -51,10 +51,6 @@ class Backend(ABC):
         """Whether the stretches of memory in which two arrays lie have a byte in common."""
 
     @abstractmethod
-    def from_host(self, array: np.ndarray) -> Array:
-        """`array` on this device, not copied if it is there already."""
-
-    @abstractmethod
     def receive(self, out: Array, array: np.ndarray) -> None:
         """Copy a host array into a contiguous one of its shape and dtype on this device."""
 

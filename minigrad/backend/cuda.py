@@ -95,6 +95,7 @@ class CudaBackend(Backend):
         return bool(a.size and b.size) and low < other_high and other_low < high
 
     def from_host(self, array: np.ndarray) -> Array:
+        """A copy of a host array, for which Python does not wait."""
         # CuPy fills a 0-d array instead of copying it, and takes -0.0 for a reason to clear it.
         return self._new(self.xp.array, array.reshape(-1)).reshape(array.shape)
 

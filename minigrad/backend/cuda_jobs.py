@@ -30,6 +30,8 @@ PACK_BYTES = 16
 MOST_THREADS = 512
 _FEWEST_IN_BATCH = 4  # for fewer jobs the upload of their words costs more than their launches
 _MOST_TABLES = 16  # of one queue: it has one for each way in which its arrays have been misaligned
+#: Queues jobs for their values: addresses, and the bits of numbers.
+Run = Callable[[np.ndarray], None]
 
 PRELUDE = """\
 typedef long long i64;
@@ -123,18 +125,18 @@ class Queue:
         self._checks = any(job.checks for job in self.jobs)
         taken = dict.fromkeys(_slot(at, kind) for job in self.jobs for (at, _), kind in zip(job.places, job.kinds))
         #: The positions that are read, by kind. Their values come in this order, and then a zero.
-        self.arrays, floats, integers = ([at for at, own in taken if own == kind] for kind in (ARRAY, FLOAT, INTEGER))
+        self._arrays, floats, integers = ([at for at, own in taken if own == kind] for kind in (ARRAY, FLOAT, INTEGER))
         self._numbers = floats + integers
-        self._pack = struct.Struct(f"{len(self.arrays)}Q{len(floats)}d{len(integers)}q8x").pack
+        self._pack = struct.Struct(f"{len(self._arrays)}Q{len(floats)}d{len(integers)}q8x").pack
         order = sorted(taken, key=lambda slot: (ARRAY, FLOAT, INTEGER).index(slot[1]))
         self.slots = {slot: index for index, slot in enumerate(order)}
-        self._tables: dict[object, Table] = {}
+        self._runs: dict[object, Run] = {}
 
     def __call__(self, operands: tuple[Array, ...]) -> None:
         backend = self.backend
         if self._scratch is not None:
             operands = (*operands, self._scratch())
-        addresses = [operands[position].data.ptr for position in self.arrays]
+        addresses = [operands[position].data.ptr for position in self._arrays]
         try:
             values = np.frombuffer(self._pack(*addresses, *[operands[position] for position in self._numbers]), int64)
         except struct.error:
@@ -142,23 +144,19 @@ class Queue:
         # A view may start anywhere, which its strides do not tell.
         skewed: tuple[int, ...] = ()
         if reduce(operator.or_, addresses, 0) % PACK_BYTES:
-            skewed = tuple([at for at, address in zip(self.arrays, addresses) if address % PACK_BYTES])
+            skewed = tuple([at for at, address in zip(self._arrays, addresses) if address % PACK_BYTES])
         with backend.lock, backend.current:
-            self.run(values, skewed)
+            key = skewed, cublas.allow_tf32
+            if key not in self._runs:
+                if len(self._runs) >= _MOST_TABLES:
+                    self._runs.clear()
+                self._runs[key] = self.prepare(values, skewed)
+            self._runs[key](values)
             backend.has_checked |= self._checks
 
-    def run(self, values: np.ndarray, skewed: tuple[int, ...]) -> None:
-        """Queue the jobs for these values, of which the addresses at the positions `skewed` are not aligned."""
-        key = skewed, cublas.allow_tf32
-        table = self._tables.get(key)
-        if table is None:
-            if len(self._tables) >= _MOST_TABLES:
-                self._tables.clear()
-            table = self._tables[key] = Table(self, skewed)
-        table.fill(values)
-        # The memory of an upload is not given out again before the launches that read it, which share its stream.
-        uploaded = self.backend.from_host(table.words[: table.uploaded]) if table.uploaded else None
-        table.queue(0 if uploaded is None else uploaded.data.ptr)
+    def prepare(self, values: np.ndarray, skewed: tuple[int, ...]) -> Run:
+        """What queues the jobs for values like these, whose addresses at the positions `skewed` are not aligned."""
+        return Table(self, skewed).run
 
 
 def _slot(position: int, kind: str) -> tuple[int, str]:
@@ -185,27 +183,27 @@ class Table:
     """The words of a queue's jobs, and the calls that take them. For a graph every kernel reads them on the device."""
 
     def __init__(self, queue: Queue, skewed: Collection[int], graph_blas: cublas.Handle | None = None) -> None:
-        self.backend, self._slots, self._blas = queue.backend, queue.slots, graph_blas
+        self.backend, self._slots = queue.backend, queue.slots
+        multiplies = any(isinstance(job, ProductJob) for job in queue.jobs)
+        self._blas = (graph_blas or self.backend.blas) if multiplies else None
         batches = list(_batches(queue.jobs, skewed, _FEWEST_IN_BATCH if graph_blas is None else 1))
         tabled = [isinstance(x[0], KernelJob) and (len(x) > 1 or graph_blas is not None) for x in batches]
         # Each word is one of the queue's values plus a constant.
-        self._terms: list[tuple[int, int]] = []
-        rows = [self._add_rows(batch) if is_tabled else None for batch, is_tabled in zip(batches, tabled)]
+        terms: list[tuple[int, int]] = []
+        rows = [self._add_rows(terms, batch) if is_tabled else None for batch, is_tabled in zip(batches, tabled)]
         #: How many words the device must get.
-        self.uploaded = len(self._terms)
+        self.uploaded = len(terms)
         starts = []
         for batch, row in zip(batches, rows):
-            starts.append(len(self._terms))
-            self._terms += self._words_of(batch[0]) if row is None else [(-1, 8 * row[0]), (-1, len(batch))]
-        self._sources, self._constants = np.array(self._terms, int64).T.copy()
-        self.words = np.empty(len(self._terms), int64)
+            starts.append(len(terms))
+            terms += self._words_of(batch[0]) if row is None else [(-1, 8 * row[0]), (-1, len(batch))]
+        self._sources, self._constants = np.array(terms, int64).T.copy()
+        self.words = np.empty(len(terms), int64)
         self._pointers = np.array([start for start, row in zip(starts, rows) if row is not None], int64)
         self._calls = [
             self._call(batch[0], start, row and row[1], _is_aligned(batch[0], skewed))
             for batch, start, row in zip(batches, starts, rows)
         ]
-        self._multiplies = any(isinstance(job, ProductJob) for job in queue.jobs)
-        del self._terms
 
     def _words_of(self, job: GpuJob) -> list[tuple[int, int]]:
         terms = [(self._slots[_slot(at, kind)], offset) for (at, offset), kind in zip(job.places, job.kinds)]
@@ -215,27 +213,33 @@ class Table:
             terms += [(-1, word) for word in job.words]
         return terms
 
-    def _add_rows(self, batch: Sequence[GpuJob]) -> tuple[int, int]:
+    def _add_rows(self, terms: list[tuple[int, int]], batch: Sequence[GpuJob]) -> tuple[int, int]:
         """Returns where they start, and how many blocks the jobs have together."""
-        start, blocks = len(self._terms), 0
+        start, blocks = len(terms), 0
         for job in batch:
             assert isinstance(job, KernelJob)
-            self._terms += [(-1, blocks), (-1, job.grid[0]), (-1, job.grid[1]), *self._words_of(job)]
+            terms += [(-1, blocks), (-1, job.grid[0]), (-1, job.grid[1]), *self._words_of(job)]
             blocks += job.grid[0] * job.grid[1]
         return start, blocks
 
     def _call(
         self, job: GpuJob, start: int, blocks: int | None, aligned: bool
     ) -> tuple[Callable[..., int | None], tuple[object, ...]]:
+        address = self.words.ctypes.data + 8 * start
         if isinstance(job, ProductJob):
-            self._blas = self._blas or self.backend.blas
-            return self._blas.call(
-                job.gemm, *(ctypes.c_void_p.from_address(self.words.ctypes.data + 8 * (start + i)) for i in range(3))
-            )
+            assert self._blas is not None
+            return self._blas.call(job.gemm, *(ctypes.c_void_p.from_address(address + 8 * i) for i in range(3)))
         assert isinstance(job, KernelJob)
         function = self.backend.function(job.source(aligned, from_table=blocks is not None))
-        words = self.backend.xp.cuda.function.CPointer(self.words.ctypes.data + 8 * start)
+        words = self.backend.xp.cuda.function.CPointer(address)
         return function, (job.grid if blocks is None else (blocks, 1), job.block, (words,))
+
+    def run(self, values: np.ndarray) -> None:
+        """Fill it, upload what the device must get, and make the calls."""
+        self.fill(values)
+        # The memory of an upload is not given out again before the launches that read it, which share its stream.
+        uploaded = self.backend.from_host(self.words[: self.uploaded]) if self.uploaded else None
+        self.queue(0 if uploaded is None else uploaded.data.ptr)
 
     def fill(self, values: np.ndarray) -> None:
         """Work out the words."""
@@ -245,7 +249,7 @@ class Table:
         """Make the calls, once after each `fill`. The first `uploaded` words are at `address` on the device."""
         if self.uploaded:
             self.words[self._pointers] += address
-        if self._multiplies and self._blas is not None:
+        if self._blas is not None:
             self._blas.use_stream(self.backend.xp.cuda.get_current_stream().ptr)
         for function, args in self._calls:
             if status := function(*args):

@@ -46,9 +46,6 @@ class HostBackend(Backend):
         with np.errstate(all="ignore"):
             out[...] = value
 
-    def from_host(self, array: np.ndarray) -> Array:
-        return array
-
     def receive(self, out: Array, array: np.ndarray) -> None:
         out[...] = array
 

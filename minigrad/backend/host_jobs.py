@@ -8,14 +8,10 @@ from functools import cache, partial
 
 from . import jit, threads
 from .arrays import Array, Launch
-from .jobs import Job, Jobs, Place, with_scratch
+from .host import HOST
+from .jobs import Job, Jobs, with_scratch
 
 _MOST_STACK = 1 << 15  # bytes of scratch memory that are not worth an array
-
-
-def in_place(count: int) -> tuple[Place, ...]:
-    """The places of a job that takes the first `count` entries of the tuple as they come."""
-    return tuple((position, 0) for position in range(count))
 
 
 class _Table(bytes):
@@ -39,7 +35,7 @@ class HostJob(Job):
     brief: bool
 
     def link(self, jobs: Jobs) -> Launch:
-        packed, stack = jobs.packed(64) if jobs.scratch else (jobs.jobs, 0)
+        packed, stack = jobs.packed(HOST.alignment) if jobs.scratch else (jobs.jobs, 0)
         listed, scratch = (packed, ()) if 0 < stack <= _MOST_STACK else (jobs.jobs, jobs.scratch)
         parts = [struct.pack("3q", len(listed), max(len(job.places) for job in listed), 0 if scratch else stack)]
         helpers = -1

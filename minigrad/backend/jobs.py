@@ -17,6 +17,16 @@ from .arrays import Array, Launch, Layout
 Place = tuple[int, int]
 
 
+def in_place(count: int) -> tuple[Place, ...]:
+    """The places of a job that takes the first `count` entries of the tuple as they come."""
+    return tuple((position, 0) for position in range(count))
+
+
+def aligned(size: int, alignment: int) -> int:
+    """The size that keeps the next buffer aligned."""
+    return size + -size % alignment
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """Work that needs no Python. It learns only where each array starts."""
@@ -61,7 +71,7 @@ class Jobs:
 
     def packed(self, alignment: int) -> tuple[list[Job], int]:
         """The jobs for scratch memory that is one array, and its size in bytes."""
-        *starts, size = itertools.accumulate((x.nbytes + -x.nbytes % alignment for x in self.scratch), initial=0)
+        *starts, size = itertools.accumulate((aligned(x.nbytes, alignment) for x in self.scratch), initial=0)
         return [job.moved(lambda at: (at, 0) if at >= 0 else (-1, starts[~at])) for job in self.jobs], size
 
 

@@ -17,7 +17,7 @@ from ..ops import sampling
 from ..ops.checks import Refuse
 from ..ops.indexing import Arange
 from .grad_mode import no_grad
-from .storage import MemoryFormat, Sizes, check_tensors, filled, from_data, sizes
+from .storage import MemoryFormat, Sizes, check_tensors, filled, from_data, over_array, sizes
 from .tensor import Tensor
 
 __all__ = [
@@ -50,8 +50,7 @@ def from_numpy(array: np.ndarray) -> Tensor:
     """A tensor that shares the memory of a NumPy array. The tape cannot see edits made through NumPy."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}")
-    as_dtype(array.dtype)
-    return Tensor._wrap(array.view(np.ndarray))
+    return over_array(array.view(np.ndarray))
 
 
 def from_dlpack(source: Any) -> Tensor:
@@ -63,8 +62,7 @@ def from_dlpack(source: Any) -> Tensor:
             array = backend.xp.from_dlpack(source)
     else:
         array = dlpack.to_numpy(source)
-    as_dtype(array.dtype)
-    return Tensor._wrap(array)
+    return over_array(array)
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: Device = None) -> Tensor:
@@ -72,8 +70,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: Device = None) -> T
     if isinstance(data, np.ndarray):
         data = from_numpy(data)
     elif cuda.is_array(data):
-        as_dtype(data.dtype)
-        data = Tensor._wrap(data)
+        data = over_array(data)
     return data.to(dtype=dtype, device=device) if isinstance(data, Tensor) else tensor(data, dtype, device)
 
 

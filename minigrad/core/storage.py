@@ -70,11 +70,16 @@ def _to_host(data: Any) -> Any:
     return [_to_host(item) for item in data] if isinstance(data, list | tuple) else data
 
 
+def over_array(array: Array) -> Any:
+    """A tensor over the memory of a NumPy or CuPy array, whose dtype must be one of ours."""
+    as_dtype(array.dtype)
+    return Stored._wrap(array)
+
+
 def from_data(data: Any, dtype: DType | None, device: Device) -> Any:
     """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
     if cuda.is_array(data):
-        as_dtype(data.dtype)
-        data = Stored._wrap(data)
+        data = over_array(data)
     if isinstance(data, Stored):
         return data.detach().to(device=device, dtype=dtype).clone()
     first = data

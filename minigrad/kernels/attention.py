@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ..backend.arrays import Layout, Shape
 from ..backend.dtypes import DType, float32, float64
-from ..backend.host_jobs import HostJob, in_place
-from ..backend.jobs import Jobs
+from ..backend.host_jobs import HostJob
+from ..backend.jobs import Jobs, in_place
 from .blocks import BRIEF, Matrix, Method, even_part, method, multiply, pitch, work
 from .llvm_routines import Processor, Routine, Word, as_plan, batch_axes, compiled
 from .llvm_tiles import Array, run_on_tile, tile_kernel

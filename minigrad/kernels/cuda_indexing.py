@@ -9,8 +9,8 @@ from ..backend.arrays import Layout, Shape, out_of_range
 from ..backend.cuda import CudaBackend
 from ..backend.cuda_jobs import ARRAY, KernelJob
 from ..backend.dtypes import HALVES, INTEGERS, DType, int64
-from ..backend.jobs import Jobs
-from .cuda_codegen import BODY, PRELUDE, STORED, declared
+from ..backend.jobs import Jobs, in_place
+from .cuda_prelude import BODY, PRELUDE, STORED, declared
 from .loops import broadcast_strides, merged_axes
 
 _THREADS, _MOST_BLOCKS = 256, 1 << 13
@@ -49,7 +49,7 @@ def _visit(
         code="\n".join([PRELUDE, f"{BODY} {{", *(f"  {line}" for line in body), "}"]),
         grid=(min(-(-count // _THREADS), _MOST_BLOCKS), 1),
         block=(_THREADS, 1),
-        places=tuple((slot, 0) for slot in slots),
+        places=in_place(len(slots)),
         kinds=(ARRAY,) * len(slots),
         words=tuple(words.values()),
         checks=checks,

@@ -10,8 +10,8 @@ import numpy as np
 from ..backend import jit
 from ..backend.arrays import Array, Backend, Launch, Layout, dense
 from ..backend.dtypes import FLOATS, DType, float16, float64
-from ..backend.host_jobs import HostJob, in_place
-from ..backend.jobs import Jobs, sequence
+from ..backend.host_jobs import HostJob
+from ..backend.jobs import Jobs, in_place, sequence
 from . import numpy_target
 from .composites import expand
 from .llvm_codegen import SCRATCH_COLUMNS, Variant, generate

@@ -14,8 +14,8 @@ import numpy as np
 from ..backend.arrays import Layout, Shape, reshaped
 from ..backend.cores import available_cores
 from ..backend.dtypes import FLOATS, DType, float32
-from ..backend.host_jobs import HostJob, in_place
-from ..backend.jobs import Jobs
+from ..backend.host_jobs import HostJob
+from ..backend.jobs import Jobs, in_place
 from .blocks import BRIEF, SKINNY, Matrix, Method, even_part, method, multiply, pitch, streams, work
 from .llvm_routines import Processor, Routine, as_plan, batch_axes, compiled
 from .llvm_tiles import Array, run_on_tile, tile_kernel

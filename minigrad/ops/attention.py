@@ -4,7 +4,6 @@ Backward computes each tile again, so memory grows with the length of the sequen
 this is native code; the tiles of `attention_tiles.py` serve GPUs, float64 and the NumPy target.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -89,11 +88,8 @@ class Attention(Op):
         else:
             tiles = list(tiles_of(inputs[0].shape[:-1], inputs[1].shape[-2], backend.tile_size))
             taken = self._taken(backend, layouts, continued=any(tile.continued for tile in tiles))
-            # TF32 has the digits of float16.
-            steps, pieces = (
-                Steps(backend, taken, self.causal, dtype == float16),
-                [*map(Piece, itertools.count(), taken)],
-            )
+            steps = Steps(backend, taken, self.causal, coarse=dtype == float16)  # TF32 has the digits of float16
+            pieces = [Piece(position, x) for position, x in enumerate(taken)]
             for tile in tiles:
                 self._add_tile(steps, tile, *pieces[:MASK], *pieces[REST:])
             launch = sequence(steps.steps, list(steps.scratch.values()))

@@ -47,13 +47,13 @@ class Steps:
     """Collects the launches for all tiles, which share their scratch memory."""
 
     def __init__(self, backend: Backend, layouts: Sequence[Layout], causal: bool, coarse: bool) -> None:
-        self.backend, self.layouts, self.causal, self.coarse = backend, layouts, causal, coarse
+        self.backend, self.layouts, self.coarse = backend, layouts, coarse
         self.steps: list[Step] = []
-        self.scratch = {"positions": dense((layouts[0].shape[-2], 1), float32, backend)} if causal else {}
-        if causal:
-            self.steps.append(
-                (Arange(self.scratch["positions"]).prepare(backend, (), (self.scratch["positions"],)), [-1])
-            )
+        self.scratch: dict[str, Layout] = {}
+        self.positions = self.buffer("positions", (layouts[0].shape[-2], 1), float32) if causal else None
+        if self.positions:
+            layout = self.positions.layout
+            self.steps.append((Arange(layout).prepare(backend, (), (layout,)), [self.positions.position]))
         self.product, self.kernel = cache(self._product), cache(lambda op, *layouts: op.prepare(backend, *layouts))
 
     def buffer(self, name: str, shape: Shape, dtype: DType) -> Piece:
@@ -86,8 +86,8 @@ class Steps:
         q, k, _, mask = self.layouts[: MASK + 1]
         whole = (*q.shape[:-1], k.shape[-2])
         args: list[Piece | int | float] = [*scores, 0.0, float(tile.offset % (1 << 32)), MASK, *NUMBERS]
-        if self.causal:
-            args[len(scores)] = Piece(-1, self.scratch["positions"]).at([tile.rows])
+        if self.positions:
+            args[len(scores)] = self.positions.at([tile.rows])
         if mask.backend:
             args[len(scores) + 2] = Piece(MASK, mask).viewed(lambda x: np.broadcast_to(x, whole)).at(tile.queries)
         inputs = tuple(

@@ -9,18 +9,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, out_of_range
 from ..backend.checks import ShapeError
 from ..backend.dtypes import INTEGERS, bool_, int64, uint8
 from ..backend.host import HOST
 from ..backend.jobs import Piece, sequence
-from ..kernels import kernel
 from ..kernels.program import Expr, Program
-from ..kernels.spec import Output, Spec
 from .gathers import AddAt
 from .op import Inputs, Op, View
 from .operand import Kept, Needs, Operand
-from .shape import Grads, clearer, copier
+from .shape import Grads, clearer, copier, storing
 
 #: An integer, None for a new axis, or a slice as (start, stop, step), which unlike a slice can be hashed.
 Basic = tuple[int | tuple[int | None, ...] | None, ...]
@@ -101,11 +101,10 @@ class Arange(Op):
         (out,) = outputs
         if backend is HOST:
             return super().prepare(backend, inputs, outputs)
-        spec = Spec(Program([Expr("column")]), (out.size,), int64, (Output((out.size,), out.dtype, wide=True),))
-        return kernel.prepare(spec, backend, [], [out.like(spec.shape)])
+        return storing(Program([Expr("column")]), int64, backend, [], out.like((out.size,)))
 
     def run(self, backend: Backend, out: Array) -> None:
-        out[...] = backend.xp.arange(out.size).reshape(out.shape)
+        out[...] = np.arange(out.size).reshape(out.shape)
 
 
 def positions_along(x: Operand, axis: int) -> Operand:

@@ -146,9 +146,9 @@ class Matmul(Op):
         elif (rows := reshaped(a, _rows(a.shape))) is not None:
             left = rows
         else:
-            jobs, rest = self.prepare_with(spec, a.like(), b, args, outs), range(1, 2 + len(args) + len(outs))
+            jobs, rest = self.prepare_with(spec, a.like(), b, args, outs), (b, *args, *outs)
             assert jobs is not None
-            copied = sequence([(copier(backend, a, a.like()), (0, -1)), (jobs, (-1, *rest))], [a.like()])
+            copied = through_copies(backend, jobs, (a, *rest), (a.like(), *rest), [0], ())
             assert isinstance(copied, Jobs)
             return copied
         return product.prepare(spec, left, b.viewed(np.matrix_transpose) if self.transpose_b else b, args, outs)

@@ -297,7 +297,7 @@ def _apply_view(op: Op, x: Operand) -> Any:
 def _plan(op: Op, inputs: Inputs, needs: Needs, out: Sequence[Operand]) -> Plan:
     inferred = op.infer(*inputs)
     outputs = inferred if isinstance(inferred, tuple) else (inferred,)
-    backend = common_backend(op.name, inputs if any(x.backend for x in inputs) else outputs)
+    backend = backend_of_call(op, inputs, outputs)
     for result, destination in zip(outputs, out):
         check_fit(op.name, result, destination._layout)
     outputs = tuple(x._layout for x in out) or outputs
@@ -306,6 +306,17 @@ def _plan(op: Op, inputs: Inputs, needs: Needs, out: Sequence[Operand]) -> Plan:
     launch = op.prepare(backend, inputs, outputs)
     launch = launch.launch if isinstance(launch, Jobs) else launch
     return Plan(inputs, needs, results, isinstance(inferred, tuple), launch, keeps)
+
+
+def results_of(op: Op, inputs: Inputs) -> Inputs:
+    """The layouts of an op's results, even if there is just one."""
+    inferred = op.infer(*inputs)
+    return inferred if isinstance(inferred, tuple) else (inferred,)
+
+
+def backend_of_call(op: Op, inputs: Inputs, outputs: Inputs) -> Backend:
+    """Where an op runs: with its tensors, or if it takes none with its results."""
+    return common_backend(op.name, inputs if any(x.backend for x in inputs) else outputs)
 
 
 def tape_plan(op: Op, inputs: Inputs, needs: Needs, outputs: Inputs) -> tuple[list[bool], Sequence[int] | None]:

@@ -166,7 +166,7 @@ class Position(Op):
         return x.like((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]), int64)
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        if backend is HOST or not inputs[0].size:
+        if backend is HOST:
             return super().prepare(backend, inputs, outputs)
         x, out = (each.viewed(lambda array: np.moveaxis(array, self.axis, -1)) for each in (*inputs, *outputs))
         is_long = x.dtype == float64 or x.shape[-1] > 1 << 24  # float32 could not count the columns
@@ -180,7 +180,7 @@ class Position(Op):
         return kernel.prepare(spec, backend, [x], [out])
 
     def run(self, backend: Backend, out: Array, x: Array) -> None:
-        find = getattr(backend.xp, self.which)
+        find = getattr(np, self.which)
         out[...] = find(x.astype(compute_dtype(x.dtype), copy=False), axis=self.axis, keepdims=True)
 
 

@@ -27,7 +27,8 @@ from .operand import Kept, Needs, Operand
 Grads = Sequence[Operand | None]
 
 
-def _storing(program: Program, precision: DType, backend: Backend, args: Sequence[Layout], out: Layout) -> Launch:
+def storing(program: Program, precision: DType, backend: Backend, args: Sequence[Layout], out: Layout) -> Launch:
+    """The launch that stores a program's one value in each element of `out`."""
     spec = Spec(program, out.shape, precision, (Output(out.shape, out.dtype, wide=True),))
     return kernel.prepare(spec, backend, args, [out])
 
@@ -41,18 +42,18 @@ def copier(backend: Backend, source: Layout, out: Layout) -> Launch:
     is_number = source.backend is None
     if out.dtype in FLOATS and (source.dtype in FLOATS or is_number):
         program = Program([Expr("number" if is_number else "load", value=0)])
-        return _storing(program, float64 if float64 in (source.dtype, out.dtype) else float32, backend, [source], out)
+        return storing(program, float64 if float64 in (source.dtype, out.dtype) else float32, backend, [source], out)
     if backend is HOST:
         return lambda arrays: HOST.store(arrays[1], arrays[0])
     least = float64 if is_number and source.dtype in FLOATS else None
     lowered = lower(_itself, (Kind.of(source.shape, source.dtype, is_number),), (out.dtype,), least)
-    return _storing(*lowered, backend, [source], out)
+    return storing(*lowered, backend, [source], out)
 
 
 def clearer(backend: Backend, out: Layout) -> Launch:
     """The launch that fills an array with zeros."""
     zero = Expr("const", value=0, kind=BOOL if out.dtype == bool_ else NUMBER)
-    return _storing(Program([zero]), float32, backend, [], out)
+    return storing(Program([zero]), float32, backend, [], out)
 
 
 def through_copies(
@@ -217,9 +218,7 @@ class Sum(Op):
         spec = Spec(Program([term]), domain, precision, (Output(total, x.dtype, wide=not along_rows),))
         launch = kernel.prepare(spec, backend, [rows or x.like(domain)], [x.like(total)])
         if isinstance(launch, Jobs):  # they read no shapes
-            return (
-                launch if rows else sequence([(copier(backend, x, x.like()), (0, -1)), (launch, (-1, 1))], [x.like()])
-            )
+            return through_copies(backend, launch, (x, *outputs), (x if rows else x.like(), *outputs), [0], ())
         if rows is None:
             return lambda arrays: launch((arrays[0].copy().reshape(domain), arrays[1]))
         return lambda arrays: launch((arrays[0].reshape(domain), arrays[1]))

@@ -2,19 +2,15 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 from ..backend.arrays import Backend, Launch, Layout
 from ..backend.host import HOST
 from ..backend.jobs import Step, sequence
-from .op import Inputs, Op, apply, mode
+from .op import Inputs, Op, apply, mode, results_of
 from .operand import Kept, Needs, Operand
 from .shape import Cat, Copy, Grads, Sum
-
-
-def _listed(inferred: Layout | tuple[Layout, ...]) -> tuple[Layout, ...]:
-    return inferred if isinstance(inferred, tuple) else (inferred,)
 
 
 class Together(Op):
@@ -29,10 +25,10 @@ class Together(Op):
 
     def infer(self, *inputs: Layout) -> tuple[Layout, ...]:
         calls = (inputs[start : start + self.arity] for start in range(0, len(inputs), self.arity))
-        return tuple(y for call in calls for y in _listed(self.op.infer(*call)))
+        return tuple(y for call in calls for y in results_of(self.op, call))
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        count, prepare = len(outputs) * self.arity // len(inputs), lru_cache(None)(self.op.prepare)
+        count, prepare = len(outputs) * self.arity // len(inputs), cache(self.op.prepare)
         steps: list[Step] = []
         for call in range(len(inputs) // self.arity):
             args, outs = range(call * self.arity, (call + 1) * self.arity), range(call * count, (call + 1) * count)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from ..backend.arrays import Layout
 from ..backend.host import HOST
 from .fusing import Walk
-from .passes import Task
+from .passes import Order, Task
 
 #: How many bytes of temporary buffers one group may keep alive for longer than they would be.
 _MOST_HELD = 1 << 26
@@ -33,21 +33,18 @@ def _swept(tasks: Sequence[Task], held: Callable[[Task], int]) -> list[Task]:
     """Each task joins the latest group of its kind, if it can pass all that lies between."""
     groups: list[list[Task]] = []
     latest: dict[object, tuple[int, int]] = {}  # the group's place, and the bytes that it holds
-    last_write: dict[int, int] = {}
-    last_use: dict[int, int] = {}
+    order = Order()
     floor = -1  # nothing moves across a return to Python
     for task in tasks:
-        waits = [floor, *(last_write.get(x, -1) for x in task.reads), *(last_use.get(y, -1) for y in task.writes)]
         kind, size = _kind(task), held(task)
         place, total = latest.get(kind, (-1, 0))
-        if kind is None or place <= max(waits) or total + size > _MOST_HELD:
+        if kind is None or place <= max(floor, order.waits_for(task)) or total + size > _MOST_HELD:
             place, total, size = len(groups), 0, 0
             groups.append([])
             floor = place if task.names and not task.is_native else floor
         groups[place].append(task)
         latest[kind] = place, total + size
-        last_write.update(dict.fromkeys(task.writes, place))
-        last_use.update({buffer: max(place, last_use.get(buffer, 0)) for buffer in (*task.reads, *task.writes)})
+        order.put(task, place)
     return [group[0] if len(group) == 1 else _joint(group) for group in groups]
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from ..backend import cublas
 from ..backend.arrays import Array, Launch, Layout
 from ..backend.cuda import CudaBackend
-from ..backend.cuda_jobs import ProductJob, Queue, Table
+from ..backend.cuda_jobs import ProductJob, Queue, Run, Table
 from ..backend.dtypes import int64, uint8
 from ..backend.jobs import Job, Jobs, Piece, Step, sequence
 from ..kernels import cuda_product
@@ -66,20 +66,7 @@ _arenas: weakref.WeakValueDictionary[CudaBackend, Arena] = weakref.WeakValueDict
 class _Captured(Queue):
     """Launches its jobs as a graph. The products' operands must stay where they were at the first call."""
 
-    def __init__(self, jobs: Jobs, backend: CudaBackend) -> None:
-        super().__init__(jobs, backend)
-        self._graphs: dict[object, tuple[Table, Array, Any]] = {}
-
-    def run(self, values: np.ndarray, skewed: tuple[int, ...]) -> None:
-        key = skewed, cublas.allow_tf32
-        if key not in self._graphs:
-            self._graphs[key] = self._capture(values, skewed)
-        table, words, graph = self._graphs[key]
-        table.fill(values)
-        self.backend.receive(words, table.words[: table.uploaded])
-        graph.launch()
-
-    def _capture(self, values: np.ndarray, skewed: tuple[int, ...]) -> tuple[Table, Array, Any]:
+    def prepare(self, values: np.ndarray, skewed: tuple[int, ...]) -> Run:
         stream, handle, _ = _capturing(self.backend)
         table = Table(self, skewed, handle)
         words = self.backend.allocator((table.uploaded,), int64)()
@@ -90,7 +77,15 @@ class _Captured(Queue):
                 table.queue(words.data.ptr)
             finally:
                 graph = stream.end_capture()
-        return table, words, graph
+
+        backend = self.backend  # the run must not hold the queue that holds it
+
+        def run(values: np.ndarray) -> None:
+            table.fill(values)
+            backend.receive(words, table.words[: table.uploaded])
+            graph.launch()
+
+        return run
 
 
 def _staged(job: Job, moving: Collection[int]) -> Launch:

@@ -10,14 +10,13 @@ from functools import cache, cached_property
 
 from ..backend import memory
 from ..backend.arrays import NUMBER_LAYOUTS, Array, Backend, Launch, Layout
-from ..backend.devices import common_backend
 from ..backend.dtypes import float32
 from ..backend.host import HOST
 from ..backend.jobs import Jobs, sequence
 from ..kernels import kernel
 from ..kernels.spec import KernelJobs
 from ..ops.matmul import Matmul
-from ..ops.op import Inputs, Op
+from ..ops.op import Inputs, Op, backend_of_call
 from ..ops.shape import Full, Move
 from .fusing import PRODUCT, Kernel, Walk, spliced
 from .recording import Argument, Fixed, Ref, Step
@@ -76,6 +75,24 @@ class Task:
         return launch, (*factors, *args[1:], *outs)
 
 
+class Order:
+    """The places of the tasks that have been put in a list, as far as later ones must wait for them."""
+
+    def __init__(self) -> None:
+        self._last_write: dict[int, int] = {}
+        self._last_use: dict[int, int] = {}
+
+    def waits_for(self, task: Task) -> int:
+        """The last place that writes what the task reads or uses what it writes, or -1."""
+        written = [self._last_write.get(x, -1) for x in task.reads]
+        return max([-1, *written, *(self._last_use.get(y, -1) for y in task.writes)])
+
+    def put(self, task: Task, place: int) -> None:
+        """Note where a task has gone."""
+        self._last_write.update(dict.fromkeys(task.writes, place))
+        self._last_use.update({x: max(place, self._last_use.get(x, 0)) for x in (*task.reads, *task.writes)})
+
+
 def optimized(steps: Sequence[Step], kept: Collection[int], constants: Collection[int]) -> list[Task]:
     """Tasks that leave in the buffers `kept` what the steps do."""
     tasks = _alive(_tasks(_merged(steps, {*kept, *constants})), kept)
@@ -130,7 +147,7 @@ def _merged(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
 def _tasks(steps: Sequence[Step]) -> list[Task]:
     @cache
     def prepare(op: Op, inputs: Inputs, outputs: Inputs) -> tuple[Backend, Launch]:
-        backend = common_backend(op.name, inputs if any(x.backend for x in inputs) else outputs)
+        backend = backend_of_call(op, inputs, outputs)
         return backend, op.prepare(backend, inputs, outputs)
 
     tasks = []
@@ -174,23 +191,20 @@ def _alive(tasks: Sequence[Task], kept: Collection[int]) -> list[Task]:
 def _fused(tasks: Sequence[Task], kept: Collection[int]) -> list[Task]:
     """Each kernel joins the last task that it must wait for, or else a sibling just before it."""
     result: list[Task] = []
-    last_write: dict[int, int] = {}
-    last_use: dict[int, int] = {}
+    order = Order()
     floor = 0  # nothing moves across a return to Python, which may raise
     for task in tasks:
         place = len(result)
         if task.step is None:
-            waits = [last_write.get(x, -1) for x in task.reads] + [last_use.get(y, -1) for y in task.writes]
             is_sibling = place > floor and _are_siblings(result[-1], task, kept)
-            for index in dict.fromkeys([max(waits), *[place - 1] * is_sibling]):
+            for index in dict.fromkeys([order.waits_for(task), *[place - 1] * is_sibling]):
                 if index >= floor and (joined := _joined(result[index], task)):
                     place, result[index] = index, joined
                     break
         if place == len(result):
             result.append(task)
             floor = len(result) if task.launch is not None and not task.is_native else floor
-        last_write.update(dict.fromkeys(task.writes, place))
-        last_use.update({buffer: max(place, last_use.get(buffer, 0)) for buffer in (*task.reads, *task.writes)})
+        order.put(task, place)
     return result
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..backend import memory
-from ..backend.jobs import Place
+from ..backend.jobs import Place, aligned
 
 
 class Life(NamedTuple):
@@ -16,11 +16,6 @@ class Life(NamedTuple):
     size: int
     first: int
     last: int
-
-
-def aligned(size: int, alignment: int) -> int:
-    """The size that keeps the next buffer aligned."""
-    return size + -size % alignment
 
 
 class _Region:

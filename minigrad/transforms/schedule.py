@@ -15,12 +15,12 @@ from ..backend.cuda import CudaBackend
 from ..backend.cuda_jobs import GpuJob
 from ..backend.dtypes import uint8
 from ..backend.host_jobs import HostJob
-from ..backend.jobs import Job, Jobs, Place
+from ..backend.jobs import Job, Jobs, Place, aligned
 from .fusing import Walk
 from .gathering import gathered
 from .graphs import Arena, Graph
 from .passes import Task, folded, optimized
-from .placing import Life, aligned, place
+from .placing import Life, place
 from .recording import Argument, Fixed, Given, Recorder, Ref, copied, numbers_in
 
 _Prepared = tuple[Launch | None, Sequence[Argument]]

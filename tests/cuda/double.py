@@ -306,7 +306,7 @@ class Machine:
         def as_strided(x, shape, strides):  # its result has no base
             return self.construct(shape, x.dtype, x.data, strides)
 
-        others = "where", "sum", "cumsum", "arange", "ones_like", "argmax", "argmin", "searchsorted", "zeros", "full"
+        others = "where", "sum", "cumsum", "arange", "ones_like", "searchsorted", "zeros", "full"
         for function in (*(getattr(np, name) for name in others), matmul, argsort):
             self.expose(function.__name__, self.computed(function))
         for name in UFUNCS:

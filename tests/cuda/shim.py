@@ -7,10 +7,10 @@ import subprocess
 from pathlib import Path
 
 from minigrad.backend import cuda_jobs
-from minigrad.kernels import cuda_codegen
+from minigrad.kernels import cuda_prelude
 
 HERE = Path(__file__).parent
-PRELUDE = cuda_jobs.PRELUDE + cuda_codegen.PRELUDE
+PRELUDE = cuda_jobs.PRELUDE + cuda_prelude.PRELUDE
 FAULTS = [None, "a barrier that some threads never reach", "a misaligned access", "a shuffle in a partial warp"]
 
 
