@@ -30,8 +30,8 @@ def test_a_step_of_berts_twelve_layers(mode, most, machine):
     assert calls == ["upload", "copy", "graph"] if most == 3 else set(calls) == {"kernel", "product", "upload"}
 
 
-def weights(count, device="cuda"):
-    made = [mg.randn(4 + index, 8, device=device, requires_grad=True) for index in range(count)]
+def weights(count, device="cuda", dtype=None):
+    made = [mg.randn(4 + index, 8, dtype=dtype, device=device, requires_grad=True) for index in range(count)]
     for weight in made:
         weight.grad = mg.randn_like(weight)
     return made
@@ -57,12 +57,29 @@ def test_all_parameters_are_updated_in_one_launch(work, machine):
     assert calls_of(machine, work(weights(30)), warm=4) == ["upload", "kernel"]
 
 
-def test_clipping_takes_as_many_launches_for_more_parameters(machine):
+NORMS = pytest.mark.parametrize(
+    ("p", "dtype"), [(2, mg.float32), (2, mg.float64), (1, mg.bfloat16), (3, mg.float32), (np.inf, mg.float32)]
+)
+
+
+@NORMS
+def test_clipping_takes_as_many_launches_for_more_parameters(p, dtype, machine):
     def calls(copies):
-        parameters = [p for _ in range(copies) for p in weights(3)]
-        return calls_of(machine, lambda: nn.utils.clip_grad_norm_(parameters, 1.0))
+        parameters = [weight for _ in range(copies) for weight in weights(3, dtype=dtype)]
+        return calls_of(machine, lambda: nn.utils.clip_grad_norm_(parameters, 1.0, p))
 
     assert calls(4) == calls(40)
+
+
+@NORMS
+def test_clipping_finds_the_norm_of_all_elements(p, dtype, gpu):
+    shapes = [(5, 8), (9, 8), (7,), (), (0, 3), (2, 3, 4), (3, 700)]
+    parameters = [mg.zeros(shape, dtype=dtype, device=gpu.name, requires_grad=True) for shape in shapes]
+    for weight in parameters:
+        weight.grad = mg.randn_like(weight)
+    elements = np.concatenate([weight.grad.double().cpu().numpy().ravel() for weight in parameters])
+    found = nn.utils.clip_grad_norm_(parameters, 1.0, p).item()
+    assert found == pytest.approx(np.linalg.norm(elements, p), rel=1e-14 if dtype == mg.float64 else 1e-7)
 
 
 def test_tensors_that_share_memory_are_updated_in_turn(gpu):

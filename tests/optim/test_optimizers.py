@@ -77,7 +77,7 @@ def test_a_new_learning_rate_compiles_nothing():
     assert len(compiled) == 1
 
 
-@pytest.mark.parametrize("norm_type", [1, 2, math.inf])
+@pytest.mark.parametrize("norm_type", [0, 1, 2, 3, -1.5, math.inf, -math.inf])
 @pytest.mark.parametrize("limit", [0.5, 100])
 def test_clipping_matches_pytorch(norm_type, limit, torch):
     def run(lib):

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 
 from ...backend.dtypes import float32, float64
-from ...core.functions import stack
+from ...core.functions import cat
 from ...core.grad_mode import no_grad
 from ...core.tensor import Tensor
 from ...formula.symbol import Symbol
-from ...ops.fused import PRIMITIVE_OPS, fused
+from ...ops import reductions
+from ...ops.fused import PRIMITIVE_OPS, Fused, fused
 from ...ops.together import apply_to_each, total_of
 from ..module import listed_parameters
 from . import rnn
@@ -31,11 +33,20 @@ def clamp(x: Symbol, low: Symbol, high: Symbol) -> Symbol:
     return x.clamp(low, high)
 
 
+@lru_cache(maxsize=64)
+def _wide_norm(p: float) -> Fused:
+    return fused(lambda x: reductions.norm(p).function(x.double()), "norm")
+
+
 def _norm(grads: list[Tensor], p: float) -> Tensor:
     """In float64, where the square of no narrower number overflows or underflows."""
     if p == 2 and all(grad.dtype != float64 for grad in grads):
         return total_of(sum_of_squares, grads).sqrt()
-    return stack([grad.double().norm(p) for grad in grads if grad.numel()] or [grads[0].double().sum()]).norm(p)
+    # The last axis of a convolution's weight would make very short rows.
+    parts = [grad.flatten(1) if grad.ndim > 2 else grad for grad in grads if grad.numel()] or [grads[0].new_zeros(1)]
+    for _ in range(2):  # the norm of each row, and then of each tensor
+        parts = [norms.flatten() for norms in apply_to_each(_wide_norm(p), [[part] for part in parts])]
+    return cat(parts).norm(p)
 
 
 @no_grad()
