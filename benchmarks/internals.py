@@ -8,8 +8,8 @@ from worker import memory, seconds
 from workloads import Setup, blocks, encoder, mlp, regression
 
 import minigrad as mg
-from minigrad.backend import jit
 from minigrad.nn import functional as F
+from minigrad.runtime import jit
 
 
 def compile_times():

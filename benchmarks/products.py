@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info
 from worker import seconds
 
 import minigrad as mg
-from minigrad.kernels.llvm_routines import Processor
+from minigrad.kernels.cpu.routines import Processor
 
 
 def layer(tokens, inputs, outputs):

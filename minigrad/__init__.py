@@ -7,38 +7,38 @@ from math import e, inf, nan, pi
 from numpy import dtype, iinfo
 
 from . import ops
-from .backend.dtypes import bfloat16, finfo, float16, float32, float64, int8, int16, int32, int64, uint8, uint16
-from .backend.dtypes import bool_ as bool
-from .backend.imports import after_import as _after_import
-from .backend.memory import empty_cache
-from .backend.naming import device
-from .backend.random import Generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state
-from .backend.threads import get_num_threads, set_num_threads
-from .core import combining as _combining, creation as _creation, functions as _functions, settings as _settings
-from .core.combining import *
-from .core.creation import *
-from .core.einsum import einsum
-from .core.functions import *
-from .core.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from .core.settings import *
-from .core.storage import MemoryFormat as _MemoryFormat, Size
-from .core.tensor import Tensor, legacy_class as _legacy_class
+from .runtime.dtypes import bfloat16, finfo, float16, float32, float64, int8, int16, int32, int64, uint8, uint16
+from .runtime.dtypes import bool_ as bool
+from .runtime.imports import after_import as _after_import
+from .runtime.memory import empty_cache
+from .runtime.naming import device
+from .engine.random import Generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state
+from .runtime.threads import get_num_threads, set_num_threads
+from .tensors import combining as _combining, creation as _creation, functions as _functions, settings as _settings
+from .tensors.combining import *
+from .tensors.creation import *
+from .tensors.einsum import einsum
+from .tensors.functions import *
+from .tensors.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from .tensors.settings import *
+from .tensors.storage import MemoryFormat as _MemoryFormat, Size
+from .tensors.tensor import Tensor, legacy_class as _legacy_class
 from .formula.value import result_type, where
 from .ops.autocast import autocast
 
 if _typing.TYPE_CHECKING:
     from . import amp, autograd, backends, cuda, distributed, func, linalg, models, nn, optim, profiler, special, utils
     from .amp import GradScaler
-    from .autograd.fusion import fuse
+    from .autograd.fuse import fuse
     from .cuda import accelerator
     from .func import vmap
     from .nn.functional import conv1d, conv2d, cosine_similarity, max_pool2d
     from .serialization import load, save
-    from .transforms.compiling import compile
+    from .compiler.compile import compile
 else:
     _HOMES = dict.fromkeys(["conv1d", "conv2d", "cosine_similarity", "max_pool2d"], "nn.functional")
-    _HOMES |= {"GradScaler": "amp", "accelerator": "cuda", "compile": "transforms.compiling", "vmap": "func"}
-    _HOMES |= {"fuse": "autograd.fusion", "load": "serialization", "save": "serialization"}
+    _HOMES |= {"GradScaler": "amp", "accelerator": "cuda", "compile": "compiler.compile", "vmap": "func"}
+    _HOMES |= {"fuse": "autograd.fuse", "load": "serialization", "save": "serialization"}
 
     def __getattr__(name: str) -> object:
         """Whatever is built on the tensor is loaded when it is first named."""

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from .backend.dtypes import finfo, float16, float32
-from .core.grad_mode import no_grad
-from .core.tensor import Tensor
 from .formula.symbol import Symbol
 from .formula.value import where
 from .ops.autocast import autocast
 from .ops.fused import PRIMITIVE_OPS, fused
 from .ops.together import apply_to_each, total_of
+from .runtime.dtypes import finfo, float16, float32
+from .tensors.grad_mode import no_grad
+from .tensors.tensor import Tensor
 
 __all__ = ["GradScaler", "autocast"]
 

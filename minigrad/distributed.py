@@ -12,19 +12,19 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from .backend import dtypes, threads
-from .backend.arrays import Array, Backend, Layout
-from .backend.cores import available_cores
-from .backend.replayed import replayed
-from .core.creation import full
-from .core.functions import cat
-from .core.grad_mode import no_grad
-from .core.tensor import Tensor
+from .engine.op import Op
+from .engine.replayed import replayed
 from .formula.value import where
 from .ops.checks import Refuse
 from .ops.fused import fused
 from .ops.inplace import edit
-from .ops.op import Op
+from .runtime import dtypes, threads
+from .runtime.arrays import Array, Backend, Layout
+from .runtime.cores import available_cores
+from .tensors.creation import full
+from .tensors.functions import cat
+from .tensors.grad_mode import no_grad
+from .tensors.tensor import Tensor
 
 __all__ = [
     "ReduceOp", "all_reduce", "average_gradients", "barrier", "broadcast", "broadcast_parameters",

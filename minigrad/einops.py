@@ -8,11 +8,11 @@ import numpy as np
 from einops._backends import AbstractBackend  # type: ignore[import-not-found, unused-ignore]
 from einops.layers import RearrangeMixin, ReduceMixin  # type: ignore[import-not-found, unused-ignore]
 
-from .core.creation import arange, from_numpy
-from .core.einsum import einsum
-from .core.functions import cat, stack
-from .core.tensor import Tensor
 from .nn.module import Module
+from .tensors.creation import arange, from_numpy
+from .tensors.einsum import einsum
+from .tensors.functions import cat, stack
+from .tensors.tensor import Tensor
 
 __all__ = ["Rearrange", "Reduce"]
 

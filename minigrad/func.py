@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .autograd.mapping import vmap
-from .autograd.pulling import Pullback, jvp, vjp
-from .autograd.trees import leaves, rebuilt
-from .backend.checks import ShapeError
-from .core.creation import eye
-from .core.functions import stack
-from .core.tensor import Tensor
+from .autograd.vjp import Pullback, jvp, vjp
+from .autograd.vmap import vmap
+from .engine.operand import Origin
+from .engine.trees import leaves, rebuilt
 from .nn.module import Module, Parameter
-from .ops.operand import Origin
+from .runtime.checks import ShapeError
+from .tensors.creation import eye
+from .tensors.functions import stack
+from .tensors.tensor import Tensor
 
 __all__ = [
     "functional_call", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp", "stack_module_state", "vjp",

@@ -4,12 +4,12 @@ import functools
 import math
 from collections.abc import Sequence
 
-from .backend.checks import Dims, ShapeError, axes_of
-from .backend.dtypes import DType
-from .core.functions import matmul
-from .core.storage import check_tensors
-from .core.tensor import Tensor
 from .formula.value import numpy_keywords, result_type
+from .runtime.checks import Dims, ShapeError, axes_of
+from .runtime.dtypes import DType
+from .tensors.functions import matmul
+from .tensors.storage import check_tensors
+from .tensors.tensor import Tensor
 
 __all__ = ["cross", "matmul", "matrix_norm", "multi_dot", "norm", "vecdot", "vector_norm"]
 

@@ -14,10 +14,10 @@ import safetensors.numpy
 import xxhash
 
 from ._files import StrPath, replacing
-from .backend import dtypes, naming
-from .backend.host import HOST
-from .core.creation import from_numpy
-from .core.tensor import Tensor
+from .runtime import dtypes, naming
+from .runtime.host import HOST
+from .tensors.creation import from_numpy
+from .tensors.tensor import Tensor
 
 __all__ = ["load", "save"]
 

@@ -9,13 +9,13 @@ from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
-from .backend.arrays import Layout
-from .backend.checks import DTypeError, ShapeError
-from .backend.devices import common_backend
+from .engine.op import apply, described, mode
+from .engine.operand import Edge, Kept, Needs, Node, Operand, wrap
 from .ops.fused import PRIMITIVE_OPS
-from .ops.op import apply, described, mode
-from .ops.operand import Edge, Kept, Needs, Node, Operand, wrap
 from .ops.shape import Copy, Full
+from .runtime.arrays import Layout
+from .runtime.checks import DTypeError, ShapeError
+from .runtime.devices import common_backend
 
 _T = TypeVar("_T", bound=Operand)
 _ADD, _CLONE = PRIMITIVE_OPS["add"], Copy()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad.compiler.plan.replay import Replay
 from minigrad.kernels.kernel import cpu_target
-from minigrad.transforms.replay import Replay
 
 
 def pytest_terminal_summary(terminalreporter):

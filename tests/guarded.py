@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.backend import jit
-from minigrad.backend.devices import layout_of
-from minigrad.backend.host import HOST  # noqa: F401
 from minigrad.kernels.kernel import cpu_target
+from minigrad.runtime import jit
+from minigrad.runtime.devices import layout_of
+from minigrad.runtime.host import HOST  # noqa: F401
 
 DTYPES = [mg.float32, mg.bfloat16, mg.float16]
 # Each lacks what the one before it has.

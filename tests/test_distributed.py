@@ -6,7 +6,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import distributed as dist
-from minigrad.backend.cores import available_cores
+from minigrad.runtime.cores import available_cores
 from tests.mpi import run_ranks
 
 START = """

@@ -11,9 +11,9 @@ import pytest
 import minigrad as mg
 from minigrad import nn, profiler
 from minigrad.autograd import Function, detect_anomaly
+from minigrad.engine.op import Op, mode
 from minigrad.func import vmap
 from minigrad.nn import functional as F
-from minigrad.ops.op import Op, mode
 from minigrad.profiler import ProfilerActivity, profile, record_function
 from minigrad.utils.checkpoint import checkpoint
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-ROOMS = [
-    "_files", "backend", "kernels", "formula", "ops", "tape", "core", "amp", "cuda", "linalg", "special", "backends",
-    "autograd", "distributed", "nn", "einops", "optim", "transforms", "func", "profiler", "utils",
+LAYERS = [
+    "_files", "runtime", "kernels", "formula", "engine", "ops", "tape", "tensors", "amp", "cuda", "linalg", "special",
+    "backends", "autograd", "distributed", "nn", "einops", "optim", "compiler", "func", "profiler", "utils",
     "serialization", "models",
 ]  # fmt: skip
 PUBLIC = [
@@ -46,15 +46,15 @@ def imports(path):
         yield from (name for name in names if name in MODULES)
 
 
-def test_a_module_imports_only_from_rooms_before_its_own():
+def test_a_module_imports_only_from_layers_before_its_own():
     for name in MODULES.keys() - {"minigrad"}:
-        rooms = {other.split(".")[1] for other in imports(MODULES[name])}
-        assert rooms <= set(ROOMS[: ROOMS.index(name.split(".")[1]) + 1]), name
+        layers = {other.split(".")[1] for other in imports(MODULES[name])}
+        assert layers <= set(LAYERS[: LAYERS.index(name.split(".")[1]) + 1]), name
 
 
 def test_no_modules_import_each_other_in_a_circle():
     graph = {name: set(imports(path)) for name, path in MODULES.items()}
-    assert "minigrad.ops.op" in graph["minigrad.tape"]
+    assert "minigrad.engine.op" in graph["minigrad.tape"]
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)  # it raises on a circle
 
 

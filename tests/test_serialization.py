@@ -16,7 +16,7 @@ import xxhash
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.backend.dtypes import SUPPORTED
+from minigrad.runtime.dtypes import SUPPORTED
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits and modes")
 

@@ -9,7 +9,7 @@ import pytest
 
 import minigrad as mg
 
-TENSOR = "minigrad.core.tensor.Tensor"
+TENSOR = "minigrad.tensors.tensor.Tensor"
 TYPES = {
     **dict.fromkeys(["mg.randn(2)", "mg.exp(x)", "mg.matmul(x, x)", "mg.sum(x, dim=0)", "mg.max(x)"], TENSOR),
     **dict.fromkeys(["mg.zeros(2)", "mg.where(x > 0, x, 0)", "2 * x @ x.T", "x[0] == 1", "F.gelu(x)"], TENSOR),

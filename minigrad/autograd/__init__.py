@@ -5,8 +5,8 @@ from .anomaly import detect_anomaly, set_detect_anomaly
 from .checker import CoverageWarning, GradcheckError, KinkWarning, gradcheck, gradgradcheck
 from .drawing import to_dot
 from .function import Function, once_differentiable
-from .fusion import explain, fuse
-from .walks import backward, grad
+from .fuse import explain, fuse
+from .grad import backward, grad
 
 __all__ = [
     "CoverageWarning", "Function", "GradcheckError", "KinkWarning", "backward", "detect_anomaly", "explain",

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ..core.tensor import Tensor
-from ..ops.op import Observer, mode, observing
-from ..ops.operand import Differentiable, Node
+from ..engine.op import Observer, mode, observing
+from ..engine.operand import Differentiable, Node
+from ..tensors.tensor import Tensor
 from .watching import Site, call_site
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..backend.arrays import Layout
-from ..core.tensor import Tensor
+from ..engine.operand import OUT, Memory, Node, Operand, Saved
 from ..kernels.program import in_order
-from ..ops.operand import OUT, Memory, Node, Operand, Saved
+from ..runtime.arrays import Layout
 from ..tape import edge_of
-from .walks import Tensors, as_tuple
+from ..tensors.tensor import Tensor
+from .grad import Tensors, as_tuple
 
 
 def to_dot(outputs: Tensors, names: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] = ()) -> str:

@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
-from ..backend.arrays import Layout, Shape
-from ..backend.checks import BatchedReadError, InplaceError, ShapeError
-from ..core.grad_mode import no_grad
-from ..core.tensor import Tensor
+from ..engine.op import Inputs, Op, mode, save
+from ..engine.operand import OUT, Edge, Kept, Needs, Node
 from ..ops.inplace import check_editable, overlap, rewrite_history
-from ..ops.op import Inputs, Op, mode, save
-from ..ops.operand import OUT, Edge, Kept, Needs, Node
 from ..ops.shape import Full
+from ..runtime.arrays import Layout, Shape
+from ..runtime.checks import BatchedReadError, InplaceError, ShapeError
 from ..tape import accepted
+from ..tensors.grad_mode import no_grad
+from ..tensors.tensor import Tensor
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

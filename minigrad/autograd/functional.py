@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..backend.checks import ShapeError
-from ..core.creation import eye
-from ..core.functions import stack
-from ..core.grad_mode import enable_grad, set_grad_enabled
-from ..core.tensor import Tensor
-from .pulling import Pullback
-from .walks import as_tuple, grad
+from ..runtime.checks import ShapeError
+from ..tensors.creation import eye
+from ..tensors.functions import stack
+from ..tensors.grad_mode import enable_grad, set_grad_enabled
+from ..tensors.tensor import Tensor
+from .grad import as_tuple, grad
+from .vjp import Pullback
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
 

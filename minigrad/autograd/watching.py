@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ..backend.callers import is_ours
+from ..runtime.callers import is_ours
 
 
 class Site(NamedTuple):

@@ -2,9 +2,10 @@
 
 from typing import cast
 
-from ..backend import cublas, naming, random
-from ..backend.cuda import CudaBackend, backends_in_use, device_count
-from ..backend.devices import Device, backend_for, current_gpu
+from ..runtime import cublas, naming
+from ..engine import random
+from ..runtime.cuda import CudaBackend, backends_in_use, device_count
+from ..runtime.devices import Device, backend_for, current_gpu
 from . import amp
 from .accelerator import is_available
 

@@ -1,7 +1,7 @@
 """`minigrad.accelerator`: GPUs under PyTorch's name for any kind of them."""
 
-from ..backend import naming
-from ..backend.cuda import device_count
+from ..runtime import naming
+from ..runtime.cuda import device_count
 
 __all__ = ["current_accelerator", "device_count", "is_available"]
 

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from .. import amp
-from ..backend.dtypes import DType, float16
+from ..runtime.dtypes import DType, float16
 
 __all__ = ["GradScaler", "autocast"]
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..backend.dtypes import FLOATS, NUMBER
 from ..kernels.program import in_order
+from ..runtime.dtypes import FLOATS, NUMBER
 from .formula import Formula, Kind, SymbolFunction, evaluate
 from .primitives import PRIMITIVES
 from .symbol import Symbol, constant

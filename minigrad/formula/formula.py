@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..backend.arrays import Shape
-from ..backend.dtypes import DType
 from ..kernels.program import in_order
+from ..runtime.arrays import Shape
+from ..runtime.dtypes import DType
 from .primitives import Primitive
 from .symbol import Symbol, call, constant
 

@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..backend.dtypes import FLOATS, INTEGERS, NUMBER, DType, bool_, float32, float64, int64
 from ..kernels import program
 from ..kernels.program import BITS, BOOL, COMPARISONS, REDUCTIONS, WHOLE, Expr, Program, in_order
+from ..runtime.dtypes import FLOATS, INTEGERS, NUMBER, DType, bool_, float32, float64, int64
 from .formula import Kind, SymbolFunction, evaluate
 from .primitives import promoted
 from .symbol import Symbol

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol
 
-from ..backend.arrays import Shape
-from ..backend.checks import DTypeError, broadcast
-from ..backend.dtypes import FLOATS, DType, bool_, float32, int64, promote
+from ..runtime.arrays import Shape
+from ..runtime.checks import DTypeError, broadcast
+from ..runtime.dtypes import FLOATS, DType, bool_, float32, int64, promote
 from . import elementary
 from .elementary import cosine, erf_slope, gap
 from .value import Other, V, Value, where

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 import numpy as np
 
-from ..backend.arrays import Shape
-from ..backend.checks import Dims, DTypeError, broadcast
-from ..backend.dtypes import DIMENSIONED, NUMBER, OF_NUMBER, ZERO_DIM, DType
+from ..runtime.arrays import Shape
+from ..runtime.checks import Dims, DTypeError, broadcast
+from ..runtime.dtypes import DIMENSIONED, NUMBER, OF_NUMBER, ZERO_DIM, DType
 from .primitives import PRIMITIVES, Primitive, cast
 from .value import Other, Value
 

@@ -9,10 +9,10 @@ from typing import Any, Self, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 
-from ..backend import dtypes
-from ..backend.arrays import Shape
-from ..backend.checks import Dims, DTypeError, axis_of, storable
-from ..backend.dtypes import DType
+from ..runtime import dtypes
+from ..runtime.arrays import Shape
+from ..runtime.checks import Dims, DTypeError, axis_of, storable
+from ..runtime.dtypes import DType
 
 #: What may stand beside a value in an operation.
 Other: TypeAlias = "Value | float | np.ndarray"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from ..backend.dtypes import DType, float64
+from ..runtime.dtypes import DType, float64
 from .program import BITS, Expr, Program, call, where
 
 

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from ..backend import jit
-from ..backend.arrays import Backend, Launch, Layout
-from ..backend.dtypes import FLOATS, DType, float16
-from ..backend.host import HOST
-from ..backend.jobs import Jobs
-from . import cuda_target, llvm_target, numpy_target
+from ..runtime import jit
+from ..runtime.arrays import Backend, Launch, Layout
+from ..runtime.dtypes import FLOATS, DType, float16
+from ..runtime.host import HOST
+from ..runtime.jobs import Jobs
+from . import numpy_target
+from .cpu import target as llvm_target
+from .cuda import target as cuda_target
 from .spec import Spec
 
 _CPU_TARGETS = {"llvm": llvm_target, "numpy": numpy_target}

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..backend.arrays import Layout, Shape, dense_strides
-from ..backend.dtypes import DType
+from ..runtime.arrays import Layout, Shape, dense_strides
+from ..runtime.dtypes import DType
 from .program import REDUCTIONS
 from .spec import Spec
 

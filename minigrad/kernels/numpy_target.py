@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Array, Backend, Launch, Layout, Shape
-from ..backend.dtypes import FLOATS, DType, bool_, float64, int64
+from ..runtime.arrays import Array, Backend, Launch, Layout, Shape
+from ..runtime.dtypes import FLOATS, DType, bool_, float64, int64
 from .composites import expand
 from .program import BITS, BOOL, WHOLE, Program, Step
 from .spec import Spec

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..backend.arrays import Layout, Shape
-from ..backend.dtypes import DType
-from ..backend.jobs import Jobs
+from ..runtime.arrays import Layout, Shape
+from ..runtime.dtypes import DType
+from ..runtime.jobs import Jobs
 from .program import Program
 
 

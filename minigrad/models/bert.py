@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from ..backend.checks import ShapeError
-from ..backend.dtypes import int64
-from ..core.tensor import Tensor
 from ..nn import BertLayer, Dropout, Embedding, LayerNorm, Linear, Module, ModuleDict, ModuleList
+from ..runtime.checks import ShapeError
+from ..runtime.dtypes import int64
+from ..tensors.tensor import Tensor
 from .blocks import ModelOutput, default_positions, embed, run_layers
 from .config import HIDDEN_ACTS, BertConfig, Config
 from .pretrained import Pretrained

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from ..backend.checks import ShapeError
-from ..core.creation import arange, empty, zeros
-from ..core.tensor import Tensor
 from ..nn import Embedding, Module, Parameter
 from ..nn import functional as F
 from ..ops.matmul import autocasted
+from ..runtime.checks import ShapeError
+from ..tensors.creation import arange, empty, zeros
+from ..tensors.tensor import Tensor
 
 
 @dataclasses.dataclass

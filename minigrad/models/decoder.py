@@ -3,12 +3,12 @@
 import dataclasses
 from typing import ClassVar
 
-from ..backend.checks import ShapeError
-from ..core.creation import arange
-from ..core.tensor import Tensor
 from ..nn import Module
 from ..nn import functional as F
 from ..nn.transformer import merge_heads
+from ..runtime.checks import ShapeError
+from ..tensors.creation import arange
+from ..tensors.tensor import Tensor
 from .blocks import ModelOutput, default_positions, embed, run_layers
 from .config import Config
 from .pretrained import Pretrained

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import ClassVar
 
-from ..core.tensor import Tensor
 from ..nn import Dropout, LayerNorm, Linear, Module, ModuleDict
 from ..nn.bert import self_attention
 from ..nn.transformer import check_heads
+from ..tensors.tensor import Tensor
 from .bert import BertModel
 from .blocks import ModelOutput
 from .config import HIDDEN_ACTS, BertConfig, Config

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from ..backend.checks import ShapeError
-from ..core.creation import multinomial
-from ..core.functions import cat, stack
-from ..core.grad_mode import no_grad
-from ..core.tensor import Tensor
 from ..nn import Linear
+from ..runtime.checks import ShapeError
+from ..tensors.creation import multinomial
+from ..tensors.functions import cat, stack
+from ..tensors.grad_mode import no_grad
+from ..tensors.tensor import Tensor
 from .blocks import ModelOutput, check_ids
 from .config import check_type
 from .decoder import Cache, DecoderConfig

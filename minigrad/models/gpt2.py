@@ -4,9 +4,9 @@ import dataclasses
 import math
 from typing import Any, ClassVar
 
-from ..core.tensor import Tensor
 from ..nn import Dropout, Embedding, LayerNorm, Module, ModuleDict, ModuleList, init
 from ..nn.transformer import check_heads, split_heads
+from ..tensors.tensor import Tensor
 from .blocks import Conv1D
 from .config import HIDDEN_ACTS
 from .decoder import CausalAttention, Decoder, DecoderConfig

@@ -4,11 +4,11 @@ import dataclasses
 import math
 from typing import Any, ClassVar
 
-from ..core.creation import arange, eye
-from ..core.functions import cat
-from ..core.tensor import Tensor
 from ..nn import Embedding, Linear, Module, ModuleDict, ModuleList, RMSNorm
 from ..nn.transformer import split_heads
+from ..tensors.creation import arange, eye
+from ..tensors.functions import cat
+from ..tensors.tensor import Tensor
 from .config import HIDDEN_ACTS
 from .decoder import CausalAttention, Decoder, DecoderConfig
 from .generation import CausalLM

@@ -9,14 +9,14 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
 from .._files import StrPath
-from ..backend.callers import is_ours
-from ..backend.dtypes import DType, float32
-from ..backend.memory import empty_cache
-from ..backend.random import get_rng_state, set_rng_state
-from ..core.functions import equal
-from ..core.tensor import Tensor
+from ..engine.random import get_rng_state, set_rng_state
 from ..nn import Embedding, LayerNorm, Linear, Module, RMSNorm, init
+from ..runtime.callers import is_ours
+from ..runtime.dtypes import DType, float32
+from ..runtime.memory import empty_cache
 from ..serialization import load, save
+from ..tensors.functions import equal
+from ..tensors.tensor import Tensor
 from . import hub
 from .blocks import Conv1D
 from .config import Config, read_config

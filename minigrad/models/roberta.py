@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from ..core.tensor import Tensor
 from ..nn import Dropout, LayerNorm, Linear, ModuleDict
 from ..nn import functional as F
+from ..tensors.tensor import Tensor
 from .bert import BertEmbeddings, BertModel
 from .blocks import ModelOutput, default_positions
 from .config import BertConfig

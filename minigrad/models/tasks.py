@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any, ClassVar
 
-from ..backend.checks import ShapeError
-from ..core.tensor import Tensor
 from ..nn import Dropout, Linear
 from ..nn import functional as F
+from ..runtime.checks import ShapeError
+from ..tensors.tensor import Tensor
 from .blocks import ModelOutput
 from .config import Config
 from .pretrained import Pretrained

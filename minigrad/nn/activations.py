@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..core.creation import full
-from ..core.tensor import Tensor
+from ..tensors.creation import full
+from ..tensors.tensor import Tensor
 from . import functional as F
 from .module import Module, Parameter
 from .stateless import Stateless

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..backend.checks import ShapeError
-from ..core.tensor import Tensor
+from ..runtime.checks import ShapeError
+from ..tensors.tensor import Tensor
 from . import functional as F
 from .activations import resolve_activation
 from .containers import ModuleDict

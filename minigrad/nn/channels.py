@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from ..backend.checks import ShapeError
-from ..backend.dtypes import int64
-from ..core.creation import ones, zeros
-from ..core.tensor import Tensor
+from ..runtime.checks import ShapeError
+from ..runtime.dtypes import int64
+from ..tensors.creation import ones, zeros
+from ..tensors.tensor import Tensor
 from . import functional as F
 from .layers import Affine, Dropout
 

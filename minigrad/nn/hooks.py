@@ -8,9 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..autograd.function import Function, FunctionCtx
-from ..core.tensor import Tensor
-from ..ops.op import mode
+from ..engine.op import mode
 from ..tape import check_gradient
+from ..tensors.tensor import Tensor
 
 #: Ends the kind of a hook that is given the keyword arguments too.
 WITH_KWARGS = " with kwargs"

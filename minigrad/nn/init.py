@@ -5,14 +5,14 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from ..backend.dtypes import float64
-from ..backend.random import Generator
-from ..core.creation import empty, eye
-from ..core.tensor import Tensor
+from ..engine.random import Generator
 from ..formula.symbol import Symbol
 from ..formula.value import where
 from ..ops import sampling
 from ..ops.fused import fused
+from ..runtime.dtypes import float64
+from ..tensors.creation import empty, eye
+from ..tensors.tensor import Tensor
 
 __all__ = [
     "calculate_gain", "constant_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_", "orthogonal_",

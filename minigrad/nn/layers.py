@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-from ..backend.checks import ShapeError
-from ..core.creation import empty, ones, zeros
-from ..core.tensor import Tensor
 from ..ops.layers import draw_dropout
+from ..runtime.checks import ShapeError
+from ..tensors.creation import empty, ones, zeros
+from ..tensors.tensor import Tensor
 from . import functional as F
 from . import init
 from .module import Module, Parameter

@@ -1,6 +1,6 @@
 """The losses and similarities as modules."""
 
-from ..core.tensor import Tensor
+from ..tensors.tensor import Tensor
 from . import functional as F
 from .stateless import Stateless
 

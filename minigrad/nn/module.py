@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
 
-from ..backend import dtypes, naming
-from ..core.grad_mode import no_grad
-from ..core.tensor import Tensor
+from ..runtime import dtypes, naming
 from ..tape import Handle
+from ..tensors.grad_mode import no_grad
+from ..tensors.tensor import Tensor
 from . import state
 from .hooks import WITH_KWARGS, call_with_hooks
 from .parameter import Buffer, Parameter

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import tape
-from ..backend.naming import device
-from ..core.grad_mode import is_grad_enabled
-from ..core.tensor import Tensor
+from ..runtime.naming import device
+from ..tensors.grad_mode import is_grad_enabled
+from ..tensors.tensor import Tensor
 from .hooks import leaves, mapped
 from .module import Module
 

@@ -1,6 +1,6 @@
 """The tensors that a module takes as its members."""
 
-from ..core.tensor import Tensor
+from ..tensors.tensor import Tensor
 
 
 class Parameter(Tensor):

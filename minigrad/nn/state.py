@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..core.creation import tensor
-from ..core.tensor import Tensor
+from ..tensors.creation import tensor
+from ..tensors.tensor import Tensor
 
 EXTRA = "_extra_state"
 

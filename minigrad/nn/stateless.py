@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from ..core.tensor import Tensor
+from ..tensors.tensor import Tensor
 from .module import Module
 
 

@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from ..backend.checks import DTypeError, ShapeError
-from ..backend.dtypes import bool_, float32
-from ..core.creation import empty, full, zeros
-from ..core.tensor import Tensor
 from ..formula.value import where
+from ..runtime.checks import DTypeError, ShapeError
+from ..runtime.dtypes import bool_, float32
+from ..tensors.creation import empty, full, zeros
+from ..tensors.tensor import Tensor
 from . import functional as F
 from . import init
 from .activations import resolve_activation

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ..core.creation import empty
-from ..core.tensor import Tensor
+from ..tensors.creation import empty
+from ..tensors.tensor import Tensor
 from . import functional as F
 from . import init
 from .functional.windows import Ints, convolve, for_each_axis, padded

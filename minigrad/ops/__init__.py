@@ -1,12 +1,12 @@
 """Functors: formulas that compile to one kernel forward and one backward."""
 
-from .activations import (
+from .functors.activations import (
     EluFunctor, ExpFunctor, GeluFunctor, GluFunctor, LogSigmoidFunctor, MishFunctor, ReluFunctor, SigmoidFunctor,
     SiluFunctor, SoftplusFunctor, SqrtFunctor, SwishFunctor, TanhFunctor,
 )  # fmt: skip
-from .arithmetic import AddFunctor, DivFunctor, MulFunctor, PowFunctor, SubFunctor
-from .functor import Functor
-from .piecewise import (
+from .functors.arithmetic import AddFunctor, DivFunctor, MulFunctor, PowFunctor, SubFunctor
+from .functors.functor import Functor
+from .functors.piecewise import (
     AbsFunctor, HardshrinkFunctor, HardswishFunctor, LeakyReluFunctor, PreluFunctor, Relu6Functor, RoundFunctor,
     ScaleFunctor, ThresholdFunctor,
 )  # fmt: skip

@@ -11,21 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Backend, Launch, Layout
-from ..backend.cuda import CudaBackend
-from ..backend.dtypes import HALVES, DType, float16, float32, float64
-from ..backend.jobs import Piece, sequence
+from ..engine.op import Inputs, Op, mode
+from ..engine.operand import Kept, Needs, Operand
 from ..formula.derive import gradients
 from ..formula.symbol import Symbol, call
-from ..kernels import attention, cuda_product, kernel
+from ..kernels import kernel
+from ..kernels.cpu import attention
+from ..kernels.cuda import product as cuda_product
+from ..runtime.arrays import Backend, Launch, Layout
+from ..runtime.cuda import CudaBackend
+from ..runtime.dtypes import HALVES, DType, float16, float32, float64
+from ..runtime.jobs import Piece, sequence
 from . import online_softmax
 from .attention_tiles import MASK, REST, Steps, Tile, tiles_of
 from .fused import Fused, fused
 from .indexing import Arange
 from .layers import dropout, softmax_primitive
 from .matmul import Matmul
-from .op import Inputs, Op, mode
-from .operand import Kept, Needs, Operand
 from .shape import Copy, Grads, through_copies
 
 _SOFTMAX = softmax_primitive(allow_empty=True)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backend.arrays import NUMBER_LAYOUTS, Backend, Launch, Layout, Shape, dense
-from ..backend.cuda import CudaBackend
-from ..backend.dtypes import DType, compute_dtype, float32
-from ..backend.jobs import Piece, Step
+from ..runtime.arrays import NUMBER_LAYOUTS, Backend, Launch, Layout, Shape, dense
+from ..runtime.cuda import CudaBackend
+from ..runtime.dtypes import DType, compute_dtype, float32
+from ..runtime.jobs import Piece, Step
 from .fused import Fused
 from .indexing import Arange
 from .matmul import by_cublas

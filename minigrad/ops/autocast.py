@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..backend.arrays import Array
-from ..backend.checks import DTypeError
-from ..backend.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float64
-from ..backend.host import HOST
-from ..backend.naming import device
-from .op import mode
-from .operand import Edge, Memory, Operand
+from ..engine.op import mode
+from ..engine.operand import Edge, Memory, Operand
+from ..runtime.arrays import Array
+from ..runtime.checks import DTypeError
+from ..runtime.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float64
+from ..runtime.host import HOST
+from ..runtime.naming import device
 from .shape import Copy
 from .together import apply_to_each, can_share_launches
 

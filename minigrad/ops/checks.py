@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from ..backend.arrays import Array, Backend, Launch, Layout
-from ..backend.cuda import CudaBackend
-from ..backend.host import HOST
-from ..kernels import cuda_indexing
-from .op import Inputs, Op
+from ..engine.op import Inputs, Op
+from ..kernels.cuda import indexing as cuda_indexing
+from ..runtime.arrays import Array, Backend, Launch, Layout
+from ..runtime.cuda import CudaBackend
+from ..runtime.host import HOST
 
 
 class CheckRange(Op):

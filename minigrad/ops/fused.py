@@ -12,11 +12,8 @@ from operator import itemgetter
 from types import CodeType
 from typing import Any, NamedTuple
 
-from ..backend.arrays import Backend, Launch, Layout, Shape, dense
-from ..backend.checks import broadcast
-from ..backend.devices import common_backend
-from ..backend.dtypes import FLOATS, HALVES, DType
-from ..backend.locks import fork_safe
+from ..engine.op import Inputs, Op, apply
+from ..engine.operand import OUT, Kept, Needs
 from ..formula.derive import Gradient, dependence, gradient
 from ..formula.formula import Kind, SymbolFunction
 from ..formula.lower import lower
@@ -26,8 +23,11 @@ from ..kernels import kernel
 from ..kernels.loops import memory_order
 from ..kernels.program import in_order
 from ..kernels.spec import Output, Spec
-from .op import Inputs, Op, apply
-from .operand import OUT, Kept, Needs
+from ..runtime.arrays import Backend, Launch, Layout, Shape, dense
+from ..runtime.checks import broadcast
+from ..runtime.devices import common_backend
+from ..runtime.dtypes import FLOATS, HALVES, DType
+from ..runtime.locks import fork_safe
 
 
 class Outline(NamedTuple):

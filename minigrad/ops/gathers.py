@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Array, Backend, Launch, Layout, Shape
-from ..backend.checks import InplaceError, ShapeError, broadcast
-from ..backend.cuda import CudaBackend
-from ..backend.dtypes import FLOATS, INTEGERS, compute_dtype, float32, int64
-from ..backend.host import HOST
-from ..backend.jobs import Step, sequence
+from ..engine.op import Inputs, Op
+from ..engine.operand import Kept, Needs, Operand
 from ..formula.value import where
-from ..kernels import cuda_indexing
+from ..kernels.cuda import indexing as cuda_indexing
+from ..runtime.arrays import Array, Backend, Launch, Layout, Shape
+from ..runtime.checks import InplaceError, ShapeError, broadcast
+from ..runtime.cuda import CudaBackend
+from ..runtime.dtypes import FLOATS, INTEGERS, compute_dtype, float32, int64
+from ..runtime.host import HOST
+from ..runtime.jobs import Step, sequence
 from .checks import Refuse
-from .op import Inputs, Op
-from .operand import Kept, Needs, Operand
 from .shape import Expand, Full, Grads, clearer, copier, reshape, through_copies, unbroadcast
 
 _LONG_ROW = 512  # from here on, a call for each row is quicker than an index for each element

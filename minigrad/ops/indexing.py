@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, out_of_range
-from ..backend.checks import ShapeError
-from ..backend.dtypes import INTEGERS, bool_, int64, uint8
-from ..backend.host import HOST
-from ..backend.jobs import Piece, sequence
+from ..engine.op import Inputs, Op, View
+from ..engine.operand import Kept, Needs, Operand
 from ..kernels.program import Expr, Program
+from ..runtime.arrays import Array, Backend, Launch, Layout, Shape, dense, out_of_range
+from ..runtime.checks import ShapeError
+from ..runtime.dtypes import INTEGERS, bool_, int64, uint8
+from ..runtime.host import HOST
+from ..runtime.jobs import Piece, sequence
 from .gathers import AddAt
-from .op import Inputs, Op, View
-from .operand import Kept, Needs, Operand
 from .shape import Grads, clearer, copier, storing
 
 #: An integer, None for a new axis, or a slice as (start, stop, step), which unlike a slice can be hashed.

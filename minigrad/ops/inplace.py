@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from ..backend.checks import InplaceError
-from ..backend.dtypes import FLOATS
+from ..engine.op import Inputs, Op, apply, as_operands, layout_of_arg, mode
+from ..engine.operand import Edge, Kept, Needs, Node, Operand
 from ..formula.value import where
-from .op import Inputs, Op, apply, as_operands, layout_of_arg, mode
-from .operand import Edge, Kept, Needs, Node, Operand
+from ..runtime.checks import InplaceError
+from ..runtime.dtypes import FLOATS
 from .shape import Copy, Full, Reshape, reshape
 
 _T = TypeVar("_T", bound=Operand)

@@ -2,13 +2,13 @@
 
 import math
 
-from ..backend.dtypes import FLOATS, float64
-from ..backend.random import default_generator
+from ..engine.op import per_example
+from ..engine.random import default_generator
 from ..formula.primitives import Primitive
 from ..formula.symbol import Symbol, call
 from ..formula.value import where
+from ..runtime.dtypes import FLOATS, float64
 from .fused import fused, primitive_op
-from .op import per_example
 
 
 def column_of(x: Symbol) -> Symbol:

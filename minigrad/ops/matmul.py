@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Array, Backend, Launch, Layout, Shape, reshaped
-from ..backend.checks import DTypeError, ShapeError, broadcast
-from ..backend.cuda import CudaBackend
-from ..backend.dtypes import FLOATS, HALVES, DType, float32, float64
-from ..backend.jobs import Jobs, sequence
+from ..engine.op import Inputs, Op, apply, as_operands, layout_of_arg
+from ..engine.operand import Kept, Needs, Operand
 from ..formula.symbol import untraceable
-from ..kernels import cuda_product, kernel, product
+from ..kernels import kernel
+from ..kernels.cpu import product
+from ..kernels.cuda import product as cuda_product
 from ..kernels.program import Expr, Program
 from ..kernels.spec import Output, Spec
+from ..runtime.arrays import Array, Backend, Launch, Layout, Shape, reshaped
+from ..runtime.checks import DTypeError, ShapeError, broadcast
+from ..runtime.cuda import CudaBackend
+from ..runtime.dtypes import FLOATS, HALVES, DType, float32, float64
+from ..runtime.jobs import Jobs, sequence
 from .autocast import autocast as autocast  # pickles name it here
 from .autocast import autocast_state, narrowed
-from .op import Inputs, Op, apply, as_operands, layout_of_arg
-from .operand import Kept, Needs, Operand
 from .shape import Grads, clearer, copier, reshape, through_copies, unbroadcast
 
 _ACCELERATE = np.show_config("dicts")["Build Dependencies"]["blas"].get("name") == "accelerate"

@@ -1,16 +1,16 @@
-"""Attention's softmax for one tile of a row at a time: the formulas that `kernels/attention.py` runs."""
+"""Attention's softmax for one tile of a row at a time: the formulas that `kernels/cpu/attention.py` runs."""
 
 import math
 from functools import cache
 from operator import itemgetter
 
-from ..backend.dtypes import DType, bool_, float32
 from ..formula.derive import gradients
 from ..formula.formula import Kind
 from ..formula.lower import lower
 from ..formula.symbol import Symbol, constant
 from ..formula.value import where
-from ..kernels.attention import FADE, MEAN, PEAK, SCORES, SLOPES, TOTAL, Stage
+from ..kernels.cpu.attention import FADE, MEAN, PEAK, SCORES, SLOPES, TOTAL, Stage
+from ..runtime.dtypes import DType, bool_, float32
 from .layers import column_of, dropout
 
 

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Array, Backend, Launch, Layout
-from ..backend.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
-from ..backend.dtypes import FLOATS, compute_dtype, float32, float64, int64
-from ..backend.host import HOST
+from ..engine.op import Inputs, Op
+from ..engine.operand import Kept, Needs, Operand
 from ..formula.primitives import Primitive
 from ..formula.symbol import Symbol, call
 from ..formula.value import where
 from ..kernels import kernel, program
 from ..kernels.program import BOOL, Expr, Program
 from ..kernels.spec import Output, Spec
+from ..runtime.arrays import Array, Backend, Launch, Layout
+from ..runtime.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
+from ..runtime.dtypes import FLOATS, compute_dtype, float32, float64, int64
+from ..runtime.host import HOST
 from .fused import Fused, fused
 from .layers import nearly_centred, rescaling
-from .op import Inputs, Op
-from .operand import Kept, Needs, Operand
 from .shape import Copy, Grads, Permute, reshape, summing, swap_axes, through_copies
 
 _ALONG_ROWS = {

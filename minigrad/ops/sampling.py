@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Backend, Layout, Shape, dense
-from ..backend.dtypes import DType
-from ..backend.host import HOST
-from ..backend.random import Generator, default_generator, sampler
-from .op import Op, per_example
+from ..engine.op import Op, per_example
+from ..engine.random import Generator, default_generator, sampler
+from ..runtime.arrays import Backend, Layout, Shape, dense
+from ..runtime.dtypes import DType
+from ..runtime.host import HOST
 
 
 class Draw(Op):

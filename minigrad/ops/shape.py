@@ -8,21 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Array, Backend, Launch, Layout, Shape, dense, make_layout, reshaped
-from ..backend.checks import Dims, ShapeError, axes_of, axis_of
-from ..backend.cuda import CudaBackend
-from ..backend.dtypes import FLOATS, DType, bool_, compute_dtype, float32, float64, int64
-from ..backend.host import HOST
-from ..backend.jobs import Jobs, Piece, Step, sequence
+from ..engine.op import Inputs, Op, View, apply
+from ..engine.operand import Kept, Needs, Operand
 from ..formula.formula import Kind
 from ..formula.lower import lower
 from ..formula.symbol import Symbol
-from ..kernels import cuda_target, kernel
+from ..kernels import kernel
+from ..kernels.cuda import target as cuda_target
 from ..kernels.numpy_target import sum_to
 from ..kernels.program import BOOL, NUMBER, Expr, Program, call
 from ..kernels.spec import Output, Spec
-from .op import Inputs, Op, View, apply
-from .operand import Kept, Needs, Operand
+from ..runtime.arrays import Array, Backend, Launch, Layout, Shape, dense, make_layout, reshaped
+from ..runtime.checks import Dims, ShapeError, axes_of, axis_of
+from ..runtime.cuda import CudaBackend
+from ..runtime.dtypes import FLOATS, DType, bool_, compute_dtype, float32, float64, int64
+from ..runtime.host import HOST
+from ..runtime.jobs import Jobs, Piece, Step, sequence
 
 Grads = Sequence[Operand | None]
 

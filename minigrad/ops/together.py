@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
-from ..backend.arrays import Backend, Launch, Layout
-from ..backend.host import HOST
-from ..backend.jobs import Step, sequence
-from .op import Inputs, Op, apply, mode, results_of
-from .operand import Kept, Needs, Operand
+from ..engine.op import Inputs, Op, apply, mode, results_of
+from ..engine.operand import Kept, Needs, Operand
+from ..runtime.arrays import Backend, Launch, Layout
+from ..runtime.host import HOST
+from ..runtime.jobs import Step, sequence
 from .shape import Cat, Copy, Grads, Sum
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.arrays import Array, Backend, Launch, Layout, Shape
-from ..backend.checks import ShapeError
-from ..backend.dtypes import compute_dtype
-from ..backend.jobs import Piece, Step, sequence
+from ..engine.op import Inputs, Op, View
+from ..engine.operand import Kept, Needs, Operand
+from ..runtime.arrays import Array, Backend, Launch, Layout, Shape
+from ..runtime.checks import ShapeError
+from ..runtime.dtypes import compute_dtype
+from ..runtime.jobs import Piece, Step, sequence
 from .fused import PRIMITIVE_OPS
-from .op import Inputs, Op, View
-from .operand import Kept, Needs, Operand
 from .shape import Grads, clearer, copier
 
 _SHORTEST_ROW = 8  # below this, a kernel spends its time on finding rows

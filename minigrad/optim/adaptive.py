@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Unpack
 
-from ..core.tensor import Tensor
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
+from ..tensors.tensor import Tensor
 from .optimizer import Optimizer, Options, Params, count_step, settings, uphill
 
 

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
-from ..backend.dtypes import compute_dtype
-from ..backend.replayed import replayed
-from ..core.grad_mode import enable_grad, no_grad
-from ..core.tensor import Tensor
+from ..engine.replayed import replayed
 from ..formula.value import Value
 from ..nn.module import clear_grad, listed_parameters
 from ..ops.fused import Fused
 from ..ops.together import apply_to_each
+from ..runtime.dtypes import compute_dtype
+from ..tensors.grad_mode import enable_grad, no_grad
+from ..tensors.tensor import Tensor
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 #: The default of a setting that every group must give.

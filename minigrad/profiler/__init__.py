@@ -14,8 +14,8 @@ from time import perf_counter
 from typing import Any, Self
 
 from ..nn.module import Module
-from ..ops.op import mode
-from ..ops.operand import Node
+from ..engine.op import mode
+from ..engine.operand import Node
 from .log import Log
 from .rows import Row, Rows, advice, milliseconds
 from .timeline import PYTHON, Timeline, chain

@@ -5,10 +5,10 @@ from time import perf_counter
 from typing import Any
 
 from ..autograd.function import Call
-from ..backend.cuda import CudaBackend, backends_in_use
+from ..engine.op import Observer, mode
+from ..engine.operand import Differentiable, Node, Operand
 from ..ops.fused import Fused
-from ..ops.op import Observer, mode
-from ..ops.operand import Differentiable, Node, Operand
+from ..runtime.cuda import CudaBackend, backends_in_use
 
 
 class Log(Observer):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-from ..backend.cuda import CudaBackend
 from ..nn.module import Module
+from ..runtime.cuda import CudaBackend
 from .log import Log
 
 PYTHON, COMPILING = "Python overhead", "compiling"

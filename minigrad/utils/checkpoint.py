@@ -11,23 +11,23 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from ..backend.checks import InplaceError
-from ..backend.dtypes import FLOATS, HALVES, DType, finfo, float64
-from ..backend.random import get_rng_state, set_rng_state
-from ..backend.replayed import listening
-from ..core.creation import arange
-from ..core.functions import stack
-from ..core.grad_mode import enable_grad
-from ..core.tensor import Tensor
+from ..engine.op import Observer, View, mode, observing
+from ..engine.operand import Differentiable, Memory, Node, Saved, wrap
+from ..engine.random import get_rng_state, set_rng_state
+from ..engine.replayed import listening
 from ..formula.symbol import Symbol
 from ..formula.value import where
 from ..ops.autocast import autocast_state
 from ..ops.checks import Refuse
 from ..ops.fused import fused
 from ..ops.gathers import AddAt, AddInto
-from ..ops.op import Observer, View, mode, observing
-from ..ops.operand import Differentiable, Memory, Node, Saved, wrap
 from ..ops.reductions import Cumsum
+from ..runtime.checks import InplaceError
+from ..runtime.dtypes import FLOATS, HALVES, DType, finfo, float64
+from ..tensors.creation import arange
+from ..tensors.functions import stack
+from ..tensors.grad_mode import enable_grad
+from ..tensors.tensor import Tensor
 
 __all__ = ["checkpoint"]
 _T = TypeVar("_T")

@@ -8,7 +8,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn, ops
-from minigrad.kernels import llvm_target
+from minigrad.kernels.cpu import target as llvm_target
 from minigrad.kernels.kernel import cpu_target
 from minigrad.nn import functional as F
 

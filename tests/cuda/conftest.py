@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import minigrad.cuda
-from minigrad.backend import cublas, cuda
+from minigrad.runtime import cublas, cuda
 
 from . import blas, double, installed, memory, shim
 

@@ -6,8 +6,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from minigrad.backend import cuda_jobs
-from minigrad.kernels import cuda_prelude
+from minigrad.kernels.cuda import prelude as cuda_prelude
+from minigrad.runtime import cuda_jobs
 
 HERE = Path(__file__).parent
 PRELUDE = cuda_jobs.PRELUDE + cuda_prelude.PRELUDE

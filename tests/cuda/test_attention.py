@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.backend.devices import backend_for
-from minigrad.kernels import cuda_product
+from minigrad.kernels.cuda import product as cuda_product
 from minigrad.nn import functional as F
+from minigrad.runtime.devices import backend_for
 
 from .workloads import assert_matches_cpu, on_random
 

@@ -6,9 +6,9 @@ import pytest
 import minigrad as mg
 from minigrad import nn
 from minigrad.nn import functional as F
+from tests.compiler import test_values as values
+from tests.compiler.test_values import assert_close, plain
 from tests.op_table import TABLE
-from tests.transforms import test_values as values
-from tests.transforms.test_values import assert_close, plain
 
 pytestmark = pytest.mark.filterwarnings("error:compile")
 GRAPH = "reduce-overhead"

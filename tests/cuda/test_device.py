@@ -11,10 +11,10 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.backend import cuda
-from minigrad.backend.devices import backend_of
 from minigrad.kernels.kernel import cpu_target
 from minigrad.nn import functional as F
+from minigrad.runtime import cuda
+from minigrad.runtime.devices import backend_of
 from minigrad.serialization import load, save
 from minigrad.utils.checkpoint import checkpoint
 

@@ -1,6 +1,6 @@
 """`vmap` and `jvp` of every differentiable op, on the stand-in and on a real GPU."""
 
-from tests.transforms.test_func import check_jvp, check_vmap, every_row
+from tests.test_func import check_jvp, check_vmap, every_row
 
 
 @every_row

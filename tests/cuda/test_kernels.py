@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.kernels import cuda_target
+from minigrad.kernels.cuda import target as cuda_target
 from minigrad.kernels.kernel import cpu_target
 from minigrad.nn import functional as F
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.backend.devices import backend_for, layout_of
 from minigrad.nn import functional as F
 from minigrad.ops.matmul import by_cublas
+from minigrad.runtime.devices import backend_for, layout_of
 
 from .blas import COMPUTE_32F, COMPUTE_32F_FAST_TF32, COMPUTE_64F
 

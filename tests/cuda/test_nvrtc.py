@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import minigrad as mg
-from minigrad.backend.nvrtc import compile_source
 from minigrad.nn import functional as F
 from minigrad.ops.checks import CheckRange
+from minigrad.runtime.nvrtc import compile_source
 
 from .programs import PROGRAMS
 from .shim import as_one_source

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.backend.devices import backend_for
+from minigrad.engine.op import Observer, observing
 from minigrad.nn import functional as F
-from minigrad.ops.op import Observer, observing
+from minigrad.runtime.devices import backend_for
 from tests.op_table import TABLE, attention, results
 
 from .workloads import FLOATS, OPS, Softsign, assert_matches_cpu, gated_and_its_peak, layer_norm

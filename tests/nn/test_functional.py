@@ -6,8 +6,8 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.backend.host import HOST
 from minigrad.nn import functional as F
+from minigrad.runtime.host import HOST
 
 
 def test_layer_norm_with_a_large_mean(target):

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.backend.checks import ShapeError
-from minigrad.backend.devices import layout_of
-from minigrad.backend.jobs import Jobs
-from minigrad.kernels import attention, kernel
+from minigrad.kernels import kernel
+from minigrad.kernels.cpu import attention
 from minigrad.nn import functional as F
 from minigrad.ops import layers
 from minigrad.ops.attention import Attention, AttentionBackward
+from minigrad.runtime.checks import ShapeError
+from minigrad.runtime.devices import layout_of
+from minigrad.runtime.jobs import Jobs
 from tests.guarded import DTYPES, HOST, Guarded, processor  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not kernel.compiles_for(HOST, DTYPES), reason="needs the LLVM target")

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad.engine.op import Observer, observing
 from minigrad.kernels.kernel import cpu_target
 from minigrad.nn import functional as F
-from minigrad.ops.op import Observer, observing
 from tests.op_table import TABLE, results
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

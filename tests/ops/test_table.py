@@ -9,13 +9,13 @@ import pytest
 
 import minigrad as mg
 from minigrad import ops
-from minigrad.core import combining, functions
+from minigrad.engine.op import Observer, Op, observing
 from minigrad.formula.primitives import PRIMITIVES
 from minigrad.formula.symbol import Symbol
 from minigrad.kernels.kernel import cpu_target
 from minigrad.kernels.program import in_order
 from minigrad.ops.fused import Fused, fused
-from minigrad.ops.op import Observer, Op, observing
+from minigrad.tensors import combining, functions
 from tests.op_table import TABLE, results
 
 every_row = pytest.mark.parametrize("row", TABLE, ids=lambda row: row.name)
@@ -87,7 +87,7 @@ def used():
 
 
 def test_every_op_has_a_row(used):
-    modules = [importlib.import_module(f"minigrad.ops.{module.name}") for module in pkgutil.iter_modules(ops.__path__)]
+    modules = [importlib.import_module(module.name) for module in pkgutil.walk_packages(ops.__path__, "minigrad.ops.")]
     classes = {cls for cls in subclasses(Op) if re.match(r"minigrad\.ops\.(?!batch)", cls.__module__)}
     formulas = {op for module in modules for op in vars(module).values() if isinstance(op, Fused)}
     # A move and the joint ops need a GPU, so the CUDA tests make them. A write-back is only ever differentiated.

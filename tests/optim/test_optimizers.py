@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.kernels import llvm_target
+from minigrad.kernels.cpu import target as llvm_target
 
 
 def parameters(lib):

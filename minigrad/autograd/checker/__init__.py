@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...core.tensor import Tensor
-from ...ops.functor import Functor
-from ...ops.op import Observer, observing
-from ..walks import Tensors, as_tuple
+from ...tensors.tensor import Tensor
+from ...ops.functors.functor import Functor
+from ...engine.op import Observer, observing
+from ..grad import Tensors, as_tuple
 from .report import CoverageWarning, Failure, GradcheckError, KinkWarning
 
 _KINK = "met a kink or jump. No derivative exists there, so these elements are not checked."

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...backend.callers import is_ours
-from ...core.tensor import Tensor
+from ...engine.operand import OUT, Node
 from ...kernels.program import in_order
-from ...ops.functor import Functor
-from ...ops.operand import OUT, Node
+from ...ops.functors.functor import Functor
+from ...runtime.callers import is_ours
+from ...tensors.tensor import Tensor
 from ..function import Call
 from ..watching import Site, definition
 from .probe import Probe

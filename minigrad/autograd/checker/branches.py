@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import ops
-from ...backend.dtypes import float64
-from ...core.grad_mode import no_grad
-from ...core.tensor import Tensor
+from ...engine.op import Observer, layout_of_arg, mode, observing
+from ...engine.operand import Differentiable, Node
 from ...formula.formula import Formula
 from ...formula.primitives import ALONG_ROWS, PRIMITIVES
 from ...formula.symbol import Symbol, constant
 from ...formula.value import where
 from ...kernels.program import in_order
 from ...ops.fused import Fused, fused
-from ...ops.op import Observer, layout_of_arg, mode, observing
-from ...ops.operand import Differentiable, Node
+from ...runtime.dtypes import float64
+from ...tensors.grad_mode import no_grad
+from ...tensors.tensor import Tensor
 from ..function import Call
-from ..walks import as_tuple
+from ..grad import as_tuple
 from ..watching import call_site
 from .report import labelled
 from .subject import example, host

@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...core.tensor import Tensor
-from ...ops.op import observing
+from ...engine.op import observing
+from ...tensors.tensor import Tensor
 from .subject import Subject, host
 from .trace import Trace, size_of
 

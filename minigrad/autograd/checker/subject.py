@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from ...backend.callers import is_ours
-from ...backend.checks import DTypeError
-from ...backend.dtypes import float64
-from ...backend.random import Generator, default_generator
-from ...core.grad_mode import enable_grad
-from ...core.tensor import Tensor
+from ...engine.operand import Edge, Node
+from ...engine.random import Generator, default_generator
 from ...kernels.program import in_order
-from ...ops.batched import leave
-from ...ops.operand import Edge, Node
+from ...ops.batching.batched import leave
+from ...runtime.callers import is_ours
+from ...runtime.checks import DTypeError
+from ...runtime.dtypes import float64
 from ...tape import gradients
-from ..walks import grad
+from ...tensors.grad_mode import enable_grad
+from ...tensors.tensor import Tensor
+from ..grad import grad
 
 
 def host(x: Tensor) -> np.ndarray:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...backend.dtypes import finfo, float64
-from ...core.tensor import Tensor
-from ...ops.op import Observer, mode, observing
-from ...ops.operand import Differentiable, Memory, Node
+from ...engine.op import Observer, mode, observing
+from ...engine.operand import Differentiable, Memory, Node
+from ...runtime.dtypes import finfo, float64
+from ...tensors.tensor import Tensor
 from ..function import Function
 from ..watching import Site, call_site, frames
 from .subject import host

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...backend.checks import DTypeError
-from ...core.tensor import Tensor
-from ...ops.op import observing
+from ...engine.op import observing
+from ...runtime.checks import DTypeError
+from ...tensors.tensor import Tensor
 from ..function import MisfitGradient
 from ..watching import call_site, definition
 from . import report

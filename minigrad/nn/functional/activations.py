@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable
 
 from ... import ops
-from ...backend.checks import ShapeError
-from ...backend.dtypes import DType
-from ...core.edits import overwrite
-from ...core.tensor import Tensor, check_tensors
 from ...ops import derived
+from ...runtime.checks import ShapeError
+from ...runtime.dtypes import DType
+from ...tensors.edits import overwrite
+from ...tensors.tensor import Tensor, check_tensors
 
 __all__ = [
     "celu", "elu", "gelu", "glu", "gumbel_softmax", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu",

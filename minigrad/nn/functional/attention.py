@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from ...backend.checks import DTypeError, ShapeError, broadcast
-from ...backend.dtypes import FLOATS, bool_
-from ...core.tensor import Tensor
 from ...ops.attention import Attention, stacked
 from ...ops.layers import draw_dropout
 from ...ops.matmul import autocasted, check_same_dtype
+from ...runtime.checks import DTypeError, ShapeError, broadcast
+from ...runtime.dtypes import FLOATS, bool_
+from ...tensors.tensor import Tensor
 
 _NAME = "scaled_dot_product_attention"
 

@@ -2,12 +2,12 @@
 
 import math
 
-from ...backend.checks import DTypeError, ShapeError
-from ...backend.dtypes import compute_dtype
-from ...core.grad_mode import no_grad
-from ...core.tensor import Tensor, check_tensors
 from ...formula.symbol import Symbol
 from ...ops.fused import fused
+from ...runtime.checks import DTypeError, ShapeError
+from ...runtime.dtypes import compute_dtype
+from ...tensors.grad_mode import no_grad
+from ...tensors.tensor import Tensor, check_tensors
 from .layers import dropout, layer_norm
 
 __all__ = ["batch_norm", "dropout2d", "group_norm"]

@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...backend.checks import DTypeError, ShapeError
-from ...backend.dtypes import INTEGERS, compute_dtype, finfo, float32
-from ...core.creation import arange
-from ...core.tensor import Tensor
+from ...engine.op import apply
 from ...formula.primitives import Primitive
 from ...formula.value import where
 from ...ops import layers
@@ -15,7 +12,10 @@ from ...ops.gathers import AddAt, Take
 from ...ops.inplace import edit
 from ...ops.layers import draw_dropout
 from ...ops.matmul import LINEAR, autocasted
-from ...ops.op import apply
+from ...runtime.checks import DTypeError, ShapeError
+from ...runtime.dtypes import INTEGERS, compute_dtype, finfo, float32
+from ...tensors.creation import arange
+from ...tensors.tensor import Tensor
 from .vectors import normalize as normalize  # pickles name it here
 
 __all__ = ["dropout", "embedding", "layer_norm", "linear", "one_hot", "rms_norm"]

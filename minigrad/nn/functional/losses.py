@@ -2,14 +2,14 @@
 
 import math
 
-from ...backend.checks import DTypeError, ShapeError, broadcast
-from ...backend.devices import common_backend
-from ...backend.dtypes import FLOATS, HALVES, INTEGERS
-from ...core.tensor import Tensor, check_tensors
 from ...formula.value import where
 from ...ops import losses
 from ...ops.autocast import autocast_state
 from ...ops.checks import CheckRange, Refuse
+from ...runtime.checks import DTypeError, ShapeError, broadcast
+from ...runtime.devices import common_backend
+from ...runtime.dtypes import FLOATS, HALVES, INTEGERS
+from ...tensors.tensor import Tensor, check_tensors
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "huber_loss", "kl_div", "l1_loss",

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ...backend.checks import ShapeError
-from ...backend.dtypes import int64
-from ...core.tensor import Tensor, check_tensors
+from ...runtime.checks import ShapeError
+from ...runtime.dtypes import int64
+from ...tensors.tensor import Tensor, check_tensors
 
 __all__ = ["interpolate"]
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ...backend.checks import ShapeError
-from ...core.combining import broadcast_tensors
-from ...core.storage import sizes
-from ...core.tensor import Tensor, check_tensors
-from ...core.views import join
 from ...formula.value import result_type
 from ...ops.indexing import Slice, Unslice
+from ...runtime.checks import ShapeError
+from ...tensors.combining import broadcast_tensors
+from ...tensors.storage import sizes
+from ...tensors.tensor import Tensor, check_tensors
+from ...tensors.views import join
 
 __all__ = ["cosine_similarity", "normalize", "pad", "pairwise_distance"]
 

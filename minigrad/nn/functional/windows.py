@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...backend.arrays import Shape
-from ...backend.checks import ShapeError
-from ...backend.dtypes import bool_
-from ...core.creation import arange
-from ...core.functions import stack
-from ...core.tensor import Tensor, check_tensors
 from ...formula.symbol import Symbol
 from ...formula.value import where
 from ...ops.fused import fused
 from ...ops.matmul import Matmul, autocasted, check_same_dtype
 from ...ops.windows import Windows
+from ...runtime.arrays import Shape
+from ...runtime.checks import ShapeError
+from ...runtime.dtypes import bool_
+from ...tensors.creation import arange
+from ...tensors.functions import stack
+from ...tensors.tensor import Tensor, check_tensors
 from .vectors import pad
 
 __all__ = [

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from functools import lru_cache
 
-from ...backend.dtypes import float32, float64
-from ...core.functions import cat
-from ...core.grad_mode import no_grad
-from ...core.tensor import Tensor
+from ...runtime.dtypes import float32, float64
+from ...tensors.functions import cat
+from ...tensors.grad_mode import no_grad
+from ...tensors.tensor import Tensor
 from ...formula.symbol import Symbol
 from ...ops import reductions
 from ...ops.fused import PRIMITIVE_OPS, Fused, fused

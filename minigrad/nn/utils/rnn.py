@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...core.functions import stack
-from ...core.tensor import Tensor
+from ...tensors.functions import stack
+from ...tensors.tensor import Tensor
 from ..functional.vectors import pad
 
 __all__ = ["pad_sequence"]

@@ -7,12 +7,12 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from ...backend.dtypes import int64
-from ...backend.random import Generator, default_generator
-from ...core.creation import from_numpy, tensor
-from ...core.functions import stack
-from ...core.tensor import Tensor
+from ...engine.random import Generator, default_generator
 from ...ops.gathers import Take
+from ...runtime.dtypes import int64
+from ...tensors.creation import from_numpy, tensor
+from ...tensors.functions import stack
+from ...tensors.tensor import Tensor
 from .dataset import Dataset as Dataset
 from .dataset import IterableDataset, Subset, TensorDataset
 from .sampler import BatchSampler, RandomSampler, SequentialSampler

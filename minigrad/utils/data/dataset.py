@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
-from ...backend.random import Generator
-from ...core.creation import randperm
-from ...core.tensor import Tensor
+from ...engine.random import Generator
+from ...tensors.creation import randperm
+from ...tensors.tensor import Tensor
 
 _Sample = TypeVar("_Sample", covariant=True)
 

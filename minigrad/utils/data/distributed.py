@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sized
 
-from ...backend.random import Generator
+from ...engine.random import Generator
 from .sampler import RandomSampler, Sampler
 
 

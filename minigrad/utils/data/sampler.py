@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from ...backend.dtypes import float64
-from ...backend.random import Generator
-from ...core.creation import as_tensor, multinomial, randint, randperm
-from ...core.tensor import Tensor
+from ...engine.random import Generator
+from ...runtime.dtypes import float64
+from ...tensors.creation import as_tensor, multinomial, randint, randperm
+from ...tensors.tensor import Tensor
 
 _Index = TypeVar("_Index", covariant=True)
 _DRAWN_AT_ONCE = 1024  # an endless run asks for billions of samples

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...backend.random import manual_seed
-from ...backend.threads import set_num_threads
+from ...engine.random import manual_seed
+from ...runtime.threads import set_num_threads
 
 _GRACE = 1.0  # seconds in which a worker may finish what it is doing
 

@@ -1,0 +1,134 @@
+"""`fuse`: a plain function as one kernel, and the means to look inside kernels."""
+
+import functools
+import inspect
+import itertools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
+
+from ..engine.op import as_operands, layout_of_arg, results_of
+from ..formula.symbol import untraceable
+from ..kernels import kernel
+from ..kernels.composites import expand
+from ..ops.functors.functor import Functor
+from ..ops.fused import backward_of
+from ..runtime.devices import common_backend
+from ..runtime.dtypes import FLOATS
+from ..tensors.tensor import Tensor
+
+_P = ParamSpec("_P")
+_Q = ParamSpec("_Q")
+_R = TypeVar("_R")
+
+
+class _Call(Functor):
+    """One call of a plain function as a functor of its distinct tensors. Its other arguments are attributes."""
+
+    def __init__(self, function: Callable[..., Any], keywords: list[str], places: str, others: list[Any]) -> None:
+        #: For each argument, the character whose code is its place among the tensors and then the others.
+        self.places = places
+        self.function, self.keywords, self.others = function, keywords, others
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Self, list[Tensor]]:
+        """The functor, and its arguments."""
+        given = (*args, *kwargs.values())
+        tensors = list({id(x): x for x in given if isinstance(x, Tensor)}.values())
+        others = [x for x in given if not isinstance(x, Tensor)]
+        place, rest = {id(x): index for index, x in enumerate(tensors)}, itertools.count(len(tensors))
+        places = "".join([chr(place[id(x)] if isinstance(x, Tensor) else next(rest)) for x in given])
+        return cls(function, list(kwargs), places, others), tensors
+
+    @property
+    def _name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    @property
+    def _origin(self) -> type | types.CodeType:
+        return getattr(inspect.unwrap(self.function), "__code__", type(self.function))
+
+    def forward(self, *tensors: Tensor) -> Any:
+        values = [(*tensors, *self.others)[ord(place)] for place in self.places]
+        count = len(values) - len(self.keywords)
+        result = self.function(*values[:count], **dict(zip(self.keywords, values[count:])))
+        for x in result if isinstance(result, tuple | list) else [result]:
+            if not isinstance(x, Tensor):
+                untraceable(f"a result of type {type(x).__name__}", "return a tensor or a tuple of them")
+        return result
+
+
+class fuse(Generic[_P, _R]):
+    """Make a function of tensors and Python scalars run as one kernel forward and one backward.
+
+    It may use elementwise maths, functors, broadcasting and reductions along the last axis, and return
+    one tensor or a tuple. Only its inputs are kept for backward. Use it as a decorator or call it.
+    """
+
+    def __init__(self, function: Callable[_P, _R]) -> None:
+        if not callable(function):
+            raise TypeError(f"fuse: expected a function, got {type(function).__name__}")
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "fuse[Concatenate[Any, _Q], _R]", instance: object, owner: type | None = None
+    ) -> Callable[_Q, _R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        # As a decorator it has taken the function's name, so it must be pickled by that name itself.
+        owner = vars(sys.modules[self.__module__]) if self.__module__ in sys.modules else {}
+        name = getattr(self, "__qualname__", "")
+        return name if owner.get(name) is self else (fuse, (self._function,))
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        functor, tensors = _Call.of(self._function, args, kwargs)
+        # Inside another formula this one is simply a part of it.
+        if not tensors or any(x._layout.traced for x in tensors):
+            return self._function(*args, **kwargs)
+        return functor(*tensors)  # type: ignore[return-value]
+
+
+class KernelText(NamedTuple):
+    """A kernel's expanded primitives, and the code that its target generates. Printing shows both."""
+
+    primitives: str
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.primitives}\n\n{self.code}".rstrip()
+
+
+def explain(formula: Callable[..., Any], *args: Any, backward: bool = False, **kwargs: Any) -> KernelText:
+    """The forward or backward kernel that a functor, or a function as `fuse` takes it, runs for `args`.
+
+    For a compiled function or module it is the plan: each launch with the ops that it fused, and the memory.
+    """
+    compiled = getattr(formula, "forward", formula)
+    if hasattr(compiled, "_explain"):
+        owner = [compiled.__self__] if inspect.ismethod(compiled) and (args or kwargs) else []
+        return KernelText(compiled._explain([*owner, *args], kwargs), "")
+    if not isinstance(formula, Functor):
+        formula, tensors = _Call.of(formula._function if isinstance(formula, fuse) else formula, args, kwargs)
+        args = tuple(tensors)
+    operands = as_operands("explain", args)
+    op, extra, _ = formula._bind(operands, False, [(type(x), layout_of_arg(x)) for x in operands])
+    inputs = tuple(map(layout_of_arg, (*operands, *extra)))
+    if backward:
+        needs, results = tuple(x.backend is not None and x.dtype in FLOATS for x in inputs), results_of(op, inputs)
+        plan = backward_of(op, inputs, needs, *(y if y.dtype in FLOATS else None for y in results))
+        if plan.op is None:
+            return KernelText("the upstream gradient is passed on as it is", "")
+        op, inputs = plan.op, (*((*inputs, results[0])[i] for i in plan.reads), *(results[i] for i in plan.upstream))
+    results = results_of(op, inputs)
+    spec = op.spec(inputs, [y.dtype for y in results])
+    code = kernel.source(spec, common_backend(op.name, inputs), inputs, results)
+    return KernelText(str(expand(spec.program, spec.dtype)), code)

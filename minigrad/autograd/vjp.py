@@ -1,0 +1,168 @@
+"""`vjp` and `jvp`, of which all the other transforms are made."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..engine.op import Observer, described, mode, observing
+from ..engine.operand import Edge, Node
+from ..engine.trees import leaves, map_leaves, matched, rebuilt
+from ..ops.checks import Refuse
+from ..runtime.checks import DTypeError, ShapeError
+from ..runtime.dtypes import finfo
+from ..tape import edge_of, gradients
+from ..tensors.grad_mode import enable_grad
+from ..tensors.tensor import Tensor
+from .function import Call
+
+#: The leaves that transforms have made for themselves, once no function can ask for their gradients any more.
+_private: weakref.WeakSet[Node] = weakref.WeakSet()
+
+
+def _retire(tensors: Sequence[Tensor]) -> None:
+    _private.update(edge[0] for x in tensors if (edge := x._edge) and edge[0].op is None)
+
+
+def _is_needed(tensors: Sequence[Any]) -> bool:
+    """Whether the tape around a transform needs to know how these tensors were made."""
+    nodes = list({edge[0] for x in tensors if isinstance(x, Tensor) and (edge := x._current_edge())})
+    seen = set(nodes)
+    for node in nodes if mode.recording else ():
+        if node.op is None and node not in _private:
+            return True
+        fresh = set(node.parents()) - seen
+        seen |= fresh
+        nodes += fresh
+    return False
+
+
+class Pullback:
+    """One call of a function on variables of its own, whose gradients can then be asked for.
+
+    Its results are on the ordinary tape only if they depend on something that was on it before.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool = False) -> None:
+        self.name, self.primals, self._recording = name, tuple(primals), mode.recording
+        with enable_grad():
+            self.variables = [self._variable(x) for x in leaves(self.primals)]
+            self._targets = [edge_of(name, x) for x in self.variables]
+            result = function(*rebuilt(self.primals, self.variables))
+        _retire(self.variables)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ValueError(f"{name}: with has_aux=True the function must return a pair (output, aux)")
+        self.result, aux = result if has_aux else (result, None)
+        self.outputs = leaves(self.result)
+        for y in self.outputs:
+            if not isinstance(y, Tensor):
+                raise TypeError(f"{name}: the function must return tensors, not {described(y)}")
+        self.output, self.aux = map_leaves(self.released, (self.result, aux))
+
+    def _variable(self, x: Any) -> Tensor:
+        if not isinstance(x, Tensor) or not x.is_floating_point():
+            what = f"a tensor of {x.dtype}" if isinstance(x, Tensor) else described(x)
+            raise DTypeError(f"{self.name}: can only differentiate by floating-point tensors, not by {what}")
+        return x.view(x.shape) if self._recording and x.requires_grad else x.detach().requires_grad_()
+
+    def released(self, x: Any) -> Any:
+        """A result as the caller gets it."""
+        return x.detach() if isinstance(x, Tensor) and x.requires_grad and not _is_needed([x]) else x
+
+    def pull(
+        self, cotangents: Sequence[Tensor | None], retain_graph: bool = True, create_graph: bool | None = None
+    ) -> list[Tensor]:
+        """The gradient of each variable, for these gradients of the outputs."""
+        if create_graph is None:
+            create_graph = _is_needed([*self.outputs, *cotangents])
+        return _gradients(self.outputs, cotangents, self.variables, self._targets, retain_graph, create_graph)
+
+    def push(self, tangents: Sequence[Tensor], strict: bool = False) -> list[Tensor]:
+        """The change of each output for these changes of the variables.
+
+        `pull` is linear in its cotangents, so that its own gradient by them is this.
+        """
+        for x, tangent in zip(self.variables, tangents):
+            if not isinstance(tangent, Tensor) or tangent.shape != x.shape:
+                got = tangent.shape if isinstance(tangent, Tensor) else described(tangent)
+                raise ShapeError(f"{self.name}: a tangent must have its primal's shape {x.shape}, not {got}")
+        if strict and not all(y.requires_grad for y in self.outputs):
+            raise RuntimeError(f"{self.name}: an output does not depend on the inputs; pass strict=False for zeros")
+        create_graph = _is_needed([*self.outputs, *tangents])
+        with enable_grad(), observing(functions := _Traceable(self.name)):
+            dummies = [y.new_ones(y.shape).requires_grad_() if y.requires_grad else y for y in self.outputs]
+            pulled = self.pull(dummies, create_graph=True)
+        _retire(dummies)
+        changes = _gradients(pulled, tangents, dummies, [x._current_edge() for x in dummies], True, create_graph)
+        if functions.names:
+            self._check_linear([a.detach() * b.detach() for a, b in zip(pulled, tangents)], changes, functions.names)
+        return changes
+
+    def _check_linear(self, products: Sequence[Tensor], changes: Sequence[Tensor], names: set[str]) -> None:
+        """If `pull` is linear, both lists sum to the product of the dummies, the Jacobian and the tangents."""
+        terms = [x.detach().double() for x in (*products, *(-y for y in changes if y.is_floating_point()))]
+        eps = max(finfo(x.dtype).eps for x in (*products, *self.outputs) if x.is_floating_point())
+        error, scale = sum(x.sum() for x in terms), sum(x.abs().sum() for x in terms)
+        message = f"{self.name}: the backward of {' or '.join(sorted(names))} is not linear in its gradient"
+        Refuse(RuntimeError, message)(abs(error) > scale * eps**0.5 + eps)
+
+
+def _gradients(
+    outputs: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    inputs: Sequence[Tensor],
+    targets: Sequence[Edge | None],
+    retain_graph: bool,
+    create_graph: bool,
+) -> list[Tensor]:
+    """Zeros stand for what does not depend on what."""
+    roots = [index for index, y in enumerate(outputs) if y.requires_grad]
+    wanted = [edge for edge in targets if edge is not None]
+    found = gradients(
+        [outputs[i] for i in roots], [grads[i] for i in roots], wanted, retain_graph or create_graph, create_graph
+    )
+    return [found[edge] if edge in found else x.new_zeros(x.shape) for x, edge in zip(inputs, targets)]
+
+
+class _Traceable(Observer):
+    """A `backward` that the tape cannot follow would add nothing to a forward derivative, without a word."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.names = name, set[str]()
+
+    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
+        if node.hooks:
+            raise RuntimeError(
+                f"{self.name}: the result of {node.name()} has a hook, which would change the derivative"
+            )
+        if isinstance(getattr(node.op, "op", node.op), Call):
+            self.names.add(node.name())
+            for result in results:
+                if result is not None and not result.requires_grad:
+                    message = f"{self.name}: {node.name()}.backward must be made of tensor ops on its gradient"
+                    Refuse(RuntimeError, message)(result != 0)
+
+
+def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`func(*primals)`, and a function from a gradient of that to the tuple of the primals' gradients; then any aux."""
+    call = Pullback("vjp", func, primals, has_aux)
+
+    def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> tuple[Any, ...]:
+        return rebuilt(
+            primals,
+            call.pull(matched("vjp: the cotangent", cotangents, call.result, exact=True), retain_graph, create_graph),
+        )
+
+    return (call.output, pull, call.aux) if has_aux else (call.output, pull)
+
+
+def jvp(
+    func: Callable[..., Any], primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`func(*primals)`, and its derivative in the direction `tangents`; then any aux."""
+    if not isinstance(primals, tuple):
+        raise TypeError(f"jvp: primals must be a tuple of the function's arguments, not {type(primals).__name__}")
+    call = Pullback("jvp", func, primals, has_aux)
+    changes = rebuilt(call.result, call.push(matched("jvp: tangents", tangents, primals, exact=True), strict))
+    return (call.output, changes, call.aux) if has_aux else (call.output, changes)

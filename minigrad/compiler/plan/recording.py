@@ -1,0 +1,242 @@
+"""One call as a list of steps over buffers."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...autograd.function import Call
+from ...engine.op import Observer, Op, observing
+from ...engine.operand import Differentiable, Memory, Node, Operand, wrap
+from ...engine.replayed import listening
+from ...runtime.arrays import Layout
+from ...runtime.callers import users_line
+from ...runtime.host import HOST
+from ..capture.census import Unreplayable
+from ..capture.reach import PLAIN
+from ..capture.watch import address, spelled
+
+
+class Ref(NamedTuple):
+    """An array within a buffer. Buffers are numbered, and the first ones are the inputs."""
+
+    buffer: int
+    offset: int
+    layout: Layout
+
+
+class Given(NamedTuple):
+    """A number that is only known at run time, by its place among those."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """Anything else that a step takes. Numbers are compared by value, and objects by identity."""
+
+    key: object
+    value: Any = field(compare=False)
+
+    @staticmethod
+    def of(value: Any) -> Fixed:
+        def key(x: Any) -> object:
+            return tuple(map(key, x)) if type(x) is tuple else spelled(x) if isinstance(x, PLAIN) else id(x)
+
+        return Fixed(key(value), value)
+
+
+Argument = Ref | Given | Fixed
+
+
+@dataclass(frozen=True)
+class Step:
+    """An op; or a `replayed` function, which gives the next `Given` numbers."""
+
+    op: Any
+    args: tuple[Argument, ...]
+    outs: tuple[Ref, ...]
+    line: str = field(compare=False)
+
+
+def numbers_in(result: Any) -> list[Any]:
+    """What a `replayed` function gave: the result itself, then level by level all that its tuples hold."""
+    found, level = [], [result]
+    while level and type(level[0]) is tuple:
+        found += level
+        level = list(itertools.chain.from_iterable(level))
+    return found + level
+
+
+def _renewed(result: Any) -> Any:
+    """An equal value whose floats are new objects, so that they can be told from all others."""
+    return tuple(map(_renewed, result)) if type(result) is tuple else result * 1.0 if type(result) is float else result
+
+
+class Rebased(Memory):
+    """Stands for `real` on a tape that was recorded when its version was another."""
+
+    def __init__(self, real: Memory, version: int) -> None:
+        self.real, self.shift = real, version - real.version
+
+    @property
+    def version(self) -> int:
+        return self.real.version + self.shift
+
+    @version.setter
+    def version(self, version: int) -> None:
+        self.real.version = version - self.shift
+
+
+class Recorder(Observer):
+    """Notes the steps. It holds no array, so a recorded call needs no more memory than a plain one."""
+
+    stays = True
+
+    def __init__(self, inputs: Sequence[Operand], numbers: Sequence[Any], strict: bool) -> None:
+        self.steps: list[Step] = []
+        self.layouts = [x._layout for x in inputs]
+        self.inputs = len(inputs)
+        #: The first contents of the tensors that were made from data, and those of them that NumPy can see.
+        self.constants: dict[int, np.ndarray] = {}
+        self.foreign: set[int] = set()
+        self._launched = ""  # the line of the op that is running
+        #: The buffers that `replayed` functions read, which they do before any step of a replay has written them.
+        self.consulted: set[int | None] = set()
+        #: Whether the call has so far changed what one of these objects holds.
+        self.has_changed: Callable[[Sequence[object]], bool] = lambda owners: False
+        self.lines: dict[int, str] = {}
+        #: Tensors that were there before, but are not among the inputs.
+        self.strangers: list[Operand] = []
+        self.fault: Unreplayable | None = None
+        self.age, self._strict = Node.of(None).age, strict
+        self._buffers = {x._memory: (index, address(x)) for index, x in reversed(list(enumerate(inputs)))}
+        self._numbers, self._calling = list(numbers), False
+        self._given = {id(value): index for index, value in enumerate(numbers)}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Record what this thread does."""
+        listening.recorder = self
+        try:
+            with observing(self):
+                yield
+        finally:
+            listening.recorder = None
+
+    def refuse(self, cause: str, remedy: str) -> None:
+        """Note that the line now running cannot be replayed."""
+        self.fault = self.fault or Unreplayable(users_line(), cause, remedy)
+
+    def read(self, x: Operand) -> None:
+        if self._calling:
+            self._consult([x])
+            return
+        self.refuse(
+            "Python reads a tensor's values (as `.item()`, `if`, printing and indexing by a mask do)",
+            "return the tensor and read it outside, or use `where`",
+        )
+        if self._strict and self.fault:
+            raise self.fault
+
+    def made(self, x: Operand) -> None:
+        if x._backend is HOST and not self._calling:
+            index = self._add(x)
+            self.constants[index], self.lines[index] = copied(x._array), users_line()
+            self.foreign.update([index] * x._memory.foreign)
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if self._calling:
+            return function(*args)
+        if self.has_changed(args):  # a replay makes its stores last
+            self.refuse("an optimizer's setting is changed before its step", "set it outside")
+        self.steps.append(Step(function, tuple(map(self.argument, args)), (), users_line()))
+        # What it reads and changes, it reads and changes again on each replay.
+        profile, self._calling = sys.getprofile(), True
+        sys.setprofile(None)
+        try:
+            result = _renewed(function(*args))
+        finally:
+            sys.setprofile(profile)
+            self._calling = False
+        for value in numbers_in(result):
+            if type(value) is float or (value is result and value) or (type(value) is tuple and value):
+                self._given[id(value)] = len(self._numbers)
+            self._numbers.append(value)
+        return result
+
+    def launching(self, op: Differentiable) -> None:
+        self.check_finished()
+        self._launched = users_line()
+
+    def check_finished(self) -> None:
+        """An op that raised has no step, and whether it does depends on its values."""
+        if self._launched and not self.fault:
+            self.fault = Unreplayable(self._launched, "an op's error is caught", "catch it outside")
+
+    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+        line, self._launched = self._launched, ""
+        if self._calling:
+            self._consult(args)
+            return
+        # A `Function`, or an op on batched tensors, has been seen already as the ops that it came to.
+        is_batched = any(isinstance(x, Operand) and x._layout.batched for x in (*args, *results))
+        if isinstance(op, Op) and not (op.is_view or is_batched or isinstance(op, Call)):
+            taken = tuple(map(self.argument, args))
+            for y in results:
+                if self.buffer(y._memory) is None and y._memory.version == 0:  # else it is written in place
+                    self._add(y)
+            self.steps.append(Step(op, taken, tuple(map(self.ref, results)), line))
+
+    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
+        if any(each.op and each.age > self.age for each in (node, *node.parents())):
+            self.refuse("backward reaches ops that ran before the call", "call backward outside, or detach")
+
+    def _consult(self, args: Sequence[Any]) -> None:
+        self.consulted.update(self.buffer(x._memory) for x in args if isinstance(x, Operand))
+
+    def _add(self, x: Operand) -> int:
+        self._buffers[x._memory] = len(self.layouts), address(x)
+        self.layouts.append(x._layout)
+        return len(self.layouts) - 1
+
+    def buffer(self, memory: Memory) -> int | None:
+        """The number of a memory's buffer, if it has been met."""
+        found = self._buffers.get(getattr(memory, "real", memory))
+        return found and found[0]
+
+    def ref(self, x: Operand) -> Ref:
+        """Where a tensor lies, or of a batched one the first example."""
+        if x._layout.batched:
+            x = wrap(x._array.first, x._array.layout, x._memory, None)
+        if self.buffer(x._memory) is None:
+            self.strangers.append(x)
+            self.refuse("a tensor comes from where compile cannot see it", "pass it as an argument")
+            self._add(x)
+        index, start = self._buffers[getattr(x._memory, "real", x._memory)]
+        return Ref(index, address(x) - start if x._layout.size else 0, x._layout)
+
+    def given(self, value: object) -> Given | None:
+        """The run-time number that this very object is."""
+        return Given(self._given[id(value)]) if id(value) in self._given else None
+
+    def argument(self, value: Any) -> Argument:
+        """What stands for a value in a step."""
+        return self.ref(value) if isinstance(value, Operand) else self.given(value) or Fixed.of(value)
+
+
+def copied(array: np.ndarray) -> np.ndarray:
+    """A copy with the same strides, so that offsets into the original hold for it too."""
+    low, high = np.lib.array_utils.byte_bounds(array)
+    memory = np.zeros(max(high - low, 0), np.uint8)
+    if not array.size:
+        return array.copy()
+    copy = np.ndarray(array.shape, array.dtype, memory, HOST.address(array) - low, array.strides)
+    copy[...] = array
+    return copy

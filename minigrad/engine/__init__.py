@@ -1,0 +1,1 @@
+"""`Op`, `apply`, the operand, observers, guards and nested arguments. With `tape.py`, this is the core."""

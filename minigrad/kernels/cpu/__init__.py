@@ -1,0 +1,1 @@
+"""CPU code: LLVM for kernels, matrix products and attention, and NumPy for the rest."""

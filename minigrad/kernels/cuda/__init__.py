@@ -1,0 +1,1 @@
+"""GPU code: CUDA C++ for kernels and indexing, and cuBLAS for matrix products."""

@@ -1,0 +1,243 @@
+"""The base class of formulas that compile to kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any, ClassVar
+
+from ...engine.op import apply, as_operands, layout_of_arg, mode
+from ...engine.operand import Operand
+from ...engine.random import get_rng_state, set_rng_state
+from ...engine.reads import Unfixed, describe, has_numbers, watch_of
+from ...formula.symbol import Symbol
+from ...formula.value import V
+from ...runtime.checks import InplaceError
+from ...runtime.dtypes import HALVES, OF_NUMBER
+from ..inplace import edit
+from ..shape import reshape
+from .tracing import Binding, Trace
+
+_FORMS = {"x": "use_x", "out": "use_out", "x_and_out": "use_x_and_out"}
+_PARTIALS = ("dx", "dy")
+_MOST_BINDINGS = 4096
+#: The traces that can be used again; None where every call must be traced.
+_bindings: dict[object, Binding | None] = {}
+
+
+class Functor:
+    """A formula with its derivative. Calling it runs one kernel forward and one backward.
+
+    Define `forward`, with a tensor's own operators and methods. For one input, add any of `use_x`,
+    `use_out` and `use_x_and_out`; for two, `dx` and `dy`. Each returns the derivative, not yet multiplied
+    by the upstream gradient. Without them the gradient is derived from `forward`.
+    """
+
+    #: The formula. It takes as many inputs as the subclass likes.
+    forward: Callable[..., Any]
+    #: What the tape keeps, and so which form runs: "x", "out" or "x_and_out". None chooses for you.
+    saves: str | None = None
+    _label: ClassVar[str] = "Functor"
+
+    def __init_subclass__(cls, name: str = "") -> None:
+        cls._label = name or cls.__name__
+        # A derivative that was written for another `forward` is not this one's.
+        for method in (*_FORMS.values(), *_PARTIALS):
+            writer = next(each for each in cls.__mro__ if method in vars(each))
+            if writer is not cls and getattr(writer, "forward", None) not in (None, getattr(cls, "forward", None)):
+                setattr(cls, method, vars(Functor)[method])
+
+    def use_x(self, x: Any) -> Any:
+        """dy/dx from the input."""
+        return self.use_out(self.forward(x)) if "out" in self.forms() else _Slope(self, "x")(x)
+
+    def use_out(self, out: Any) -> Any:
+        """dy/dx from the output."""
+        raise NotImplementedError(f"{self._name} has no use_out: {self._why_no_use_out()}")
+
+    def use_x_and_out(self, x: Any, out: Any) -> Any:
+        """dy/dx from the input and the output."""
+        return self.use_x(x)
+
+    def dx(self, x: Any, y: Any) -> Any:
+        """The derivative by the first of two inputs."""
+        return _Slope(self, "x")(x, y)
+
+    def dy(self, x: Any, y: Any) -> Any:
+        """The derivative by the second of two inputs."""
+        return _Slope(self, "y")(x, y)
+
+    def forms(self) -> tuple[str, ...]:
+        """The gradient forms that this functor defines, named as in `saves`."""
+        forms = [form for form, method in _FORMS.items() if method in self._written()]
+        return tuple(form for form in forms if form != "out" or self._ambiguity() is None)
+
+    def __call__(self, x: V, *others: Any, inplace: bool = False) -> V:
+        """Apply the formula. With `inplace=True` the result overwrites `x`, which needs `use_out`."""
+        args: Sequence[Any] = (x, *others)
+        if inplace:
+            if others or "out" not in self.forms():
+                reason = "it has several inputs" if others else self._why_no_use_out()
+                raise InplaceError(f"{self._name} cannot run with inplace=True: {reason}")
+            if not isinstance(x, Operand):
+                raise TypeError(f"{self._name}: inplace=True needs a tensor, not {type(x).__name__}")
+        signature: list[object] = [inplace, mode.recording]
+        for arg in args:
+            signature.append(type(arg))
+            if isinstance(arg, Operand):
+                signature.append(arg._layout)
+            elif type(arg) not in OF_NUMBER:
+                return self._on_arrays(args, inplace)
+        op, extra, dropped = self._bind(args, inplace, signature)
+        if inplace:
+            return edit(x, op, *extra)  # type: ignore[type-var]
+        results = apply(op, (*args, *extra) if extra else args)
+        if not dropped:
+            return results
+        if not isinstance(results, tuple):
+            return reshape(results, results.shape[:-1])
+        return tuple(reshape(y, y.shape[:-1]) if i in dropped else y for i, y in enumerate(results))  # type: ignore[return-value]
+
+    def _on_arrays(self, args: Sequence[Any], inplace: bool) -> Any:
+        """Arrays count as tensors beside tensors, and alone they give an array."""
+        result = self(*as_operands(self._name, args), inplace=inplace)
+        return (
+            result._array if isinstance(result, Operand) and not any(isinstance(x, Operand) for x in args) else result
+        )
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({settings})"
+
+    # Which gradient runs
+
+    @property
+    def _name(self) -> str:
+        return self._label
+
+    @property
+    def _origin(self) -> type | CodeType:
+        return type(self)
+
+    def _written(self) -> set[str]:
+        """The gradient methods of the nearest class that has any, which overrules those before it."""
+        methods = {*_FORMS.values(), *_PARTIALS}
+        nearest = next(vars(cls) for cls in type(self).__mro__ if vars(cls).keys() & methods)
+        return {method for method in nearest.keys() & methods if nearest[method] is not vars(Functor)[method]}
+
+    def _ambiguity(self) -> str | None:
+        """Why, with these settings, the output is known not to determine the gradient."""
+        return None
+
+    def _why_no_use_out(self) -> str:
+        return self._ambiguity() or "its gradient needs the input; define use_out if the output determines it"
+
+    def _form(self, rounded: bool) -> str | None:
+        """The form that runs, or None to derive the gradient. A `rounded` output tells the slope less well."""
+        if self.saves is not None and self.saves not in _FORMS:
+            raise ValueError(f"{self._name}.saves is {self.saves!r}; it must be 'x', 'out' or 'x_and_out'")
+        forms = self.forms()
+        # An inherited preference lapses where a setting or a subclass has taken that form away.
+        chosen = "saves" in vars(self) or ("saves" in vars(type(self)) and self._ambiguity() is None)
+        if self.saves in forms or (forms and self.saves is not None and chosen):
+            return self.saves
+        ranked = ("x", "out", "x_and_out") if rounded else ("out", "x", "x_and_out")
+        return next((form for form in ranked if form in forms), None)
+
+    def _slopes(self, args: Sequence[Operand], out: Operand, form: str | None) -> Sequence[Any]:
+        if form is None:
+            slopes = [self.dx(*args), self.dy(*args)]
+        elif len(args) != 1:
+            raise TypeError(f"{self._name} defines {_FORMS[form]}, so it takes one input, not {len(args)}")
+        else:
+            slopes = [getattr(self, _FORMS[form])(*{"x": args, "out": [out], "x_and_out": [*args, out]}[form])]
+        if any(slope is None for slope in slopes):
+            raise TypeError(f"the gradient forms of {self._name} do not give a derivative for each of its inputs")
+        return slopes
+
+    # Tracing
+
+    def _bind(self, args: Sequence[Any], inplace: bool, signature: Sequence[object]) -> Binding:
+        """The op for these arguments. The formula is traced again only if something that it can read has changed."""
+        try:
+            key = (self._description(), *signature)
+        except (Unfixed, RecursionError):
+            return self._trace(Trace(self._name, args), args, inplace)
+        binding: Any = _bindings.get(key, key)
+        if binding is key:
+            binding = self._trace_for_good(key, args, inplace)
+        if binding is None:
+            return self._trace(Trace(self._name, args), args, inplace)
+        if binding.extra and type(binding.extra[0]) is str:
+            return binding._replace(extra=tuple(vars(self)[x] if type(x) is str else x for x in binding.extra))
+        return binding
+
+    def _description(self) -> object:
+        key: list[object] = [watch_of(type(self))]
+        for name, value in vars(self).items():
+            key += name, (type(value), value._layout) if isinstance(value, Operand) else describe(value)
+        return tuple(key)
+
+    def _trace_for_good(self, key: tuple[object, ...], args: Sequence[Any], inplace: bool) -> Binding | None:
+        """Trace a copy whose own tensors are stand-ins too. None if that fails, as for `self.weight[0]`."""
+        if len(_bindings) >= _MOST_BINDINGS:
+            _bindings.clear()
+        trace, random_state = Trace(self._name, args, literal=not has_numbers(key[0])), get_rng_state()
+        own = {name: trace.input(x, name) for name, x in vars(self).items() if isinstance(x, Operand)}
+        functor = object.__new__(type(self)) if own else self
+        vars(functor).update(vars(self) | own)
+        before = dict(vars(functor))
+        try:
+            binding = functor._trace(trace, args, inplace)
+            if own:
+                extra = (vars(self)[x] if type(x) is str else x for x in binding.extra)
+                binding.op.infer(*map(layout_of_arg, (*args, *extra)))
+                if [*map(id, vars(functor).values())] != [*map(id, before.values())]:
+                    raise Unfixed  # the change would be lost with the copy
+            _bindings[key] = binding if trace.repeatable and self._description() == key[0] else None
+        except Exception:
+            set_rng_state(random_state)
+            _bindings[key] = None
+            return None
+        return binding
+
+    def _trace(self, trace: Trace, args: Sequence[Any], inplace: bool) -> Binding:
+        if not hasattr(self, "forward"):
+            raise TypeError(f"{self._name} must define forward")
+        first, written = layout_of_arg(args[0]), None
+        binary = len(args) == 2 and not self._written().isdisjoint(_PARTIALS)
+        form = None if binary else "out" if inplace else self._form(first.dtype in HALVES and not first.traced)
+        with trace.running():
+            xs = [trace.input(arg) for arg in args]
+            returned = trace.results(self.forward(*xs), xs)
+            if (binary or form) and not isinstance(returned, tuple):
+                out = trace.stand_in(Symbol(returned.shape, returned.dtype))
+                written = trace.symbol(out), [trace.symbol(slope) for slope in self._slopes(xs, out, form)]
+        return trace.bind(returned, written, form in ("out", "x_and_out"), self._origin)
+
+
+class _Slope(Functor):
+    """The derivative of another functor by its input "x" or "y", derived from its `forward`."""
+
+    def __init__(self, functor: Functor, by: str) -> None:
+        self.functor, self.by = functor, by
+
+    @property
+    def _name(self) -> str:
+        return f"the slope of {self.functor._name}"
+
+    def forward(self, *args: Operand) -> Operand:
+        return args[0]._array.trace.slope(self.functor.forward, args, "xy".index(self.by))
+
+
+def forget_traces() -> None:
+    """Have each formula's code run again when it is next called."""
+    for key in [key for key, binding in _bindings.copy().items() if binding is not None]:
+        _bindings.pop(key, None)
+
+
+def setting(name: str, value: Any) -> float:
+    """A built-in's fixed number."""
+    if isinstance(value, Operand) and (value._layout.traced or value.requires_grad):
+        raise TypeError(f"{name} is a fixed number and would get no gradient; to learn it, use prelu or mg.fuse")
+    return float(value)

@@ -1,0 +1,254 @@
+"""From Python code on tensors to one `Fused` op.
+
+The code runs on stand-ins: ordinary tensors that hold a symbol in the place of an array. So it takes the same path
+through `Tensor` as it would on real ones, and only `apply` tells the difference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple, cast
+
+from ...engine.op import Observer, Op, as_operands, check_fit, layout_of_arg, mode, observing
+from ...engine.operand import Memory, Operand, wrap
+from ...engine.random import Generator
+from ...formula.derive import chain, gradients
+from ...formula.formula import Formula
+from ...formula.primitives import ALONG_ROWS, Primitive, Pullback
+from ...formula.symbol import Symbol, call, constant, untraceable
+from ...kernels.program import in_order
+from ...runtime.arrays import Backend, Layout, Shape, dense
+from ...runtime.checks import broadcast
+from ...runtime.dtypes import FLOATS, NUMBER, DType
+from ..fused import Fused, fused
+from ..shape import Copy, Reshape
+
+_REMEDIES = {"argmax": "use amax(-1, keepdim=True) along a row", "argmin": "use amin(-1, keepdim=True) along a row"}
+_SMALL = 255
+
+
+@lru_cache(maxsize=1024)
+def _traced_layout(shape: Shape, dtype: DType, backend: Backend | None) -> Layout:
+    return replace(dense(shape, dtype, backend), traced=True)
+
+
+class _Held(NamedTuple):
+    """What a stand-in has for an array. Its symbol is the value that the memory had at `version`."""
+
+    trace: Trace
+    symbol: Symbol
+    version: int
+    editable: bool
+
+    def detached(self) -> _Held:
+        return self._replace(symbol=self.symbol.detach())
+
+
+class Binding(NamedTuple):
+    """The result of a trace."""
+
+    op: Fused
+    #: The op's arguments after the given ones: the tensors, then the numbers, that the code mentioned.
+    #: A tensor that was given a name is listed by that.
+    extra: tuple[Any, ...]
+    #: The results that lose their last axis, which a kernel keeps even where a reduction did not.
+    dropped: tuple[int, ...]
+
+
+class Trace(Observer):
+    """One run of some code on stand-ins."""
+
+    def __init__(self, name: str, args: Sequence[Any], literal: bool | None = None) -> None:
+        """For a trace that may be used again, `literal` says whether the code's numbers are the same for good."""
+        self.name, self.literal, self.recording = name, literal, mode.recording
+        self.backend = next((x._layout.backend for x in args if isinstance(x, Operand) and x._layout.backend), None)
+        self.inputs: list[Symbol] = []
+        #: Each real tensor that the formula takes, by identity, with its version then and its symbol.
+        self.read: dict[int, tuple[Operand, int, Symbol]] = {}
+        self.names: dict[int, str] = {}
+        #: False once the code has done something that a later call must do again.
+        self.repeatable = True
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Take over the ops on stand-ins."""
+        before, mode.tracer, draws = mode.tracer, self.apply, Generator._changes
+        try:
+            with observing(self):
+                yield
+        finally:
+            mode.tracer = before
+        self.repeatable &= Generator._changes == draws
+
+    def applied(self, *_: object) -> None:
+        self.repeatable = False  # an op on real tensors
+
+    def stand_in(self, symbol: Symbol, shape: Shape | None = None, view_of: Operand | None = None) -> Any:
+        """A tensor for a symbol. Its shape may lack the symbol's last axis."""
+        shape, backend = symbol.shape if shape is None else shape, None if symbol.say == NUMBER else self.backend
+        layout = _traced_layout(shape, symbol.dtype, backend)
+        memory = Memory() if view_of is None else view_of._memory
+        editable = view_of is None or (self._owns(view_of) and view_of._array.editable)
+        return wrap(_Held(self, symbol, memory.version, editable), layout, memory, None)
+
+    def input(self, arg: Operand | float, name: str | None = None) -> Any:
+        """A stand-in for a tensor or a number: the next argument, or else one with a name."""
+        layout = layout_of_arg(arg)
+        symbol = Symbol(layout.shape, layout.dtype, layout.backend is None)
+        x = self.stand_in(symbol)
+        x._array = _Held(self, symbol, 0, editable=False)
+        if name is None:
+            self.inputs.append(symbol)
+        else:
+            self.names[id(symbol)] = name
+        if isinstance(arg, Operand):
+            self.read[id(symbol)] = arg, arg._memory.version, symbol
+            if type(arg) is not type(x):
+                with suppress(TypeError):  # a subclass with slots of its own
+                    x.__class__ = type(arg)
+            vars(x).update(vars(arg) if self.literal is None else {})
+        return x
+
+    def symbol(self, x: Any) -> Symbol:
+        """The symbol for a stand-in, a real tensor or a number."""
+        if not isinstance(x, Operand):
+            (x,) = as_operands(self.name, [x])
+            if not isinstance(x, Operand):
+                return constant(x)
+        if not self._owns(x):
+            symbol, self.repeatable = Symbol(x.shape, x.dtype, x._layout.backend is None), False
+            return self.read.setdefault(id(x), (x, x._memory.version, symbol))[2]
+        if x._array.version != x._memory.version:
+            untraceable("a view or detached alias of a value that was edited in place since", "write x = x + y")
+        return x._array.symbol
+
+    def _owns(self, x: Operand) -> bool:
+        return x._layout.traced and x._array.trace is self
+
+    def _is_dropped(self, x: Any) -> bool:
+        return isinstance(x, Operand) and self._owns(x) and x.shape != x._array.symbol.shape
+
+    def apply(self, op: Op, args: Sequence[Any], out: Sequence[Operand]) -> Any:
+        """What `apply` does with stand-ins."""
+        symbols = [self.symbol(x) for x in args]
+        if self.recording and not mode.recording:
+            symbols = [x if x.say == NUMBER else x.detach() for x in symbols]
+        if isinstance(op, Reshape):
+            return self._reshaped(args[0], symbols[0], op.shape)
+        if not isinstance(op, Fused | Copy):
+            untraceable(op.name, *([_REMEDIES[op.name]] if op.name in _REMEDIES else []))
+        result = op.function(*symbols) if isinstance(op, Fused) else symbols[0].to(op.dtype or symbols[0].dtype)
+        results = result if isinstance(result, tuple) else (result,)
+        dropped = any(map(self._is_dropped, args))
+        if dropped:
+            given = {id(x) for x in symbols}
+            steps = [x for x in in_order(results, lambda x: () if id(x) in given else x.parts()) if id(x) not in given]
+            if any(x.primitive in ALONG_ROWS for x in steps):
+                untraceable(f"{op.name} along an axis that was not the last at first")
+            if not all(self._is_dropped(x) or not symbol.shape for x, symbol in zip(args, symbols)):
+                untraceable("a reduction without keepdim beside other tensors", "pass keepdim=True")
+        values = [self.stand_in(y, y.shape[:-1] if dropped else y.shape) for y in results]
+        for x, value in zip(out, values):
+            self._overwrite(op.name, x, value)
+        return tuple(values) if isinstance(result, tuple) else values[0]
+
+    def _reshaped(self, x: Operand, symbol: Symbol, shape: Shape) -> Any:
+        """Only a last axis of length one can go, and come back."""
+        if shape in (x.shape, symbol.shape) or (shape and symbol.shape == (*shape, 1)):
+            return self.stand_in(symbol, shape, x)
+        if {shape, symbol.shape} != {(), (1,)}:
+            untraceable("reshape")
+        resized = symbol.spread(constant(0.0, (1,))) if shape else symbol._call("scalar", (symbol,))
+        return self.stand_in(resized, shape, x)
+
+    def _overwrite(self, name: str, x: Operand, value: Operand) -> None:
+        if not self._owns(x) or not x._array.editable:
+            what = f"in-place {name} (by an in-place operator, or a method such as add_) of an input or captured tensor"
+            untraceable(what, "use the out-of-place form")
+        if self.recording and not mode.recording:
+            untraceable(f"in-place {name} under no_grad", "use the out-of-place form")
+        check_fit(name, value._layout, x._layout)
+        x._memory.version += 1
+        x._array = _Held(self, value._array.symbol.to(x.dtype), x._memory.version, editable=True)
+
+    def results(self, returned: Any, args: Sequence[Operand]) -> Operand | tuple[Operand, ...]:
+        """What the code returned, as stand-ins. A lone number counts for each element of the arguments."""
+        if returned is None:
+            raise TypeError(f"{self.name}.forward returned None")
+        if isinstance(returned, tuple | list):
+            return tuple(self._result(x) for x in returned)
+        if self.symbol(returned).say != NUMBER:
+            return self._result(returned)
+        symbol = self.symbol(returned)
+        for x in args:
+            symbol = symbol.spread(self.symbol(x))
+        return self.stand_in(symbol)
+
+    def _result(self, x: Any) -> Operand:
+        return self.stand_in(self.symbol(x), x.shape if isinstance(x, Operand) else ())
+
+    def slope(self, function: Callable[..., Any], args: Sequence[Operand], position: int) -> Operand:
+        """The derivative of an elementwise function by one argument, derived from its steps."""
+        xs = [self.symbol(x) for x in args]
+        everywhere = sum(xs[1:], xs[0])._real()
+        xs = [x.spread(everywhere).to(everywhere.dtype) for x in xs]
+        y = self.symbol(function(*map(self.stand_in, xs)))
+        (slope,) = gradients([y], [constant(1.0)], [xs[position]], xs)
+        return self.stand_in((constant(0.0) if slope is None else slope).spread(xs[0]).to(y.dtype))
+
+    def bind(
+        self,
+        returned: Operand | tuple[Operand, ...],
+        written: tuple[Symbol, Sequence[Symbol]] | None,
+        saves: bool,
+        origin: type | CodeType,
+    ) -> Binding:
+        """The op that computes `returned`. `written` is a symbol for its result, and its slope by each argument."""
+        results = returned if isinstance(returned, tuple) else (returned,)
+        outputs = tuple(map(self.symbol, results))
+        slopes = [] if written is None else written[1]
+        nodes = in_order([*outputs, *slopes], lambda x: x.args)
+        if any(x._memory.version != version for x, version, _ in self.read.values()):
+            untraceable("an in-place edit of a tensor that the formula reads", "make the edit outside the formula")
+        unclaimed = {id(x) for x in nodes} - {id(x) for x in self.inputs}
+        extra: list[tuple[Any, Symbol]] = [
+            (self.names.get(id(symbol), x), symbol) for x, _, symbol in self.read.values() if id(symbol) in unclaimed
+        ]
+        # A number that may change is an argument, so that a new value compiles nothing.
+        for x in () if self.literal and self.repeatable else _variable_numbers(nodes, [*outputs, *slopes]):
+            extra.append((x.number, x))
+            x.number = None
+        inputs = [*self.inputs, *(symbol for _, symbol in extra)]
+        formula = Formula.between(inputs, outputs if isinstance(returned, tuple) else outputs[0])
+        if written is not None:
+            out = written[0]
+            if results[0].shape != broadcast(self.name, *(x.shape for x in self.inputs)):
+                raise TypeError(
+                    f"{self.name} changes its input's shape, so its gradient can only be derived from forward"
+                )
+            grad = Symbol(out.shape, out.dtype)
+            pullback = Formula.between([grad, out, *inputs], tuple(chain(grad, slope) for slope in slopes))
+            primitive = Primitive(self.name, cast(Pullback, pullback), body=formula, covers=len(slopes))
+            formula = Formula.between(inputs, call(primitive, inputs))
+        op = fused(formula, self.name, FLOATS if saves else frozenset(), origin)
+        dropped = tuple(index for index, y in enumerate(results) if self._is_dropped(y))
+        return Binding(op, tuple(value for value, _ in extra), dropped)
+
+
+def _variable_numbers(nodes: Sequence[Symbol], roots: Sequence[Symbol]) -> list[Symbol]:
+    """The numbers to pass at run time. NaN stays, and so do small integers among integers: a kernel must know those."""
+    used = [(x, False) for x in roots]
+    for x in nodes:
+        among_integers = not any(each.dtype in FLOATS for each in (x, *x.args))
+        used += [(arg, among_integers) for arg in x.args]
+    found = {
+        id(x): x
+        for x, among_integers in used
+        if x.say == NUMBER and x.number is not None and x.number == x.number
+        if not (among_integers and abs(x.number) <= _SMALL)
+    }
+    return list(found.values())

@@ -1,0 +1,1 @@
+"""Dtypes, devices, memory, threads and jobs. Private to minigrad."""

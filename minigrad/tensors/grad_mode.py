@@ -1,0 +1,93 @@
+"""The switches that turn recording on and off."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, overload
+
+from ..engine.op import mode
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class set_grad_enabled:
+    """Turn recording on or off in this thread: at once, for a `with` block, or for a decorated function."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._before, self._enabled = mode.recording, bool(enabled)
+        mode.recording = self._enabled
+
+    def __enter__(self) -> None:
+        mode.recording = self._enabled
+
+    def __exit__(self, *exception: object) -> None:
+        mode.recording = self._before
+
+    def __call__(self, function: _F) -> _F:
+        mode.recording = self._before
+        return _GradMode(self._enabled)(function)
+
+
+class _GradMode:
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._before: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._before.append(mode.recording)
+        mode.recording = self._enabled
+
+    def __exit__(self, *exception: object) -> None:
+        mode.recording = self._before.pop()
+
+    def __call__(self, function: _F) -> _F:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with set_grad_enabled(self._enabled):
+                return function(*args, **kwargs)
+
+        @functools.wraps(function)
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            # The mode holds while the generator runs, and not in its caller between two items.
+            generator, sent = function(*args, **kwargs), None
+            while True:
+                try:
+                    with set_grad_enabled(self._enabled):
+                        item = generator.send(sent)
+                except StopIteration as stop:
+                    return stop.value
+                sent = yield item
+
+        return cast(_F, generate if inspect.isgeneratorfunction(function) else call)
+
+
+@overload
+def no_grad(function: None = None) -> _GradMode: ...
+@overload
+def no_grad(function: _F) -> _F: ...
+def no_grad(function: _F | None = None) -> _GradMode | _F:
+    """A context manager and decorator inside which the tape records nothing."""
+    return _GradMode(False) if function is None else _GradMode(False)(function)
+
+
+@overload
+def enable_grad(function: None = None) -> _GradMode: ...
+@overload
+def enable_grad(function: _F) -> _F: ...
+def enable_grad(function: _F | None = None) -> _GradMode | _F:
+    """A context manager and decorator inside which the tape records, even under `no_grad`."""
+    return _GradMode(True) if function is None else _GradMode(True)(function)
+
+
+@overload
+def inference_mode(mode: bool = True) -> _GradMode: ...
+@overload
+def inference_mode(mode: _F) -> _F: ...
+def inference_mode(mode: bool | _F = True) -> _GradMode | _F:
+    """The same as `no_grad`. With False it leaves recording as it is."""
+    return no_grad(mode) if callable(mode) else _GradMode(is_grad_enabled() and not mode)
+
+
+def is_grad_enabled() -> bool:
+    """Whether the tape is recording in this thread."""
+    return mode.recording

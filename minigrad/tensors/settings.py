@@ -1,0 +1,57 @@
+"""The global switches that scripts set. Each is honoured, or asks for what minigrad always does, or raises."""
+
+from ..ops.autocast import autocast_state
+from ..runtime import cublas, cuda, naming
+from ..runtime.devices import Device
+from ..runtime.dtypes import DType, as_dtype, bfloat16, float32
+
+__all__ = [
+    "get_autocast_dtype", "get_default_dtype", "get_float32_matmul_precision", "is_autocast_enabled",
+    "set_default_device", "set_default_dtype", "set_float32_matmul_precision", "use_deterministic_algorithms",
+]  # fmt: skip
+
+
+def get_default_dtype() -> DType:
+    """float32: what Python's floats become."""
+    return float32
+
+
+def set_default_dtype(d: DType) -> None:
+    """Accept float32, the only default."""
+    if as_dtype(d) != float32:
+        raise NotImplementedError(f"the default dtype is always float32; pass dtype={d}, or call model.to({d})")
+
+
+def set_default_device(device: Device) -> None:
+    """Accept the CPU, the only default."""
+    if device is not None and naming.device(device).type != "cpu":
+        raise NotImplementedError(f"the default device is always the CPU; pass device='{device}', or call .to")
+
+
+def set_float32_matmul_precision(precision: str) -> None:
+    """With "high" or "medium", let float32 products on GPUs use tensor cores. "highest" is the default."""
+    if precision not in ("highest", "high", "medium"):
+        raise ValueError(f"the precision must be 'highest', 'high' or 'medium', not {precision!r}")
+    cublas.allow_tf32 = precision != "highest"
+
+
+def get_float32_matmul_precision() -> str:
+    """Which precision float32 products on GPUs have: "high" or "highest"."""
+    return "high" if cublas.allow_tf32 else "highest"
+
+
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """On the CPU every result is repeatable anyway. A GPU adds at repeated indices in no fixed order."""
+    if mode and not warn_only and cuda.device_count():
+        raise NotImplementedError("on a GPU the gradients of embeddings and indexing vary in their last bits")
+
+
+def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    """Whether `autocast` is on for a type of device."""
+    return autocast_state.dtypes.get(device_type) is not None
+
+
+def get_autocast_dtype(device_type: str) -> DType:
+    """The dtype that `autocast` uses, or would by default."""
+    dtype = autocast_state.dtypes.get(device_type)
+    return bfloat16 if dtype is None else dtype

@@ -1,0 +1,190 @@
+"""The tensor. Here are its gradients and Python's protocols; its other methods are in the files beside this, by job."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+
+from .. import tape
+from ..engine.operand import Operand
+from ..runtime import dlpack, dtypes
+from ..runtime.devices import Device
+from ..runtime.dtypes import DType
+from .edits import Edited
+from .sorting import Selected as Selected  # pickles name it here
+from .storage import check_tensors as check_tensors
+from .storage import filled, from_data
+
+
+class Tensor(Edited):
+    """An array on a device, whose ops the tape can record. It takes what `tensor` does, or several sizes."""
+
+    __slots__ = ()
+
+    def __init__(
+        self, data: Any = (), *more: int, dtype: DType | None = None, device: Device = None, requires_grad: bool = False
+    ) -> None:
+        if more:
+            self._share(filled((data, *more), None, dtypes.float32 if dtype is None else dtype, device))
+        else:
+            self._share(from_data(data, dtype, device))
+        self._edge = self._grad = self._origin = None
+        if dtype is None and not self.is_floating_point() and not isinstance(data, Tensor):
+            warnings.warn(
+                f"Tensor(data) makes {self.dtype} data here, where PyTorch takes integers as sizes or makes float32; "
+                "say which you mean with minigrad.empty(sizes) or minigrad.tensor(data, dtype)",
+                stacklevel=2,
+            )
+        if requires_grad:
+            self.requires_grad = True
+
+    @property
+    def data(self) -> Tensor:
+        """`detach()`. Assigning a tensor to it swaps the contents, and the tape does not see that."""
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if not isinstance(other, Tensor):
+            raise TypeError(f"assigning .data: expected a tensor, got {type(other).__name__}")
+        for x in (self, other):
+            x._refuse_in_formula("assigning .data")
+        if (other.shape, other.dtype, other.device) != (self.shape, self.dtype, self.device):
+            # Graphs recorded so far would deliver gradients that no longer fit.
+            wanted, self._edge, self._grad, self._origin = self.requires_grad, None, None, None
+            self._share(other)
+            self.requires_grad = wanted and other.is_floating_point()
+        self._share(other)
+        self._origin = None
+
+    # Gradients
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that `backward` has accumulated, or None."""
+        if self._grad is None:
+            self._refuse_in_formula(".grad")
+        return self._grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None:
+            tape.check_gradient("assigning .grad", grad, self._layout)
+        self._grad = grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad` and return this tensor."""
+        self.requires_grad = requires_grad
+        return self
+
+    def detach_(self) -> Self:
+        """Make this tensor a leaf that requires no gradient."""
+        self._refuse_in_formula("detach_")
+        self._edge = self._origin = None
+        return self
+
+    def backward(
+        self,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Sequence[Tensor] | Tensor | None = None,
+    ) -> None:
+        """Add this tensor's gradient to `.grad` of every leaf that it depends on, or only of `inputs`."""
+        tape.accumulate(
+            [self], [gradient], retain_graph, create_graph, [inputs] if isinstance(inputs, Tensor) else inputs
+        )
+
+    def retain_grad(self) -> None:
+        """Have `backward` fill `.grad` although this tensor is no leaf."""
+        tape.retain_grad(self)
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> tape.Handle:
+        """Call `hook(grad)` when this tensor's gradient is known. If it returns a tensor, that is used instead."""
+        return tape.add_hook(self, hook)
+
+    # Leaving minigrad
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __dlpack__(self, **kwargs: Any) -> Any:
+        self._refuse_in_formula("DLPack")
+        return dlpack.export(self._exported(), **kwargs)
+
+    def __dlpack_device__(self) -> Any:
+        self._refuse_in_formula("DLPack")
+        return self._array.__dlpack_device__()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if not self._layout.traced and (self.is_floating_point() or self.numel() != 1):
+            raise TypeError(f"only one integer can be an index, not {self.dtype} of shape {self.shape}")
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec or not self.ndim else repr(self)
+
+    def __repr__(self) -> str:
+        if self._layout.traced or self._layout.batched:
+            return f"tensor(<{'traced' if self._layout.traced else 'batched'}>, shape={self.shape}, dtype={self.dtype})"
+        array = self.numpy(force=True).astype(dtypes.compute_dtype(self.dtype), copy=False)
+        parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
+        parts += [f"shape={self.shape}"] * (array.size == 0 or array.size > np.get_printoptions()["threshold"])
+        parts += [f"dtype={self.dtype}"] * (self.dtype not in dtypes.OF_NUMBER.values())
+        parts += [f"device='{self.device}'"] * self.is_cuda
+        if self._edge is not None:
+            parts.append("requires_grad=True" if self._edge[0].op is None else f"grad_fn={self._edge[0]}")
+        return f"tensor({', '.join(parts)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "array": self.numpy(force=True),
+            "device": str(self.device),
+            "requires_grad": self.requires_grad,
+            "grad": None if self._grad is None else self._grad.detach(),
+            "attributes": self.__dict__,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        array = state["array"]
+        Tensor.__init__(self, array, dtype=array.dtype, device=state["device"], requires_grad=state["requires_grad"])
+        self._grad = copy.deepcopy(state["grad"])
+        self.__dict__.update(state["attributes"])
+
+
+Operand._result_class = Tensor
+# The first release pickled a method such as `Tensor.tanh` by the base class that had it.
+for _module, _name in {"ops.value": "Value", "core.tracked": "Tracked"}.items():
+    vars(sys.modules.setdefault(f"minigrad.{_module}", ModuleType(f"minigrad.{_module}")))[_name] = Tensor
+
+
+class _Legacy(type):
+    """`FloatTensor` and its kin. Each makes and recognises tensors of its dtype, and stands for that dtype."""
+
+    dtype: DType
+
+    def __call__(cls, *args: Any, device: Device = None) -> Tensor:
+        return filled((), None, cls.dtype, device).new(*args)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor) and instance.dtype == cls.dtype and not instance.is_cuda
+
+
+def legacy_class(name: str, dtype: DType) -> Any:
+    """One of PyTorch's old classes for a dtype."""
+    return _Legacy(name, (), {"dtype": dtype, "__doc__": f"Makes a {dtype} tensor from data or sizes."})
