@@ -6,7 +6,7 @@ from math import e, inf, nan, pi
 
 from numpy import dtype, iinfo
 
-from . import ops
+from . import _pickles, ops  # noqa: F401
 from .runtime.dtypes import bfloat16, finfo, float16, float32, float64, int8, int16, int32, int64, uint8, uint16
 from .runtime.dtypes import bool_ as bool
 from .runtime.imports import after_import as _after_import

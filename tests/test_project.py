@@ -14,8 +14,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "_files", "runtime", "kernels", "formula", "engine", "ops", "tape", "tensors", "amp", "cuda", "linalg", "special",
-    "backends", "autograd", "distributed", "nn", "einops", "optim", "compiler", "func", "profiler", "utils",
+    "_files", "runtime", "_pickles", "kernels", "formula", "engine", "ops", "tape", "tensors", "amp", "cuda", "linalg",
+    "special", "backends", "autograd", "distributed", "nn", "einops", "optim", "compiler", "func", "profiler", "utils",
     "serialization", "models",
 ]  # fmt: skip
 PUBLIC = [
@@ -62,7 +62,7 @@ def test_no_import_is_hidden_from_those_tests():
     hiding = [
         name for name, path in MODULES.items() if re.search(r'import_module\(f?"(\.|minigrad)', path.read_text("utf-8"))
     ]
-    assert hiding == ["minigrad"]  # for two packages, which it names under TYPE_CHECKING too
+    assert hiding == ["minigrad"]  # it names them under TYPE_CHECKING too
 
 
 def test_importing_loads_no_optional_package():

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+from .._pickles import completed
 from ..ops.layers import draw_dropout
 from ..runtime.checks import ShapeError
 from ..tensors.creation import empty, ones, zeros
@@ -66,12 +67,9 @@ class Linear(Module):
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
+@completed
 class Embedding(Module):
     """A table of vectors, looked up by id. The row `padding_idx` starts at zero and is not trained."""
-
-    # The first release's pickles lack these.
-    max_norm: float | None = None
-    norm_type, scale_grad_by_freq, sparse = 2.0, False, False
 
     def __init__(
         self,

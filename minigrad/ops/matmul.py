@@ -19,7 +19,6 @@ from ..runtime.checks import DTypeError, ShapeError, broadcast
 from ..runtime.cuda import CudaBackend
 from ..runtime.dtypes import FLOATS, HALVES, DType, float32, float64
 from ..runtime.jobs import Jobs, sequence
-from .autocast import autocast as autocast  # pickles name it here
 from .autocast import autocast_state, narrowed
 from .shape import Grads, clearer, copier, reshape, through_copies, unbroadcast
 

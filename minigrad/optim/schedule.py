@@ -5,15 +5,16 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .._pickles import completed
 from .optimizer import Optimizer
 
 
+@completed
 class LRScheduler:
     """The base class. Define `get_lr` from `base_lrs` and `last_epoch`, the number of steps so far."""
 
-    # What the first release pickled lacks these.
-    _step_count = 1
-    _last_lr: list[float] | None = None
+    _step_count: int
+    _last_lr: list[float] | None
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self.optimizer, self.last_epoch = optimizer, last_epoch
@@ -28,15 +29,8 @@ class LRScheduler:
         if self.last_epoch != -1 and not all("initial_lr" in group for group in groups):
             raise KeyError(f"last_epoch={self.last_epoch} resumes, which needs 'initial_lr': load the optimizer first")
         self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in groups]
-        before = self.last_epoch, self.get_last_lr()
-        try:
-            self._step_count = 0
-            self.step()
-        except AttributeError:
-            # PyTorch calls a subclass's `step` here. The first release did not, so one may read what is set later.
-            self._step_count, self.last_epoch = 0, before[0]
-            self._set(before[1])
-            LRScheduler.step(self)
+        self._step_count = 0
+        self.step()
         self._last_lr = self.get_last_lr()
 
     def get_lr(self) -> list[float]:

@@ -70,10 +70,8 @@ class Edited(Multiplied):
 
     # These take one pass over the memory, where `overwrite` takes two.
 
-    def add_(self, other: Any, *older: Other, alpha: float = 1) -> Self:
-        """Add `alpha * other` in place. Older optimizers write `add_(alpha, other)`."""
-        if older:
-            alpha, (other,) = other, older
+    def add_(self, other: Other, *, alpha: float = 1) -> Self:
+        """Add `alpha * other` in place."""
         if alpha == 1:
             return edit(self, PRIMITIVE_OPS["add"], other)
         return edit(self, PRIMITIVE_OPS["addcmul"], other, 1, alpha)
@@ -92,17 +90,13 @@ class Edited(Multiplied):
             return edit(self, PRIMITIVE_OPS["div"], other)
         return overwrite("div", Value.div, self, other, rounding_mode=rounding_mode)
 
-    def addcmul_(self, tensor1: Other, tensor2: Other, *older: Other, value: Other = 1) -> Self:
-        """Add value · tensor1 · tensor2 in place. Older optimizers put the value first."""
-        return self._add_scaled("addcmul", *(() if older else (value,)), tensor1, tensor2, *older)
+    def addcmul_(self, tensor1: Other, tensor2: Other, *, value: Other = 1) -> Self:
+        """Add value · tensor1 · tensor2 in place."""
+        return edit(self, PRIMITIVE_OPS["addcmul"], tensor1, tensor2, value)
 
-    def addcdiv_(self, tensor1: Other, tensor2: Other, *older: Other, value: Other = 1) -> Self:
-        """Add value · tensor1 / tensor2 in place. Older optimizers put the value first."""
-        return self._add_scaled("addcdiv", *(() if older else (value,)), tensor1, tensor2, *older)
-
-    def _add_scaled(self, primitive: str, *operands: Other) -> Self:
-        value, tensor1, tensor2 = operands
-        return edit(self, PRIMITIVE_OPS[primitive], tensor1, tensor2, value)
+    def addcdiv_(self, tensor1: Other, tensor2: Other, *, value: Other = 1) -> Self:
+        """Add value · tensor1 / tensor2 in place."""
+        return edit(self, PRIMITIVE_OPS["addcdiv"], tensor1, tensor2, value)
 
     def relu_(self) -> Self:
         """`relu` in place."""

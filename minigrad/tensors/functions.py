@@ -8,7 +8,6 @@ from ..engine.op import check_fit
 from ..formula.value import result_type
 from ..runtime.dtypes import OF_NUMBER, compute_dtype
 from .combining import cat, stack
-from .combining import repeat_interleave as repeat_interleave  # pickles name it here
 from .sorting import Selected
 from .storage import check_tensors
 from .tensor import Tensor

@@ -112,6 +112,13 @@ def filled(size: Sizes, value: Other | None, dtype: DType, device: Device) -> An
     return op() if value is None else op().fill_(value)
 
 
+def from_sizes_or_data(args: Sequence[object], dtype: DType, device: Device) -> Any:
+    """What PyTorch's constructors make: an unset tensor for integers or a `Size`, else a copy of the data."""
+    if len(args) == 1 and not isinstance(args[0], int | np.integer | Size):
+        return from_data(args[0], dtype, device)
+    return filled(sizes(args or [0]), None, dtype, device)
+
+
 class Stored(Operand):
     """The part of `Tensor` that all the others build on."""
 
@@ -294,9 +301,7 @@ class Stored(Operand):
 
     def new(self, *args: Any, device: Device = None) -> Self:
         """PyTorch's old constructor: `new_empty` for integers or a `Size`, else `new_tensor`."""
-        if len(args) == 1 and not isinstance(args[0], int | np.integer | Size):
-            return self.new_tensor(args[0], device=device)
-        return self.new_empty(*args or [0], device=device)
+        return self._new(functools.partial(from_sizes_or_data, args), device=device)
 
     def _constant(self, number: float) -> Self:
         return super()._constant(number) if self._layout.traced else self.new_full(self.shape, number)

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import copy
-import sys
-import warnings
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -17,30 +14,30 @@ from ..runtime import dlpack, dtypes
 from ..runtime.devices import Device
 from ..runtime.dtypes import DType
 from .edits import Edited
-from .sorting import Selected as Selected  # pickles name it here
-from .storage import check_tensors as check_tensors
-from .storage import filled, from_data
+from .storage import from_sizes_or_data
 
 
 class Tensor(Edited):
-    """An array on a device, whose ops the tape can record. It takes what `tensor` does, or several sizes."""
+    """An array on a device, whose ops the tape can record.
+
+    As in PyTorch, `Tensor(2, 3)` takes sizes and leaves the elements unset, and `Tensor([1, 2])` makes float32 data.
+    `minigrad.tensor` infers the dtype instead.
+    """
 
     __slots__ = ()
 
     def __init__(
-        self, data: Any = (), *more: int, dtype: DType | None = None, device: Device = None, requires_grad: bool = False
+        self,
+        data: object = (),
+        *more: int,
+        dtype: DType | None = None,
+        device: Device = None,
+        requires_grad: bool = False,
     ) -> None:
-        if more:
-            self._share(filled((data, *more), None, dtypes.float32 if dtype is None else dtype, device))
-        else:
-            self._share(from_data(data, dtype, device))
+        if dtype is None:
+            dtype = data.dtype if isinstance(data, Tensor) else dtypes.float32
+        self._share(from_sizes_or_data((data, *more), dtype, device))
         self._edge = self._grad = self._origin = None
-        if dtype is None and not self.is_floating_point() and not isinstance(data, Tensor):
-            warnings.warn(
-                f"Tensor(data) makes {self.dtype} data here, where PyTorch takes integers as sizes or makes float32; "
-                "say which you mean with minigrad.empty(sizes) or minigrad.tensor(data, dtype)",
-                stacklevel=2,
-            )
         if requires_grad:
             self.requires_grad = True
 
@@ -168,18 +165,15 @@ class Tensor(Edited):
 
 
 Operand._result_class = Tensor
-# The first release pickled a method such as `Tensor.tanh` by the base class that had it.
-for _module, _name in {"ops.value": "Value", "core.tracked": "Tracked"}.items():
-    vars(sys.modules.setdefault(f"minigrad.{_module}", ModuleType(f"minigrad.{_module}")))[_name] = Tensor
 
 
 class _Legacy(type):
-    """`FloatTensor` and its kin. Each makes and recognises tensors of its dtype, and stands for that dtype."""
+    """`FloatTensor` and similar classes. Each makes and recognises tensors of its dtype, and stands for that dtype."""
 
     dtype: DType
 
     def __call__(cls, *args: Any, device: Device = None) -> Tensor:
-        return filled((), None, cls.dtype, device).new(*args)
+        return from_sizes_or_data(args, cls.dtype, device)
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Tensor) and instance.dtype == cls.dtype and not instance.is_cuda

@@ -181,14 +181,16 @@ def test_bfloat16_passes_through_dlpack(torch):
     assert mg.from_dlpack(ours).dtype == mg.bfloat16
 
 
-@pytest.mark.parametrize("data", [10, (2, 3), [1, 2, 3], np.arange(2), [True]], ids=repr)
-def test_the_class_warns_where_it_makes_other_data_than_pytorch(data):
-    with pytest.warns(UserWarning, match="empty.*tensor"):
-        assert mg.equal(mg.Tensor(data), T(data))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("data", [(2, 3), [1, 2, 3], np.arange(2), np.ones(2), [True], []], ids=repr)
+def test_the_class_makes_float32_data_as_in_pytorch(data, torch):
+    assert (mg.Tensor(data).dtype, mg.Tensor(data).tolist()) == (mg.float32, torch.Tensor(data).tolist())
 
 
 @pytest.mark.filterwarnings("error")
-def test_nothing_else_warns():
+def test_the_class_takes_integers_for_sizes():
+    assert [mg.Tensor(*sizes).shape for sizes in ([3], [2, 3], [mg.Size([4, 1])], [])] == [(3,), (2, 3), (4, 1), (0,)]
+    assert mg.Tensor(3).dtype == mg.float32 and mg.Tensor(T([1])).dtype == mg.int64
     assert mg.Tensor([1.5]).dtype == mg.Tensor([1], dtype=mg.float32).dtype == mg.float32
     assert pickle.loads(pickle.dumps(T([1, 2])))[[1]].tolist() == [2]
 

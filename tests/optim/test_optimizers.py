@@ -151,7 +151,7 @@ def test_bad_settings_are_explained(action, message):
         action(parameters(mg))
 
 
-def test_a_schedules_own_step_may_read_what_its_constructor_sets_last():
+def test_a_schedules_constructor_takes_a_step_and_hides_no_error():
     class Logged(mg.optim.lr_scheduler.StepLR):
         def __init__(self, optimizer):
             super().__init__(optimizer, 1, 0.5)
@@ -161,6 +161,5 @@ def test_a_schedules_own_step_may_read_what_its_constructor_sets_last():
             super().step()
             self.rates += self.get_last_lr()
 
-    schedule = Logged(mg.optim.SGD([mg.ones(1, requires_grad=True)], lr=1.0))
-    schedule.step()
-    assert (schedule.rates, schedule.last_epoch) == ([0.5], 1)
+    with pytest.raises(AttributeError, match="rates"):
+        Logged(mg.optim.SGD([mg.ones(1, requires_grad=True)], lr=1.0))

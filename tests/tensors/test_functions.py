@@ -188,10 +188,9 @@ def test_interpolation(lib, x, n):
     return *smooth, lib.nn.Upsample(scale_factor=1.7)(images), resize(x, 7, mode="nearest-exact")
 
 
-@pytest.mark.filterwarnings("ignore:This overload")
 @same_as_pytorch
-def test_older_argument_orders(lib, x, n):
-    return x.clone().add_(2, x), x.clone().addcmul_(2, x, n[0]), x.clone().addcdiv_(2, x, n[1]), 1 << n.abs()
+def test_a_number_shifted_by_a_tensor(lib, x, n):
+    return 1 << n.abs()
 
 
 @same_as_pytorch

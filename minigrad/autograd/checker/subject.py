@@ -117,7 +117,7 @@ class Subject:
         other, rng = Subject(self.call, self.variables, self.roots), np.random.default_rng(2)
         for name, x in self.variables.items():
             other.values[name] += 1e-3 * rng.standard_normal(x.shape)
-            other._copies[id(x)] = Tensor(other.values[name], device=x.device)
+            other._copies[id(x)] = Tensor(other.values[name], dtype=float64, device=x.device)
         return other
 
     def run(self, moved: Mapping[str, np.ndarray] | None = None) -> list[Tensor]:
@@ -134,7 +134,7 @@ class Subject:
     def pull_back(self, outputs: list[Tensor], upstream: list[np.ndarray], recorded: bool) -> dict[str, np.ndarray]:
         """What backward gives each variable: zeros if it gives nothing."""
         roots = [y for y in outputs if y.requires_grad]
-        seeds = [Tensor(each, device=y.device) for y, each in zip(outputs, upstream) if y.requires_grad]
+        seeds = [Tensor(each, dtype=float64, device=y.device) for y, each in zip(outputs, upstream) if y.requires_grad]
         edges = {name: self._edges[id(x)] for name, x in self.variables.items()}
         with self._on_copies({}):
             found = gradients(roots, seeds, list(edges.values()), True, recorded) if roots else {}

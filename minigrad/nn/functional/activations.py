@@ -9,7 +9,8 @@ from ...ops import derived
 from ...runtime.checks import ShapeError
 from ...runtime.dtypes import DType
 from ...tensors.edits import overwrite
-from ...tensors.tensor import Tensor, check_tensors
+from ...tensors.storage import check_tensors
+from ...tensors.tensor import Tensor
 
 __all__ = [
     "celu", "elu", "gelu", "glu", "gumbel_softmax", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu",

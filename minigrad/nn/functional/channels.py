@@ -7,7 +7,8 @@ from ...ops.fused import fused
 from ...runtime.checks import DTypeError, ShapeError
 from ...runtime.dtypes import compute_dtype
 from ...tensors.grad_mode import no_grad
-from ...tensors.tensor import Tensor, check_tensors
+from ...tensors.storage import check_tensors
+from ...tensors.tensor import Tensor
 from .layers import dropout, layer_norm
 
 __all__ = ["batch_norm", "dropout2d", "group_norm"]

@@ -16,7 +16,6 @@ from ...runtime.checks import DTypeError, ShapeError
 from ...runtime.dtypes import INTEGERS, compute_dtype, finfo, float32
 from ...tensors.creation import arange
 from ...tensors.tensor import Tensor
-from .vectors import normalize as normalize  # pickles name it here
 
 __all__ = ["dropout", "embedding", "layer_norm", "linear", "one_hot", "rms_norm"]
 

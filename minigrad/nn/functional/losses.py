@@ -9,7 +9,8 @@ from ...ops.checks import CheckRange, Refuse
 from ...runtime.checks import DTypeError, ShapeError, broadcast
 from ...runtime.devices import common_backend
 from ...runtime.dtypes import FLOATS, HALVES, INTEGERS
-from ...tensors.tensor import Tensor, check_tensors
+from ...tensors.storage import check_tensors
+from ...tensors.tensor import Tensor
 
 __all__ = [
     "binary_cross_entropy", "binary_cross_entropy_with_logits", "cross_entropy", "huber_loss", "kl_div", "l1_loss",

@@ -8,7 +8,8 @@ import numpy as np
 
 from ...runtime.checks import ShapeError
 from ...runtime.dtypes import int64
-from ...tensors.tensor import Tensor, check_tensors
+from ...tensors.storage import check_tensors
+from ...tensors.tensor import Tensor
 
 __all__ = ["interpolate"]
 

@@ -6,8 +6,8 @@ from ...formula.value import result_type
 from ...ops.indexing import Slice, Unslice
 from ...runtime.checks import ShapeError
 from ...tensors.combining import broadcast_tensors
-from ...tensors.storage import sizes
-from ...tensors.tensor import Tensor, check_tensors
+from ...tensors.storage import check_tensors, sizes
+from ...tensors.tensor import Tensor
 from ...tensors.views import join
 
 __all__ = ["cosine_similarity", "normalize", "pad", "pairwise_distance"]

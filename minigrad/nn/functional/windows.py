@@ -18,7 +18,8 @@ from ...runtime.checks import ShapeError
 from ...runtime.dtypes import bool_
 from ...tensors.creation import arange
 from ...tensors.functions import stack
-from ...tensors.tensor import Tensor, check_tensors
+from ...tensors.storage import check_tensors
+from ...tensors.tensor import Tensor
 from .vectors import pad
 
 __all__ = [

@@ -219,8 +219,6 @@ class GluFunctor(Functor, name="glu"):
 class ExpFunctor(Functor, name="exp"):
     """exp x."""
 
-    _primitive = "exp"
-
     def forward(self, x: Value) -> Value:
         return x.exp()
 
@@ -233,8 +231,6 @@ class ExpFunctor(Functor, name="exp"):
 
 class SqrtFunctor(Functor, name="sqrt"):
     """√x."""
-
-    _primitive = "sqrt"
 
     def forward(self, x: Value) -> Value:
         return x.sqrt()

@@ -1,7 +1,6 @@
 """Arithmetic as functors. Their `dx` and `dy` are derived from the table of primitives."""
 
 from ...formula.value import Value
-from ...formula.value import where as where  # pickles name it here
 from .functor import Functor
 
 

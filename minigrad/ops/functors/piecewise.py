@@ -4,7 +4,6 @@ import operator
 
 from ...formula.primitives import step
 from ...formula.value import Value, where
-from .activations import ReluFunctor as ReluFunctor  # pickles name it here
 from .functor import Functor, setting
 
 

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from ..._pickles import completed
 from ...engine.random import Generator, default_generator
 from ...ops.gathers import Take
 from ...runtime.dtypes import int64
@@ -79,16 +80,12 @@ class _Fetch:
         return self.collate(several(task) if several else [dataset[index] for index in task])
 
 
+@completed
 class DataLoader(Generic[_Sample]):
     """Iterates over a dataset in batches, with `shuffle` in a new order each time.
 
     `num_workers` processes make the batches, and deliver them in order. `pin_memory` changes nothing.
     """
-
-    # A loader that the first release pickled lacks these.
-    _sampler = _batch_sampler = None
-    _idle: Workers | None = None
-    num_workers = _epochs = 0
 
     def __init__(
         self,
@@ -123,7 +120,8 @@ class DataLoader(Generic[_Sample]):
         self.collate_fn = collate_fn or default
         self.num_workers, self.worker_init_fn, self.timeout = num_workers, worker_init_fn, timeout
         self.multiprocessing_context, self.prefetch_factor = multiprocessing_context, prefetch_factor or 2
-        self.persistent_workers = persistent_workers
+        self.persistent_workers, self._epochs = persistent_workers, 0
+        self._idle: Workers | None = None
 
     @property
     def sampler(self) -> Any:

@@ -17,9 +17,6 @@ _DRAWN_AT_ONCE = 1024  # an endless run asks for billions of samples
 class Sampler(Generic[_Index]):
     """The indices of one epoch. Define `__iter__`, and `__len__` if the loader is to have a length."""
 
-    def __init__(self, data_source: Sized | None = None) -> None:
-        """Older programs pass their dataset, which is not needed."""
-
     def __iter__(self) -> Iterator[_Index]:
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
 
