@@ -12,8 +12,8 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
+from .engine.mode import replayed
 from .engine.op import Op
-from .engine.replayed import replayed
 from .formula.value import where
 from .ops.checks import Refuse
 from .ops.fused import fused

@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .autograd.vjp import Pullback, jvp, vjp
+from .autograd.vjp import Blocks, Pullback, jvp, vjp
 from .autograd.vmap import vmap
 from .engine.operand import Origin
 from .engine.trees import leaves, rebuilt
 from .nn.module import Module, Parameter
 from .runtime.checks import ShapeError
-from .tensors.creation import eye
 from .tensors.functions import stack
 from .tensors.tensor import Tensor
 
@@ -75,29 +74,17 @@ def grad(func: _Function, argnums: Argnums = 0, has_aux: bool = False) -> _Funct
     return gradient
 
 
-def _basis(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """For each tensor a batch, with one entry for each element of them all, in which just that element is 1."""
-    sizes = [x.numel() for x in tensors]
-    blocks = eye(sum(sizes), dtype=tensors[0].dtype, device=tensors[0].device).split(sizes, 1)
-    return [block.to(x.dtype).reshape(sum(sizes), *x.shape) for block, x in zip(blocks, tensors)]
-
-
-def _jacobian(call: Pullback, argnums: Argnums, has_aux: bool, block: Callable[[int, int], Tensor]) -> Any:
-    """The outputs' containers around the variables', from the block of each output and variable."""
-    rows = [
-        _by_argument(call, argnums, [block(i, j).reshape((*y.shape, *x.shape)) for j, x in enumerate(call.variables)])
-        for i, y in enumerate(call.outputs)
-    ]
-    return (rebuilt(call.result, rows), call.aux) if has_aux else rebuilt(call.result, rows)
+def _jacobian(call: Pullback, argnums: Argnums, has_aux: bool, blocks: Blocks) -> Any:
+    """The outputs' containers around the variables'."""
+    tree = rebuilt(call.result, [_by_argument(call, argnums, row) for row in blocks])
+    return (tree, call.aux) if has_aux else tree
 
 
 def jacrev(func: _Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None) -> _Function:
     """The function that gives the Jacobian, of shape `output.shape + input.shape`, by one batched backward pass."""
 
     def finish(call: Pullback) -> Any:
-        sizes = [y.numel() for y in call.outputs]
-        parts = [each.split(sizes) for each in vmap(call.pull, chunk_size=chunk_size)(_basis(call.outputs))]
-        return _jacobian(call, argnums, has_aux, lambda i, j: parts[j][i])
+        return _jacobian(call, argnums, has_aux, call.jacobian(chunk_size=chunk_size))
 
     return _transform("jacrev", func, argnums, has_aux, finish)
 
@@ -109,9 +96,7 @@ def jacfwd(func: _Function, argnums: Argnums = 0, has_aux: bool = False, *, rand
     """
 
     def finish(call: Pullback) -> Any:
-        sizes = [x.numel() for x in call.variables]
-        parts = [each.split(sizes, -1) for each in vmap(call.push, out_dims=-1)(_basis(call.variables))]
-        return _jacobian(call, argnums, has_aux, lambda i, j: parts[i][j])
+        return _jacobian(call, argnums, has_aux, call.jacobian(forward=True))
 
     return _transform("jacfwd", func, argnums, has_aux, finish)
 

@@ -9,8 +9,10 @@ from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Any, Self, TypeVar
 
-from .engine.op import apply, described, mode
-from .engine.operand import Edge, Kept, Needs, Node, Operand, wrap
+from .engine.mode import mode
+from .engine.node import Edge, Kept, Needs, Node
+from .engine.op import apply, described
+from .engine.operand import Operand, wrap
 from .ops.fused import PRIMITIVE_OPS
 from .ops.shape import Copy, Full
 from .runtime.arrays import Layout

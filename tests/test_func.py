@@ -205,7 +205,7 @@ def test_a_function_written_in_numpy_loops():
 
 
 def test_an_op_without_a_rule_loops():
-    class Roll(mg.ops.op.Op):
+    class Roll(mg.engine.op.Op):
         def infer(self, x):
             return x.like()
 

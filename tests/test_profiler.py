@@ -11,7 +11,8 @@ import pytest
 import minigrad as mg
 from minigrad import nn, profiler
 from minigrad.autograd import Function, detect_anomaly
-from minigrad.engine.op import Op, mode
+from minigrad.engine.mode import mode
+from minigrad.engine.op import Op
 from minigrad.func import vmap
 from minigrad.nn import functional as F
 from minigrad.profiler import ProfilerActivity, profile, record_function

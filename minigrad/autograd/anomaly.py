@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ..engine.op import Observer, mode, observing
-from ..engine.operand import Differentiable, Node
+from ..engine.mode import Observer, mode, observing
+from ..engine.node import Differentiable, Node
+from ..runtime.callers import Site, call_site
 from ..tensors.tensor import Tensor
-from .watching import Site, call_site
 
 
 class _Detector(Observer):

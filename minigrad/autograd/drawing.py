@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..engine.operand import OUT, Memory, Node, Operand, Saved
+from ..engine.node import OUT, Memory, Node, Saved
+from ..engine.operand import Operand
 from ..kernels.program import in_order
 from ..runtime.arrays import Layout
 from ..tape import edge_of

@@ -6,8 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
-from ..engine.op import Inputs, Op, mode, save
-from ..engine.operand import OUT, Edge, Kept, Needs, Node
+from ..engine.mode import mode
+from ..engine.node import OUT, Edge, Kept, Needs, Node
+from ..engine.op import Inputs, Op, save
 from ..ops.inplace import check_editable, overlap, rewrite_history
 from ..ops.shape import Full
 from ..runtime.arrays import Layout, Shape

@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..runtime.checks import ShapeError
-from ..tensors.creation import eye
-from ..tensors.functions import stack
-from ..tensors.grad_mode import enable_grad, set_grad_enabled
+from ..tensors.grad_mode import set_grad_enabled
 from ..tensors.tensor import Tensor
 from .grad import as_tuple, grad
 from .vjp import Pullback
@@ -14,7 +12,6 @@ from .vjp import Pullback
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
 
 
-@enable_grad()
 def jacobian(
     func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False, vectorize: bool = False
 ) -> Any:
@@ -22,17 +19,13 @@ def jacobian(
 
     For a tuple of outputs or of inputs the result is a tuple; for both, `result[output][input]`.
     With `strict`, an output that does not depend on an input is an error and not zeros.
-    It takes a backward pass for each output element, or with `vectorize` one batched pass for each output.
+    It takes a backward pass for each output element, or with `vectorize` one batched pass.
     """
-    # A clone is a variable of its own, even if the same tensor is passed twice or captured by `func`.
-    xs = [
-        (x if create_graph and x.requires_grad else x.detach().requires_grad_()).clone()
-        for x in _tensors("the inputs", inputs)
-    ]
-    outputs = func(*(x.clone() for x in xs))  # which `func` may edit
-    blocks = [_blocks(y, xs, create_graph, strict, vectorize) for y in _tensors("the outputs of func", outputs)]
-    rows = [row[0] if isinstance(inputs, Tensor) else row for row in blocks]
-    return rows[0] if isinstance(outputs, Tensor) else tuple(rows)
+    with set_grad_enabled(create_graph):
+        call = _called("jacobian", func, inputs, strict=False)
+        for y in call.outputs if strict else ():
+            _gradient(y, call.variables, strict)
+        return _like(call.output, [_like(inputs, row) for row in call.jacobian(vectorize)])
 
 
 def hessian(
@@ -41,8 +34,7 @@ def hessian(
     """The second derivatives of a scalar function. For a tuple of inputs, `result[i][j]` is by inputs i and j."""
 
     def gradient(*xs: Tensor) -> Any:
-        grads = _blocks(_scalar("hessian", func(*(x.clone() for x in xs))), list(xs), True, strict)
-        return grads[0] if isinstance(inputs, Tensor) else grads
+        return _like(inputs, _gradient(_scalar("hessian", func(*(x.clone() for x in xs))), xs, strict))
 
     return jacobian(gradient, inputs, create_graph, strict, vectorize)
 
@@ -66,7 +58,7 @@ def hvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool
 
     def gradient(*xs: Tensor) -> Any:
         y = func(*(x.clone() for x in xs))
-        return _blocks(_scalar("hvp", y), list(xs), True, strict), y
+        return _gradient(_scalar("hvp", y), xs, strict), y
 
     with set_grad_enabled(create_graph):
         call = Pullback("hvp", gradient, _tensors("the inputs", inputs), has_aux=True)
@@ -74,7 +66,9 @@ def hvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool
 
 
 def _called(name: str, func: Callable[..., Any], inputs: Any, strict: bool) -> Pullback:
+    # `func` may edit its arguments.
     call = Pullback(name, lambda *xs: func(*(x.clone() for x in xs)), _tensors("the inputs", inputs))
+    _tensors("the outputs of func", call.result)
     if strict:  # this raises for an input or an output that is not connected to the others
         grad(call.outputs, call.variables, [y.new_ones(y.shape) for y in call.outputs], retain_graph=True)
     return call
@@ -106,23 +100,9 @@ def _tensors(what: str, value: Any) -> tuple[Tensor, ...]:
     return as_tuple(value)
 
 
-def _blocks(
-    y: Tensor, xs: list[Tensor], create_graph: bool, strict: bool, vectorize: bool = False
-) -> tuple[Tensor, ...]:
-    """The Jacobian of one output by each input."""
-    found: Sequence[Tensor | None] = [None] * len(xs)
-    if y.requires_grad and y.numel() and vectorize:
-        basis = eye(y.numel(), dtype=y.dtype, device=y.device).reshape(-1, *y.shape)
-        found = grad(y, xs, basis, True, create_graph, allow_unused=True, is_grads_batched=True)
-    elif y.requires_grad and y.numel():
-        rows = [grad(element, xs, None, True, create_graph, allow_unused=True) for element in y.flatten()]
-        found = [None if column[0] is None else stack(column) for column in zip(*rows)]
-    blocks = []
-    for index, (x, block) in enumerate(zip(xs, found)):
-        if block is not None:
-            blocks.append(block.reshape(y.shape + x.shape))
-        elif strict and y.numel():
-            raise RuntimeError(f"an output does not depend on input {index}; with strict=False its derivative is zero")
-        else:
-            blocks.append(x.new_zeros(y.shape + x.shape))
-    return tuple(blocks)
+def _gradient(y: Tensor, xs: Sequence[Tensor], strict: bool) -> tuple[Tensor, ...]:
+    """The gradients of the sum of `y`, which can be differentiated again."""
+    found = grad(y, xs, y.new_ones(y.shape), True, True, allow_unused=True) if y.requires_grad else [None] * len(xs)
+    if strict and y.numel() and (unused := [index for index, each in enumerate(found) if each is None]):
+        raise RuntimeError(f"an output does not depend on input {unused[0]}; with strict=False its derivative is zero")
+    return tuple(x.new_zeros(x.shape) if each is None else each for x, each in zip(xs, found))

@@ -6,17 +6,23 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..engine.op import Observer, described, mode, observing
-from ..engine.operand import Edge, Node
+from ..engine.mode import Observer, mode, observing
+from ..engine.node import Edge, Node
+from ..engine.op import described
 from ..engine.trees import leaves, map_leaves, matched, rebuilt
 from ..ops.checks import Refuse
 from ..runtime.checks import DTypeError, ShapeError
 from ..runtime.dtypes import finfo
 from ..tape import edge_of, gradients
+from ..tensors.creation import eye
+from ..tensors.functions import stack
 from ..tensors.grad_mode import enable_grad
 from ..tensors.tensor import Tensor
 from .function import Call
+from .vmap import vmap
 
+#: A Jacobian, by output and then by variable.
+Blocks = list[list[Tensor]]
 #: The leaves that transforms have made for themselves, once no function can ask for their gradients any more.
 _private: weakref.WeakSet[Node] = weakref.WeakSet()
 
@@ -99,6 +105,31 @@ class Pullback:
             self._check_linear([a.detach() * b.detach() for a, b in zip(pulled, tangents)], changes, functions.names)
         return changes
 
+    def jacobian(self, vectorize: bool = True, chunk_size: int | None = None, forward: bool = False) -> Blocks:
+        """For each output and variable, the derivatives in the shape `output.shape + variable.shape`.
+
+        It takes one batched pass, backward or `forward`, or without `vectorize` a backward pass for each element.
+        """
+        rows, columns = ([x.numel() for x in each] for each in (self.outputs, self.variables))
+        found: Sequence[Sequence[Tensor]]
+        if forward:
+            found = [each.split(columns, -1) for each in vmap(self.push, out_dims=-1)(_basis(self.variables))]
+        elif vectorize and any(rows):
+            found = [*zip(*(each.split(rows) for each in vmap(self.pull, chunk_size=chunk_size)(_basis(self.outputs))))]
+        else:
+            found = [*map(self._element_by_element, self.outputs)]
+        return [
+            [block.reshape(y.shape + x.shape) for block, x in zip(blocks, self.variables)]
+            for blocks, y in zip(found, self.outputs)
+        ]
+
+    def _element_by_element(self, y: Tensor) -> list[Tensor]:
+        create_graph = _is_needed([y])
+        with enable_grad():
+            elements = list(y.flatten())
+        rows = [_gradients([each], [None], self.variables, self._targets, True, create_graph) for each in elements]
+        return [stack(column) for column in zip(*rows)] or [x.new_zeros(0) for x in self.variables]
+
     def _check_linear(self, products: Sequence[Tensor], changes: Sequence[Tensor], names: set[str]) -> None:
         """If `pull` is linear, both lists sum to the product of the dummies, the Jacobian and the tangents."""
         terms = [x.detach().double() for x in (*products, *(-y for y in changes if y.is_floating_point()))]
@@ -106,6 +137,13 @@ class Pullback:
         error, scale = sum(x.sum() for x in terms), sum(x.abs().sum() for x in terms)
         message = f"{self.name}: the backward of {' or '.join(sorted(names))} is not linear in its gradient"
         Refuse(RuntimeError, message)(abs(error) > scale * eps**0.5 + eps)
+
+
+def _basis(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """For each tensor a batch, with one entry for each element of them all, in which just that element is 1."""
+    sizes = [x.numel() for x in tensors]
+    blocks = eye(sum(sizes), dtype=tensors[0].dtype, device=tensors[0].device).split(sizes, 1)
+    return [block.to(x.dtype).reshape(sum(sizes), *x.shape) for block, x in zip(blocks, tensors)]
 
 
 def _gradients(
@@ -116,7 +154,7 @@ def _gradients(
     retain_graph: bool,
     create_graph: bool,
 ) -> list[Tensor]:
-    """Zeros stand for what does not depend on what."""
+    """Gradients of `outputs` with respect to `targets`; zeros for a target that they do not depend on."""
     roots = [index for index, y in enumerate(outputs) if y.requires_grad]
     wanted = [edge for edge in targets if edge is not None]
     found = gradients(

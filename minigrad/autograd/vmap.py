@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from ..engine.op import described, mode
+from ..engine.mode import mode
+from ..engine.op import described
 from ..engine.operand import Origin
 from ..engine.random import get_rng_state, set_rng_state
 from ..engine.trees import leaves, matched, rebuilt

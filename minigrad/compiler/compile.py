@@ -21,13 +21,14 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeV
 
 import numpy as np
 
+from ..engine.mode import mode as thread
+from ..engine.mode import observing
 from ..engine.op import Op
-from ..engine.op import mode as thread
 from ..nn.module import Module
 from ..ops.autocast import autocast_state
 from ..ops.functors.functor import forget_traces
 from ..optim.optimizer import Optimizer
-from ..runtime.callers import users_line
+from ..runtime.callers import call_site
 from ..tensors.tensor import Tensor
 from .capture.census import Census, Unreplayable
 from .capture.reach import PLAIN
@@ -214,7 +215,7 @@ class _Engine:
             return plain()
         call = Recording(watch, watch.inputs(arguments.tensors) or [], numbers, self.options.strict)
         forget_traces()  # so that the code of functors runs, and is seen
-        with call.recorder.running(), self.census.taking():
+        with observing(call.recorder), self.census.taking():
             result = plain()
         signature.states = [other for other in signature.states if other is not state]
         if self.census.size > known:  # code has run that the watch did not allow for
@@ -250,7 +251,7 @@ class _Engine:
 
     def _watch(self, arguments: _Arguments) -> Watch:
         if any(isinstance(x, np.ndarray) for x in arguments.objects):
-            raise Unreplayable(users_line(), "an argument is a NumPy array", "pass minigrad.from_numpy(array)")
+            raise Unreplayable(call_site(), "an argument is a NumPy array", "pass minigrad.from_numpy(array)")
         return Watch(self.census, [self.function, tuple(self.roots), *arguments.objects], arguments.tensors)
 
     def _remember(self, signature: _Signature, state: _State) -> None:
@@ -281,7 +282,7 @@ class _Engine:
         signature.failures += 1
 
     def _thrashes(self, what: str, remedy: str) -> None:
-        line = users_line()
+        line = call_site()
         self._warn(
             "thrashes",
             f"compile: the function called at {line} is seldom replayed, because of changes to {what}; {remedy}",

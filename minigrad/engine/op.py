@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import re
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import FrozenInstanceError, dataclass, fields
 from operator import attrgetter
 from typing import Any, ClassVar, NoReturn, dataclass_transform
 
 import numpy as np
 
-from ..formula.symbol import untraceable
 from ..kernels.kernel import prepared
 from ..runtime.arrays import NUMBER_LAYOUTS, Array, Backend, Launch, Layout, make_layout
 from ..runtime.checks import DTypeError, InplaceError, ShapeError
 from ..runtime.devices import common_backend
 from ..runtime.dtypes import FLOATS, bool_
 from ..runtime.jobs import Jobs
-from .operand import Differentiable, Edge, Kept, Memory, Needs, Node, Operand, Origin, Saved, new_node, wrap
+from .mode import mode
+from .node import Edge, Kept, Memory, Needs, Saved, new_node
+from .operand import Operand, Origin, wrap
 
 Inputs = tuple[Layout, ...]
 _MOST_PLANS = 8192
@@ -109,61 +108,6 @@ class View(Op, eq=False):
     """An op that needs no `infer`, since its results tell their layouts."""
 
     is_view = True
-
-
-class Observer:
-    """Watches the ops of one thread, be they forward, backward or an update: see `observing`."""
-
-    #: Whether it must see even the ops that are hidden from the others.
-    stays = False
-    #: If False, a compiled function may be replayed while it watches, and then counts as one op.
-    needs_ops = True
-
-    def preparing(self, op: Differentiable) -> None:
-        """Called before an op is checked and compiled for layouts that it has not met."""
-
-    def launching(self, op: Differentiable) -> None:
-        """Called just before the work of each op but a view, when its results have been allocated."""
-
-    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
-        """Called after each op, with its node if the tape recorded it."""
-
-    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
-        """Called after the ops of each node's backward, with the gradients that went in and came out."""
-
-
-def _left_over(op: Op, args: Sequence[Any], out: Sequence[Operand]) -> NoReturn:
-    untraceable("a value left over from another call", "do not store a formula's inputs or results")
-
-
-class _Mode(threading.local):
-    """What this thread does with the ops that it applies."""
-
-    def __init__(self) -> None:
-        self.recording = True
-        self.observers: tuple[Observer, ...] = ()
-        #: For observers: the node whose backward is running.
-        self.differentiating: Node | None = None
-        #: What to call when the running backward pass has filled `.grad`.
-        self.then: dict[Callable[[], object], None] | None = None
-        #: The `vmap` calls that are running, outermost first.
-        self.levels: tuple[Any, ...] = ()
-        #: Takes over the ops on tensors that only stand for a formula's values.
-        self.tracer: Callable[[Op, Sequence[Any], Sequence[Operand]], Any] = _left_over
-
-
-mode = _Mode()
-
-
-@contextmanager
-def observing(*observers: Observer, instead: bool = False) -> Iterator[None]:
-    """Show every op that this thread applies inside the block to `observers`, besides or `instead` of the others."""
-    before = mode.observers
-    mode.observers = (*(each for each in before if each.stays or not instead), *observers)
-    try:
-        yield
-    finally:
-        mode.observers = before
 
 
 @dataclass(frozen=True, slots=True)

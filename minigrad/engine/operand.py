@@ -1,11 +1,9 @@
-"""A tensor's autograd half: its array, its place on the tape, and the nodes that the tape is made of."""
+"""A tensor's autograd half: its array, and its place on the tape."""
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -15,88 +13,8 @@ from ..runtime.arrays import Array, Backend, Layout, Shape
 from ..runtime.checks import DTypeError, InplaceError, ShapeError
 from ..runtime.devices import layout_of
 from ..runtime.dtypes import FLOATS, DType
-from .replayed import listening
-
-#: One result of one node. Edges point at nodes, never at tensors, so a graph keeps no tensor alive.
-Edge: TypeAlias = "tuple[Node, int]"
-#: An argument or result that a node keeps: its position, array, layout, memory and that memory's version then.
-#: A number has no memory.
-Saved: TypeAlias = "tuple[int, Array, Layout, Memory | None, int]"
-#: For each argument of an op, whether it wants a gradient.
-Needs: TypeAlias = tuple[bool, ...]
-#: What a node kept, by position: tensors and numbers.
-Kept: TypeAlias = dict[int, Any]
-#: The position of an op's first result. Result k is at OUT - k.
-OUT = -1
-_ages = itertools.count(0, -1)
-
-
-class Memory:
-    """What all the tensors over one buffer share."""
-
-    version = 0  # counts every edit
-    history = 0  # counts the edits that the tape recorded
-    lent = False  # whether a user handed it to a backward pass, so that it cannot become a `.grad`
-    foreign = False  # whether tensors with another `Memory`, or another library's arrays, may lie in the same bytes
-
-
-class Differentiable(Protocol):
-    """What the tape asks of an op."""
-
-    @property
-    def name(self) -> str: ...
-
-    def vjp(self, grad: Any, kept: Kept, needs: Needs, inputs: tuple[Layout, ...]) -> Sequence[Any]: ...
-
-
-class Node:
-    """One recorded op, or with `op=None` a leaf. `edges` has an entry for each argument, None if it needs none."""
-
-    __slots__ = ("__weakref__", "age", "edges", "hooks", "inputs", "needs", "op", "owners", "results", "saved")
-
-    op: Differentiable | None
-    inputs: tuple[Layout, ...]
-    needs: Needs
-    edges: Sequence[Edge | None]
-    age: int
-    #: The number of results if the op gave a tuple, else 0.
-    results: int
-    #: None once a backward pass has freed it.
-    saved: Iterable[Saved] | None
-    #: (result, function) pairs that may replace a gradient as it arrives.
-    hooks: Sequence[tuple[int, Callable[[Operand], Operand]]]
-    #: (result, weak reference) pairs of the tensors whose `.grad` is to be filled.
-    owners: Sequence[tuple[int, Callable[[], Operand | None]]]
-
-    @staticmethod
-    def of(op: Differentiable | None, inputs: Sequence[Layout] = (), edges: Sequence[Edge | None] = ()) -> Node:
-        """A node that needs a gradient for each edge."""
-        return new_node(op, tuple(inputs), tuple([edge is not None for edge in edges]), edges)
-
-    def name(self) -> str:
-        """The name of the op."""
-        return "leaf" if self.op is None else self.op.name
-
-    def __repr__(self) -> str:
-        return f"<{self.name()}>"
-
-    def parents(self) -> list[Node]:
-        """The nodes that this one passes gradients to."""
-        return [edge[0] for edge in self.edges if edge is not None]
-
-    @property
-    def kept(self) -> dict[int, Array]:
-        """The arrays and numbers that it keeps, by position."""
-        return {position: array for position, array, *_ in self.saved or ()}
-
-
-def new_node(op: Differentiable | None, inputs: tuple[Layout, ...], needs: Needs, edges: Sequence[Edge | None]) -> Node:
-    """A node that keeps nothing yet. Python calls a function much sooner than an `__init__`."""
-    node = Node()
-    node.op, node.inputs, node.needs = op, inputs, needs
-    node.edges, node.age, node.results = edges, next(_ages), 0
-    node.saved = node.hooks = node.owners = ()
-    return node
+from .mode import mode
+from .node import Differentiable, Edge, Memory, Node
 
 
 class Origin(NamedTuple):
@@ -139,8 +57,8 @@ class Operand(Value):
     def _wrap(cls, array: Array) -> Self:
         x = wrap(array, layout_of(array), Memory(), None)
         x._memory.foreign = not isinstance(array, np.ndarray) or array.base is not None
-        if listening.recorder is not None:
-            listening.recorder.made(x)
+        for observer in mode.observers:
+            observer.made(x)
         return x
 
     def _alias(self, edge: Edge | None) -> Self:
@@ -189,8 +107,8 @@ class Operand(Value):
         """The array, for code that is no op."""
         if self._layout.batched:
             self._array.refuse_reading()
-        if listening.recorder is not None:
-            listening.recorder.read(self)
+        for observer in mode.observers:
+            observer.reading(self)
         return self._array
 
     def item(self) -> Any:

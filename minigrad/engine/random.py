@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from ..runtime.locks import fork_safe
-from .replayed import listening, replayed
+from .mode import replayed
 
 _WORD = (1 << 64) - 1
 _lock = fork_safe(threading.RLock())
@@ -23,9 +23,6 @@ def _scramble(word: int) -> int:
 
 class Generator:
     """A source of random numbers. Each draw depends only on the seed and on how many came before it."""
-
-    #: How often any generator has been used or set. By this a trace tells that it cannot be used again.
-    _changes = 0
 
     def __init__(self, device: object = None) -> None:
         """One generator serves every device, whatever `device` names."""
@@ -42,8 +39,6 @@ class Generator:
 
     def initial_seed(self) -> int:
         """The seed in use."""
-        if listening.recorder is not None:
-            listening.recorder.refuse("the seed is read", "read it outside")
         return self._seed
 
     @replayed
@@ -58,13 +53,11 @@ class Generator:
         seed, draws = map(operator.index, state)
         with _lock:
             self._seed, self._draws = seed, draws
-            Generator._changes += 1
 
     @replayed
     def _next_word(self) -> int:
         with _lock:
             self._draws += 1
-            Generator._changes += 1
             return _scramble((_scramble(self._seed) + self._draws * 0x9E3779B97F4A7C15) & _WORD)
 
     @replayed

@@ -1,49 +1,92 @@
-"""Nested tuples, lists and dicts, as the function transforms take and give them."""
+"""Nested tuples, lists, dicts and dataclasses, as transforms, hooks and data loaders take and give them."""
 
 import copy
-from collections.abc import Callable, Iterable
-from typing import Any
+import dataclasses
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+from .mode import mode
+from .operand import Operand
+
+#: Nested containers, or a leaf, which is anything else.
+Tree: TypeAlias = Any
 
 
-def _children(tree: Any) -> Iterable[Any] | None:
-    return tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple | list) else None
+def children(tree: Tree) -> Mapping[Tree, Tree] | None:
+    """What a container holds, by index, key or field name; None for a leaf. A field that is None counts as absent."""
+    if isinstance(tree, Operand):  # the usual leaf
+        return None
+    if isinstance(tree, tuple | list):
+        return dict(enumerate(tree))
+    if isinstance(tree, Mapping):
+        return tree
+    if isinstance(tree, SimpleNamespace):
+        names = list(vars(tree))
+    elif dataclasses.is_dataclass(tree) and not callable(tree):
+        names = [field.name for field in dataclasses.fields(tree)]
+    else:
+        return None
+    for observer in mode.observers:
+        for name in names:
+            observer.reading_attribute(tree, name)
+    return {name: value for name in names if (value := getattr(tree, name, None)) is not None}
 
 
-def leaves(tree: Any) -> list[Any]:
+def with_children(tree: Tree, values: Mapping[Tree, Tree]) -> Tree:
+    """A container like `tree`, with other values under the keys that `children` gives."""
+    if isinstance(tree, tuple | list):
+        return type(tree)(*values.values()) if hasattr(tree, "_fields") else type(tree)(values.values())
+    is_mapping = isinstance(tree, Mapping)
+    if is_mapping and not isinstance(tree, MutableMapping):
+        return dict(values)
+    # A shallow copy of a mapping that keeps its items in an attribute would share them with the original.
+    is_wrapper = is_mapping and not isinstance(tree, dict)
+    result = copy.deepcopy(tree, {id(x): x for x in tree.values()}) if is_wrapper else copy.copy(tree)
+    for key, value in values.items():
+        (operator.setitem if is_mapping else object.__setattr__)(result, key, value)
+    return result
+
+
+def leaves(tree: Tree) -> list[Tree]:
     """All that is no container, in order."""
-    children = _children(tree)
-    return [tree] if children is None else [leaf for child in children for leaf in leaves(child)]
+    return [leaf for _, leaf in leaves_with_paths(tree)]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same containers, with what `function` makes of each leaf."""
-    children = _children(tree)
-    if children is None:
+def leaves_with_paths(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:
+    """Each leaf, with `path` and then the indexing that leads to it, such as `[0].logits`."""
+    found = children(tree)
+    if found is None:
+        yield path, tree
+    for key, child in (found or {}).items():
+        is_item = isinstance(tree, tuple | list | Mapping)
+        yield from leaves_with_paths(child, f"{path}[{key!r}]" if is_item else f"{path}.{key}")
+
+
+def map_leaves(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """The same containers, with what `function` makes of each leaf. One whose leaves all stay is not copied."""
+    found = children(tree)
+    if found is None:
         return function(tree)
-    mapped, kind = [map_leaves(function, child) for child in children], type(tree)
-    if isinstance(tree, dict):
-        result = copy.copy(tree)
-        result.update(zip(tree, mapped))
-        return result
-    return kind(*mapped) if hasattr(kind, "_fields") else kind(mapped)
+    mapped = {key: map_leaves(function, child) for key, child in found.items()}
+    return tree if all(map(operator.is_, mapped.values(), found.values())) else with_children(tree, mapped)
 
 
-def rebuilt(like: Any, values: Iterable[Any]) -> Any:
+def rebuilt(like: Tree, values: Iterable[Tree]) -> Tree:
     """The containers of `like` around other leaves."""
     remaining = iter(values)
     return map_leaves(lambda _: next(remaining), like)
 
 
-def matched(what: str, prefix: Any, tree: Any, exact: bool = False) -> list[Any]:
+def matched(what: str, prefix: Tree, tree: Tree, exact: bool = False) -> list[Tree]:
     """For each leaf of `tree` that of `prefix`, with the same containers, or unless `exact` a leaf for a branch."""
-    children = _children(tree)
-    if _children(prefix) is None and (children is None or not exact):
+    own, found = children(prefix), children(tree)
+    if own is None and (found is None or not exact):
         return [prefix] * len(leaves(tree))
-    if isinstance(prefix, dict) and isinstance(tree, dict) and prefix.keys() == tree.keys():
-        prefix = [prefix[key] for key in tree]
-    elif children is None or not isinstance(prefix, tuple | list) or isinstance(tree, dict) or len(prefix) != len(tree):
-        outline = map_leaves(lambda _: ..., tree)
-        raise ValueError(
-            f"{what} is {map_leaves(lambda _: ..., prefix)}, which does not fit {outline}".replace("Ellipsis", "_")
-        )
-    return [leaf for own, child in zip(prefix, children or ()) for leaf in matched(what, own, child, exact)]
+    if own is not None and found is not None and type(prefix) is type(tree) and not isinstance(tree, Iterable):
+        own = {name: own.get(name) for name in found}  # in a dataclass of dims, None is one of them
+    if own is None or found is None or own.keys() != found.keys():
+        given, wanted = (map_leaves(lambda _: ..., each) for each in (prefix, tree))
+        raise ValueError(f"{what} is {given}, which does not fit {wanted}".replace("Ellipsis", "_"))
+    return [leaf for key, child in found.items() for leaf in matched(what, own[key], child, exact)]

@@ -12,7 +12,7 @@ import numpy as np
 from ..runtime.arrays import Array, Backend, Launch, Layout, Shape
 from ..runtime.dtypes import FLOATS, DType, bool_, float64, int64
 from .composites import expand
-from .program import BITS, BOOL, WHOLE, Program, Step
+from .program import BITS, BOOL, WHOLE, Instruction, Program
 from .spec import Spec
 
 _NATIVE = ("exp", "expm1", "log", "log1p", "log2", "log10", "tanh")
@@ -101,7 +101,7 @@ def _operations(xp: Any, shape: Shape, dtype: DType) -> dict[str, Callable[..., 
 def _evaluate(xp: Any, program: Program, spec: Spec, args: Sequence[Any]) -> list[Array]:
     operations = _operations(xp, spec.shape, spec.dtype)
 
-    def compute(step: Step, operands: list[Array]) -> Array:
+    def compute(step: Instruction, operands: list[Array]) -> Array:
         dtype = {BOOL: bool_, BITS: np.uint32, WHOLE: int64}.get(step.kind, spec.dtype)
         if step.op == "load":
             return args[step.value].astype(dtype, copy=False)

@@ -103,7 +103,7 @@ def call(op: str, *operands: Expr | float) -> Expr:
     return Expr(op, tuple(args), kind=BOOL if op in COMPARISONS else NUMBER if op == "real" else kind)
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One line of a program. `args` are the numbers of earlier lines."""
 
     op: str
@@ -116,10 +116,10 @@ class Program:
     """Expressions in order of evaluation, with equal ones computed once."""
 
     def __init__(self, outputs: Sequence[Expr]) -> None:
-        steps: dict[Step, int] = {}
+        steps: dict[Instruction, int] = {}
         line: dict[int, int] = {}
         for x in in_order(outputs, lambda x: x.args):
-            step = Step(x.op, tuple(line[id(arg)] for arg in x.args), x.value, x.kind)
+            step = Instruction(x.op, tuple(line[id(arg)] for arg in x.args), x.value, x.kind)
             line[id(x)] = steps.setdefault(step, len(steps))
         self.steps = tuple(steps)
         self.outputs = tuple(line[id(x)] for x in outputs)

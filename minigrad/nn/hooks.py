@@ -1,14 +1,12 @@
 """Calling a module that has hooks."""
 
-import copy
-import dataclasses
 import warnings
-from collections.abc import Callable, MutableMapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..autograd.function import Function, FunctionCtx
-from ..engine.op import mode
+from ..engine.mode import mode
+from ..engine.trees import leaves, rebuilt
 from ..tape import check_gradient
 from ..tensors.tensor import Tensor
 
@@ -49,36 +47,6 @@ def _tapped(values: tuple[Any, ...], watch: Callable[[tuple[Any, ...]], Any]) ->
     return tuple(tapped.get(index, x) for index, x in enumerate(values))
 
 
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Tuples, lists, dicts and dataclasses rebuilt, with `change` applied in order to all else that they hold."""
-    if isinstance(value, tuple | list):
-        items = [mapped(item, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, MutableMapping):
-        value = copy.copy(value)
-        for key in list(value):
-            value[key] = mapped(value[key], change)
-    elif dataclasses.is_dataclass(type(value)) or isinstance(value, SimpleNamespace):
-        value = copy.copy(value)
-        for name in vars(value) if isinstance(value, SimpleNamespace) else [x.name for x in dataclasses.fields(value)]:
-            object.__setattr__(value, name, mapped(getattr(value, name), change))
-    else:
-        return change(value)
-    return value
-
-
-def leaves(value: Any) -> tuple[Any, ...]:
-    """What a module's output holds, in order, however it is nested."""
-    found: list[Any] = []
-
-    def note(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf
-
-    mapped(value, note)
-    return tuple(found)
-
-
 def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`module.forward` between its hooks."""
     hooks = list(module._hooks.values())
@@ -113,8 +81,7 @@ def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             output = output if replaced is None else replaced
     if not tapping:
         return output
-    held = leaves(output)
+    held = tuple(leaves(output))
     if not any(isinstance(x, Tensor) for x in held):
         warnings.warn(f"{type(module).__name__}'s backward hooks cannot run: no tensor in its output", stacklevel=3)
-    tapped = iter(_tapped(held, at_outputs))
-    return mapped(output, lambda _: next(tapped))
+    return rebuilt(output, _tapped(held, at_outputs))

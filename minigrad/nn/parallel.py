@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from .. import tape
+from ..engine.trees import leaves, map_leaves
 from ..runtime.naming import device
 from ..tensors.grad_mode import is_grad_enabled
 from ..tensors.tensor import Tensor
-from .hooks import leaves, mapped
 from .module import Module
 
 __all__ = ["DistributedDataParallel"]
@@ -56,7 +56,7 @@ class DistributedDataParallel(Module):
 
         if self.device_ids:
             where = device("cuda", first) if isinstance(first := self.device_ids[0], int) else first
-            args, kwargs = mapped((args, kwargs), lambda x: x.to(where) if isinstance(x, Tensor) else x)
+            args, kwargs = map_leaves(lambda x: x.to(where) if isinstance(x, Tensor) else x, (args, kwargs))
         if distributed.get_world_size() == 1:
             return self.module(*args, **kwargs)
         if self.broadcast_buffers and self.require_forward_param_sync:

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.op import Inputs, Op, mode
-from ..engine.operand import Kept, Needs, Operand
+from ..engine.mode import mode
+from ..engine.node import Kept, Needs
+from ..engine.op import Inputs, Op
+from ..engine.operand import Operand
 from ..formula.derive import gradients
 from ..formula.symbol import Symbol, call
 from ..kernels import kernel

@@ -10,7 +10,7 @@ import numpy as np
 from ..runtime.arrays import NUMBER_LAYOUTS, Backend, Launch, Layout, Shape, dense
 from ..runtime.cuda import CudaBackend
 from ..runtime.dtypes import DType, compute_dtype, float32
-from ..runtime.jobs import Piece, Step
+from ..runtime.jobs import Dispatch, Piece
 from .fused import Fused
 from .indexing import Arange
 from .matmul import by_cublas
@@ -48,7 +48,7 @@ class Steps:
 
     def __init__(self, backend: Backend, layouts: Sequence[Layout], causal: bool, coarse: bool) -> None:
         self.backend, self.layouts, self.coarse = backend, layouts, coarse
-        self.steps: list[Step] = []
+        self.steps: list[Dispatch] = []
         self.scratch: dict[str, Layout] = {}
         self.positions = self.buffer("positions", (layouts[0].shape[-2], 1), float32) if causal else None
         if self.positions:

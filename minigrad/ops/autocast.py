@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ..engine.op import mode
-from ..engine.operand import Edge, Memory, Operand
+from ..engine.mode import mode
+from ..engine.node import Edge, Memory
+from ..engine.operand import Operand
 from ..runtime.arrays import Array
 from ..runtime.checks import DTypeError
 from ..runtime.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float64

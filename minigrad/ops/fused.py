@@ -12,8 +12,8 @@ from operator import itemgetter
 from types import CodeType
 from typing import Any, NamedTuple
 
+from ..engine.node import OUT, Kept, Needs
 from ..engine.op import Inputs, Op, apply
-from ..engine.operand import OUT, Kept, Needs
 from ..formula.derive import Gradient, dependence, gradient
 from ..formula.formula import Kind, SymbolFunction
 from ..formula.lower import lower

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.node import Kept, Needs
 from ..engine.op import Inputs, Op
-from ..engine.operand import Kept, Needs, Operand
+from ..engine.operand import Operand
 from ..formula.value import where
 from ..kernels.cuda import indexing as cuda_indexing
 from ..runtime.arrays import Array, Backend, Launch, Layout, Shape
@@ -15,7 +16,7 @@ from ..runtime.checks import InplaceError, ShapeError, broadcast
 from ..runtime.cuda import CudaBackend
 from ..runtime.dtypes import FLOATS, INTEGERS, compute_dtype, float32, int64
 from ..runtime.host import HOST
-from ..runtime.jobs import Step, sequence
+from ..runtime.jobs import Dispatch, sequence
 from .checks import Refuse
 from .shape import Expand, Full, Grads, clearer, copier, reshape, through_copies, unbroadcast
 
@@ -62,12 +63,12 @@ class _Indexed(Op):
         """For each index, the least that it may hold and the first that is too large."""
         return [(-shape[axis] if self.caller == "index" else 0, shape[axis]) for axis in self.axes]
 
-    def checks(self, backend: CudaBackend, inputs: Inputs) -> list[Step]:
+    def checks(self, backend: CudaBackend, inputs: Inputs) -> list[Dispatch]:
         """The steps that check the indices against the first argument."""
         pairs = zip(self.indices(inputs), self.bounds(inputs[0].shape))
         return [(cuda_indexing.check_range(backend, self.name, inputs[at], *bounds), [at]) for at, bounds in pairs]
 
-    def moves(self, backend: CudaBackend, how: str, layouts: Inputs, x: int, values: int) -> Step:
+    def moves(self, backend: CudaBackend, how: str, layouts: Inputs, x: int, values: int) -> Dispatch:
         """The step that takes, puts or adds between the arrays at two positions of the arguments and the result."""
         at = self.indices(layouts[:-1])
         indices = dict(zip(self.axes, layouts[at.start :]))
@@ -80,7 +81,7 @@ class _Indexed(Op):
         wide, result = compute_dtype(out.dtype) if out.dtype in FLOATS else int64, len(inputs)
         total = out if wide == out.dtype else out.like(dtype=wide)
         if not starts_from_x:
-            start: Step = clearer(backend, total), [result]
+            start: Dispatch = clearer(backend, total), [result]
         else:
             start = (cuda_indexing.copy_unless_same if total is out else copier)(backend, inputs[0], total), [0, result]
         launch = sequence([start, self.moves(backend, "add", (*inputs, total), result, int(starts_from_x))])

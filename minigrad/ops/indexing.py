@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.node import Kept, Needs
 from ..engine.op import Inputs, Op, View
-from ..engine.operand import Kept, Needs, Operand
+from ..engine.operand import Operand
 from ..kernels.program import Expr, Program
 from ..runtime.arrays import Array, Backend, Launch, Layout, Shape, dense, out_of_range
 from ..runtime.checks import ShapeError

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from ..engine.op import Inputs, Op, apply, as_operands, layout_of_arg, mode
-from ..engine.operand import Edge, Kept, Needs, Node, Operand
+from ..engine.mode import mode
+from ..engine.node import Edge, Kept, Needs, Node
+from ..engine.op import Inputs, Op, apply, as_operands, layout_of_arg
+from ..engine.operand import Operand
 from ..formula.value import where
 from ..runtime.checks import InplaceError
 from ..runtime.dtypes import FLOATS

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.node import Kept, Needs
 from ..engine.op import Inputs, Op, apply, as_operands, layout_of_arg
-from ..engine.operand import Kept, Needs, Operand
+from ..engine.operand import Operand
 from ..formula.symbol import untraceable
 from ..kernels import kernel
 from ..kernels.cpu import product

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.node import Kept, Needs
 from ..engine.op import Inputs, Op
-from ..engine.operand import Kept, Needs, Operand
+from ..engine.operand import Operand
 from ..formula.primitives import Primitive
 from ..formula.symbol import Symbol, call
 from ..formula.value import where

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.node import Kept, Needs
 from ..engine.op import Inputs, Op, View, apply
-from ..engine.operand import Kept, Needs, Operand
+from ..engine.operand import Operand
 from ..formula.formula import Kind
 from ..formula.lower import lower
 from ..formula.symbol import Symbol
@@ -23,7 +24,7 @@ from ..runtime.checks import Dims, ShapeError, axes_of, axis_of
 from ..runtime.cuda import CudaBackend
 from ..runtime.dtypes import FLOATS, DType, bool_, compute_dtype, float32, float64, int64
 from ..runtime.host import HOST
-from ..runtime.jobs import Jobs, Piece, Step, sequence
+from ..runtime.jobs import Dispatch, Jobs, Piece, sequence
 
 Grads = Sequence[Operand | None]
 
@@ -263,7 +264,7 @@ class Cat(Op):
         return inputs[0].like((*before, sum(x.shape[self.axis] for x in inputs), *after))
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        (out,), steps, start = outputs, list[Step](), 0
+        (out,), steps, start = outputs, list[Dispatch](), 0
         copy = cache(partial(copier, backend))
         for position, x in enumerate(inputs):
             piece = Piece(len(inputs), make_layout(x.shape, x.dtype, out.strides, backend, True), start)

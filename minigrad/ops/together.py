@@ -5,11 +5,13 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
-from ..engine.op import Inputs, Op, apply, mode, results_of
-from ..engine.operand import Kept, Needs, Operand
+from ..engine.mode import mode
+from ..engine.node import Kept, Needs
+from ..engine.op import Inputs, Op, apply, results_of
+from ..engine.operand import Operand
 from ..runtime.arrays import Backend, Launch, Layout
 from ..runtime.host import HOST
-from ..runtime.jobs import Step, sequence
+from ..runtime.jobs import Dispatch, sequence
 from .shape import Cat, Copy, Grads, Sum
 
 
@@ -29,7 +31,7 @@ class Together(Op):
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
         count, prepare = len(outputs) * self.arity // len(inputs), cache(self.op.prepare)
-        steps: list[Step] = []
+        steps: list[Dispatch] = []
         for call in range(len(inputs) // self.arity):
             args, outs = range(call * self.arity, (call + 1) * self.arity), range(call * count, (call + 1) * count)
             launch = prepare(backend, inputs[args.start : args.stop], outputs[outs.start : outs.stop])

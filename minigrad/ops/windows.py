@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.node import Kept, Needs
 from ..engine.op import Inputs, Op, View
-from ..engine.operand import Kept, Needs, Operand
+from ..engine.operand import Operand
 from ..runtime.arrays import Array, Backend, Launch, Layout, Shape
 from ..runtime.checks import ShapeError
 from ..runtime.dtypes import compute_dtype
-from ..runtime.jobs import Piece, Step, sequence
+from ..runtime.jobs import Dispatch, Piece, sequence
 from .fused import PRIMITIVE_OPS
 from .shape import Grads, clearer, copier
 
@@ -72,7 +73,7 @@ class Fold(Op):
         (x,), (out,), of = inputs, outputs, self.windows
         overlaps = any(step <= gap * (size - 1) for size, step, gap in zip(of.sizes, of.strides, of.dilations))
         spread = Piece(1, out).viewed(partial(of.of, np))
-        steps: list[Step] = [(clearer(backend, out), [1])]
+        steps: list[Dispatch] = [(clearer(backend, out), [1])]
         for part in map(operator.itemgetter, self._passes()):
             source, place = Piece(0, x).viewed(part), spread.viewed(part)
             if overlaps:

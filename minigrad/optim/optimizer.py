@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
-from ..engine.replayed import replayed
+from ..engine.mode import replayed
 from ..formula.value import Value
 from ..nn.module import clear_grad, listed_parameters
 from ..ops.fused import Fused

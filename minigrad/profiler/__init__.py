@@ -14,8 +14,8 @@ from time import perf_counter
 from typing import Any, Self
 
 from ..nn.module import Module
-from ..engine.op import mode
-from ..engine.operand import Node
+from ..engine.mode import mode
+from ..engine.node import Node
 from .log import Log
 from .rows import Row, Rows, advice, milliseconds
 from .timeline import PYTHON, Timeline, chain

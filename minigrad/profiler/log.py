@@ -5,8 +5,9 @@ from time import perf_counter
 from typing import Any
 
 from ..autograd.function import Call
-from ..engine.op import Observer, mode
-from ..engine.operand import Differentiable, Node, Operand
+from ..engine.mode import Observer, mode
+from ..engine.node import Differentiable, Node
+from ..engine.operand import Operand
 from ..ops.fused import Fused
 from ..runtime.cuda import CudaBackend, backends_in_use
 

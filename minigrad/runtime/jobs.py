@@ -92,10 +92,10 @@ class Piece(NamedTuple):
 
 
 #: A launch and its arguments: the entries at positions, pieces of them, or constants.
-Step = tuple[Launch, Sequence[int | Piece | float]]
+Dispatch = tuple[Launch, Sequence[int | Piece | float]]
 
 
-def sequence(steps: Sequence[Step], scratch: Sequence[Layout] = (), independent: bool = False) -> Launch:
+def sequence(steps: Sequence[Dispatch], scratch: Sequence[Layout] = (), independent: bool = False) -> Launch:
     """Launches one after another, as `Jobs` if they all are. Those that are `independent` may run together."""
     native = [(launch, args) for launch, args in steps if isinstance(launch, Jobs)]
     if len(native) < len(steps):
@@ -122,7 +122,7 @@ def with_scratch(run: Launch, makers: Sequence[Callable[[], Array]], arrays: tup
     run((*arrays, *[make() for make in makers]))
 
 
-def _in_turn(steps: Sequence[Step], arrays: tuple[Array, ...]) -> None:
+def _in_turn(steps: Sequence[Dispatch], arrays: tuple[Array, ...]) -> None:
     def found(x: int | Piece | float) -> Array:
         if isinstance(x, Piece):
             return x.layout.window(arrays[x.position], x.offset)

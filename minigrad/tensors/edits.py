@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from ..engine.op import check_fit, mode
+from ..engine.mode import mode
+from ..engine.op import check_fit
 from ..engine.random import Generator
 from ..formula.value import Other, Value
 from ..ops import sampling

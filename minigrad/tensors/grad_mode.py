@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
-from ..engine.op import mode
+from ..engine.mode import mode
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

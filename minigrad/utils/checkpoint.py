@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from ..engine.op import Observer, View, mode, observing
-from ..engine.operand import Differentiable, Memory, Node, Saved, wrap
+from ..engine.mode import Observer, mode, observing
+from ..engine.node import Differentiable, Memory, Node, Saved
+from ..engine.op import View
+from ..engine.operand import wrap
 from ..engine.random import get_rng_state, set_rng_state
-from ..engine.replayed import listening
 from ..formula.symbol import Symbol
 from ..formula.value import where
 from ..ops.autocast import autocast_state
@@ -133,7 +134,7 @@ class _Replay(_Log):
         self.read = {x._memory: x._memory.version for x in given}
         self.written: set[Memory] = set()
         #: Whether the second run is sure to add in the same order. On a GPU a fused kernel or an atomic sum may not.
-        self.is_exact = listening.recorder is None
+        self.is_exact = not any(observer.stays and observer.needs_ops for observer in mode.observers)  # `compile`
         #: The noise of the coarsest dtype on a GPU, and the sum of the squares of each array that it may affect.
         self.noise = 0.0
         self.squares: dict[int, list[Tensor]] = {}

@@ -67,7 +67,7 @@ def test_bad_matrices():
         jacobian(lambda x, y: x * 2, (mg.ones(2), mg.ones(2)), strict=True)
     with pytest.raises(RuntimeError, match=r"one element, not shape \(2,\)"):
         hessian(mg.exp, mg.ones(2))
-    with pytest.raises(TypeError, match="the outputs of func must be a tensor"):
+    with pytest.raises(TypeError, match="must return tensors, not float"):
         jacobian(lambda x: 1.0, mg.ones(2))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.engine.op import Observer, observing
+from minigrad.engine.mode import Observer, observing
 from minigrad.nn import functional as F
 from minigrad.runtime.devices import backend_for
 from tests.op_table import TABLE, attention, results

@@ -8,7 +8,8 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.engine.op import Observer, apply, mode, observing
+from minigrad.engine.mode import Observer, mode, observing
+from minigrad.engine.op import apply
 from minigrad.formula.lower import lower
 from minigrad.kernels.kernel import cpu_target, prepared
 from minigrad.nn import functional as F

@@ -8,6 +8,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
+from minigrad.engine.trees import leaves
 
 
 def customised(lib):
@@ -127,7 +128,7 @@ def test_backward_hooks_see_any_output(pack):
     module, seen, x = Packing(), [], mg.ones((), requires_grad=True)
     module.register_full_backward_hook(lambda m, inputs, outputs: seen.extend(g.item() for g in inputs + outputs))
     output = module(x)
-    a, b = nn.hooks.leaves(output)
+    a, b = leaves(output)
     (a + 10 * b).backward()
     assert (seen, type(output)) == ([32, 1, 10], type(pack(a=1, b=2)))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import minigrad as mg
-from minigrad.engine.op import Observer, observing
+from minigrad.engine.mode import Observer, observing
 from minigrad.kernels.kernel import cpu_target
 from minigrad.nn import functional as F
 from tests.op_table import TABLE, results

@@ -9,7 +9,8 @@ import pytest
 
 import minigrad as mg
 from minigrad import ops
-from minigrad.engine.op import Observer, Op, observing
+from minigrad.engine.mode import Observer, observing
+from minigrad.engine.op import Op
 from minigrad.formula.primitives import PRIMITIVES
 from minigrad.formula.symbol import Symbol
 from minigrad.kernels.kernel import cpu_target

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...tensors.tensor import Tensor
 from ...ops.functors.functor import Functor
-from ...engine.op import Observer, observing
+from ...engine.mode import Observer, observing
 from ..grad import Tensors, as_tuple
 from .report import CoverageWarning, Failure, GradcheckError, KinkWarning
 

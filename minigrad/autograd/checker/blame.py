@@ -5,23 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...engine.operand import OUT, Node
+from ...engine.node import OUT, Node
 from ...kernels.program import in_order
 from ...ops.functors.functor import Functor
-from ...runtime.callers import is_ours
+from ...runtime.callers import Site, definition, is_ours
 from ...tensors.tensor import Tensor
 from ..function import Call
-from ..watching import Site, definition
 from .probe import Probe
 from .subject import Subject, example
-from .trace import Step
+from .trace import Applied
 
 
 class Suspect(NamedTuple):
     """One op of a composite."""
 
     node: Node
-    step: Step
+    step: Applied
 
     @property
     def origin(self) -> Any:

@@ -10,20 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import ops
-from ...engine.op import Observer, layout_of_arg, mode, observing
-from ...engine.operand import Differentiable, Node
+from ...engine.mode import Observer, mode, observing
+from ...engine.node import Differentiable, Node
+from ...engine.op import layout_of_arg
 from ...formula.formula import Formula
 from ...formula.primitives import ALONG_ROWS, PRIMITIVES
 from ...formula.symbol import Symbol, constant
 from ...formula.value import where
 from ...kernels.program import in_order
 from ...ops.fused import Fused, fused
+from ...runtime.callers import call_site
 from ...runtime.dtypes import float64
 from ...tensors.grad_mode import no_grad
 from ...tensors.tensor import Tensor
 from ..function import Call
 from ..grad import as_tuple
-from ..watching import call_site
 from .report import labelled
 from .subject import example, host
 from .trace import in_function

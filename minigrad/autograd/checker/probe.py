@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...engine.op import observing
+from ...engine.mode import observing
 from ...tensors.tensor import Tensor
 from .subject import Subject, host
 from .trace import Trace, size_of
@@ -99,7 +99,7 @@ class Probe:
         return np.where(self.finite, moved - self.centre, 0)
 
     def slope(self, name: str, direction: np.ndarray, step: float) -> Slope:
-        """Step to both sides."""
+        """Applied to both sides."""
         left, right = (self.upstream * self.change(name, h * direction) / h for h in (-step, step))
         central, size = (left + right) / 2, size_of(np.abs(left) + np.abs(right))
         bend = size_of(right - left) if np.isfinite(central).all() else math.inf

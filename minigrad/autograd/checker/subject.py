@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ...engine.operand import Edge, Node
+from ...engine.node import Edge, Node
 from ...engine.random import Generator, default_generator
+from ...engine.trees import Tree, leaves_with_paths
 from ...kernels.program import in_order
 from ...ops.batching.batched import leave
 from ...runtime.callers import is_ours
@@ -38,13 +39,9 @@ def example(x: Any) -> Any:
     return x.detach() if isinstance(x, Tensor) else x
 
 
-def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The floating-point tensors in nested lists, tuples and dicts, each with the indexing that leads to it."""
-    if isinstance(value, Tensor) and value.is_floating_point():
-        yield path, value
-    elif isinstance(value, list | tuple | Mapping):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from tensors_in(item, f"{path}[{key!r}]")
+def tensors_in(tree: Tree, path: str = "") -> list[tuple[str, Tensor]]:
+    """The floating-point tensors in nested containers, each with the indexing that leads to it."""
+    return [(name, x) for name, x in leaves_with_paths(tree, path) if isinstance(x, Tensor) and x.is_floating_point()]
 
 
 class Subject:

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...engine.op import Observer, mode, observing
-from ...engine.operand import Differentiable, Memory, Node
+from ...engine.mode import Observer, mode, observing
+from ...engine.node import Differentiable, Memory, Node
+from ...runtime.callers import Site, call_site, frames
 from ...runtime.dtypes import finfo, float64
 from ...tensors.tensor import Tensor
 from ..function import Function
-from ..watching import Site, call_site, frames
 from .subject import host
 
 
@@ -26,7 +26,7 @@ def in_function() -> bool:
     return any(frame.f_code is Function.apply.__code__ for frame in frames())
 
 
-class Step(NamedTuple):
+class Applied(NamedTuple):
     """One recorded op."""
 
     op: Any
@@ -39,7 +39,7 @@ class Trace(Observer):
     """Watches a forward pass, and then its backward passes."""
 
     def __init__(self) -> None:
-        self.steps: dict[Node, Step] = {}
+        self.steps: dict[Node, Applied] = {}
         #: The machine epsilon of the narrowest dtype that the values pass through.
         self.precision = finfo(float64).eps
         #: Ops that use a tracked value without passing a gradient on to it.
@@ -47,7 +47,7 @@ class Trace(Observer):
         #: Each intermediate result times its gradient: how much its rounding moves the weighted outputs.
         self.exposure: list[float] = []
         #: The first op whose backward gave NaN.
-        self.first_nan: Step | None = None
+        self.first_nan: Applied | None = None
         self._tracked: set[Memory] = set()
 
     def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
@@ -64,7 +64,7 @@ class Trace(Observer):
                 (f"{op.name} {'runs under no_grad' if cut[0]._edge else 'uses a detached tensor'}", call_site())
             )
         if node is not None:
-            self.steps[node] = Step(op, _detached(args), _detached(results), call_site())
+            self.steps[node] = Applied(op, _detached(args), _detached(results), call_site())
 
     def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
         if node in self.steps:

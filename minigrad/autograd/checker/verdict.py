@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...engine.op import observing
+from ...engine.mode import observing
+from ...runtime.callers import call_site, definition
 from ...runtime.checks import DTypeError
 from ...tensors.tensor import Tensor
 from ..function import MisfitGradient
-from ..watching import call_site, definition
 from . import report
 from .blame import Suspect, suspects
 from .branches import Coverage

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from ...runtime.callers import is_users
+from ...runtime.callers import Site, is_users
 
 #: The parts of minigrad whose code reads the attributes of modules and optimizers.
 _LEAVES = ("minigrad.nn", "minigrad.models", "minigrad.optim", "minigrad.amp")
@@ -42,7 +42,7 @@ _SPELLED_OUT = re.compile(
 class Unreplayable(RuntimeError):
     """Something that a replay could not do again."""
 
-    def __init__(self, line: str, cause: str, remedy: str) -> None:
+    def __init__(self, line: Site | str | None, cause: str, remedy: str) -> None:
         super().__init__(f"compile: at {line}, {cause}, which cannot be replayed; {remedy}")
         self.line = line
 

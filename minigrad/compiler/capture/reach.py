@@ -24,7 +24,7 @@ from ...ops.functors.functor import Functor
 from ...optim.optimizer import Optimizer
 from ...runtime import cuda
 from ...runtime.arrays import Backend, Layout
-from ...runtime.callers import is_ours, is_users, users_line
+from ...runtime.callers import call_site, is_ours, is_users
 from ...runtime.naming import device
 from ...tensors.tensor import Tensor
 from .census import Census, Unreplayable
@@ -94,7 +94,7 @@ class Reach:
                 raise self._refusal(name, f"{name} leads to over {_MOST_PLACES:,} objects", "pass only what is needed")
 
     def _refusal(self, name: str, cause: str, remedy: str) -> Unreplayable:
-        return Unreplayable(self.census.line_of(name) or users_line(), cause, remedy)
+        return Unreplayable(self.census.line_of(name) or call_site(), cause, remedy)
 
     def _place(self, read: Callable[..., Any], owner: Any, key: Any, name: str) -> None:
         self.places[read].append(Place(read, owner, key, name))

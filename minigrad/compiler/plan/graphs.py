@@ -20,7 +20,7 @@ from ...runtime.arrays import Array, Launch, Layout
 from ...runtime.cuda import CudaBackend
 from ...runtime.cuda_jobs import ProductJob, Queue, Run, Table
 from ...runtime.dtypes import int64, uint8
-from ...runtime.jobs import Job, Jobs, Piece, Step, sequence
+from ...runtime.jobs import Dispatch, Job, Jobs, Piece, sequence
 
 _WORKSPACE_BYTES = 32 << 20  # what cuBLAS's manual advises for the largest GPUs
 
@@ -93,7 +93,7 @@ def _staged(job: Job, moving: Collection[int]) -> Launch:
     if not isinstance(job, ProductJob) or all(position not in moving for position, _ in job.places):
         return Jobs([job])
     given = [Piece(position, layout, offset) for (position, offset), layout in zip(job.places, job.layouts)]
-    taken, scratch, before, after = list(given), list[Layout](), list[Step](), list[Step]()
+    taken, scratch, before, after = list(given), list[Layout](), list[Dispatch](), list[Dispatch]()
     for index, (x, matrices) in enumerate(zip(given, (job.gemm.a, job.gemm.b, job.gemm.c))):
         if x.position in moving:
             scratch.append(x.layout.like(order=(0, 2, 1) if matrices.transposed else ()))

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...autograd.function import Call
-from ...engine.op import Observer, Op, observing
-from ...engine.operand import Differentiable, Memory, Node, Operand, wrap
-from ...engine.replayed import listening
+from ...engine.mode import Observer
+from ...engine.node import Differentiable, Memory, Node
+from ...engine.op import Op
+from ...engine.operand import Operand, wrap
 from ...runtime.arrays import Layout
-from ...runtime.callers import users_line
+from ...runtime.callers import Site, call_site
 from ...runtime.host import HOST
 from ..capture.census import Unreplayable
 from ..capture.reach import PLAIN
@@ -62,7 +62,7 @@ class Step:
     op: Any
     args: tuple[Argument, ...]
     outs: tuple[Ref, ...]
-    line: str = field(compare=False)
+    line: Site | None = field(compare=False)
 
 
 def numbers_in(result: Any) -> list[Any]:
@@ -106,12 +106,12 @@ class Recorder(Observer):
         #: The first contents of the tensors that were made from data, and those of them that NumPy can see.
         self.constants: dict[int, np.ndarray] = {}
         self.foreign: set[int] = set()
-        self._launched = ""  # the line of the op that is running
+        self._launched: Site | None = None  # the line of the op that is running
         #: The buffers that `replayed` functions read, which they do before any step of a replay has written them.
         self.consulted: set[int | None] = set()
         #: Whether the call has so far changed what one of these objects holds.
         self.has_changed: Callable[[Sequence[object]], bool] = lambda owners: False
-        self.lines: dict[int, str] = {}
+        self.lines: dict[int, Site] = {}
         #: Tensors that were there before, but are not among the inputs.
         self.strangers: list[Operand] = []
         self.fault: Unreplayable | None = None
@@ -120,21 +120,11 @@ class Recorder(Observer):
         self._numbers, self._calling = list(numbers), False
         self._given = {id(value): index for index, value in enumerate(numbers)}
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Record what this thread does."""
-        listening.recorder = self
-        try:
-            with observing(self):
-                yield
-        finally:
-            listening.recorder = None
-
     def refuse(self, cause: str, remedy: str) -> None:
         """Note that the line now running cannot be replayed."""
-        self.fault = self.fault or Unreplayable(users_line(), cause, remedy)
+        self.fault = self.fault or Unreplayable(call_site(), cause, remedy)
 
-    def read(self, x: Operand) -> None:
+    def reading(self, x: Operand) -> None:
         if self._calling:
             self._consult([x])
             return
@@ -148,15 +138,16 @@ class Recorder(Observer):
     def made(self, x: Operand) -> None:
         if x._backend is HOST and not self._calling:
             index = self._add(x)
-            self.constants[index], self.lines[index] = copied(x._array), users_line()
+            self.constants[index], self.lines[index] = copied(x._array), call_site()
             self.foreign.update([index] * x._memory.foreign)
 
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if self._calling:
-            return function(*args)
+    def calling(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function if self._calling else lambda *args: self._call(function, args)
+
+    def _call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         if self.has_changed(args):  # a replay makes its stores last
             self.refuse("an optimizer's setting is changed before its step", "set it outside")
-        self.steps.append(Step(function, tuple(map(self.argument, args)), (), users_line()))
+        self.steps.append(Step(function, tuple(map(self.argument, args)), (), call_site()))
         # What it reads and changes, it reads and changes again on each replay.
         profile, self._calling = sys.getprofile(), True
         sys.setprofile(None)
@@ -173,7 +164,7 @@ class Recorder(Observer):
 
     def launching(self, op: Differentiable) -> None:
         self.check_finished()
-        self._launched = users_line()
+        self._launched = call_site()
 
     def check_finished(self) -> None:
         """An op that raised has no step, and whether it does depends on its values."""
@@ -181,7 +172,7 @@ class Recorder(Observer):
             self.fault = Unreplayable(self._launched, "an op's error is caught", "catch it outside")
 
     def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
-        line, self._launched = self._launched, ""
+        line, self._launched = self._launched, None
         if self._calling:
             self._consult(args)
             return

@@ -9,7 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...engine.operand import Memory, Origin, wrap
+from ...engine.node import Memory
+from ...engine.operand import Origin, wrap
 from ...ops.inplace import overlap
 from ...runtime.arrays import Array
 from ...runtime.memory import SMALLEST, empty_cache

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 
 from ... import tape
 from ...autograd.function import Call
-from ...engine.op import Inputs, Op, mode
-from ...engine.operand import Edge, Kept, Memory, Needs, Node, Operand, Saved, wrap
+from ...engine.mode import mode
+from ...engine.node import Edge, Kept, Memory, Needs, Node, Saved
+from ...engine.op import Inputs, Op
+from ...engine.operand import Operand, wrap
 from ...ops.batching.batched import Same
 from ...runtime.devices import layout_of
 from ...runtime.jobs import Place

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from ...runtime.dtypes import INTEGERS, DType, bfloat16, bool_, float16, float32, float64
-from ..program import BITS, BOOL, NUMBER, Step
+from ..program import BITS, BOOL, NUMBER, Instruction
 
 _REALS = {float16: "half", float32: "float", float64: "double"}
 _INSTRUCTIONS = {
@@ -138,7 +138,7 @@ class Vectors:
             bits = struct.pack(">d", real.type(value)).hex()
         return f"{self.vector(_REALS[real])} splat ({_REALS[real]} 0x{bits})"
 
-    def primitive(self, step: Step, args: list[str]) -> str:
+    def primitive(self, step: Instruction, args: list[str]) -> str:
         """The value of an elementwise step."""
         op, x = step.op, args[0]
         if op in _COMPARISONS:

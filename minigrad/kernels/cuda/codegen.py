@@ -17,7 +17,7 @@ from ...runtime import dtypes
 from ...runtime.cuda_jobs import FLOAT, INTEGER
 from ...runtime.dtypes import DType
 from ..loops import CONTIGUOUS, PARTIAL, STRIDED, UNIFORM, Access
-from ..program import BITS, BOOL, NUMBER, REDUCTIONS, WHOLE, Program, Step
+from ..program import BITS, BOOL, NUMBER, REDUCTIONS, WHOLE, Instruction, Program
 from .prelude import BODY, PRELUDE, STORED, declared
 
 #: The composites that we take from CUDA's maths library. Its `normcdf` takes more instructions than our Φ.
@@ -51,7 +51,7 @@ class Variant(NamedTuple):
     one_pack: bool  # a thread has at most one pack of a row, so values stay in registers between sweeps
 
 
-def _is_integer(step: Step, dtype: DType) -> bool:
+def _is_integer(step: Instruction, dtype: DType) -> bool:
     return step.kind == WHOLE or (step.kind == NUMBER and dtype == dtypes.int64)
 
 
@@ -177,7 +177,7 @@ class _Writer:
             self.emit(f"const {kind} v{line} = across_row<{step.op.title()}>(({kind})total{line});")
         self.known.update(reductions)
 
-    def identity(self, reduction: Step) -> str:
+    def identity(self, reduction: Instruction) -> str:
         if reduction.op == "sum":
             return "0"
         return "(i64)(1ULL << 63)" if _is_integer(reduction, self.variant.dtype) else self.constant(-math.inf)
@@ -239,7 +239,7 @@ class _Writer:
             return f"(real){float(rounded)!r}"
         return f"(real)__longlong_as_double({rounded.view(np.int64)}LL)"
 
-    def expression(self, step: Step) -> str:
+    def expression(self, step: Instruction) -> str:
         args, kind = [self.name(arg) for arg in step.args], _KINDS[step.kind]
         is_integer = _is_integer(step, self.variant.dtype)
         match step.op:

@@ -10,7 +10,7 @@ from ...runtime.arrays import Launch, Layout, dense, make_layout
 from ...runtime.cuda import CudaBackend
 from ...runtime.cuda_jobs import ARRAY, MOST_THREADS, PACK_BYTES, PACKED, KernelJob
 from ...runtime.dtypes import FLOATS, float64, int64
-from ...runtime.jobs import Jobs, Step, sequence
+from ...runtime.jobs import Dispatch, Jobs, sequence
 from ..composites import expand
 from ..loops import CONTIGUOUS, PARTIAL, STRIDED, UNIFORM, Loops, broadcast_strides, merged_axes
 from ..numpy_target import negative_power, zero_divisor
@@ -123,7 +123,7 @@ def _in_stages(spec: Spec, backend: CudaBackend, args: Sequence[Layout], outs: S
 
     given, count = range(len(args) + len(outs)), len(first)
     of_parts, of_totals = range(-1, ~count, -1), range(~count, ~(2 * count), -1)
-    steps: list[Step] = [
+    steps: list[Dispatch] = [
         (Jobs([_job(loops, plan, backend)]), (*given[: len(args)], *of_parts)),
         (prepare(merge, backend, parts, merged), (*of_parts, *of_totals)),
         (prepare(rest, backend, [*args, *totals], outs), (*given[: len(args)], *of_totals, *given[len(args) :])),
@@ -140,7 +140,7 @@ def _in_one(loops: Loops, plan: _Plan, backend: CudaBackend, count: int, outs: S
         buffers.append(dense(shape, loops.spec.dtype, backend))
         positions[place] = -len(buffers)
         alike.setdefault((shape, outs[place - count].shape), []).append(place)
-    steps: list[Step] = [(Jobs([_job(loops, plan, backend)]), positions)]
+    steps: list[Dispatch] = [(Jobs([_job(loops, plan, backend)]), positions)]
     for places in alike.values():
         parts = [positions[place] for place in places]
         finish = summation(backend, [buffers[~at] for at in parts], [outs[place - count] for place in places])

@@ -11,10 +11,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
-from ...engine.op import Inputs, Op, apply, check_fit, layout_of_arg, mode, save, tape_plan
-from ...engine.operand import Differentiable, Edge, Kept, Memory, Needs, Node, Operand, new_node, wrap
+from ...engine.mode import mode
+from ...engine.node import Differentiable, Edge, Kept, Memory, Needs, Node, new_node
+from ...engine.op import Inputs, Op, apply, check_fit, layout_of_arg, save, tape_plan
+from ...engine.operand import Operand, wrap
 from ...runtime.arrays import NUMBER_LAYOUTS, Array, Layout, make_layout
-from ...runtime.callers import users_line
+from ...runtime.callers import call_site
 from ...runtime.checks import BatchedReadError, InplaceError
 from ..shape import Cat, Copy
 from .rules import Call, keeps_its_form, run_batched
@@ -31,7 +33,7 @@ class Level(NamedTuple):
         """A random key or seed as this level takes it: if each example is to have its own, it counts as batched."""
         if self.randomness == "error":
             raise RuntimeError(
-                f"vmap: {users_line()} draws random numbers; pass randomness='different' or 'same', or call eval()"
+                f"vmap: {call_site()} draws random numbers; pass randomness='different' or 'same', or call eval()"
             )
         return number if self.randomness == "same" else _with(number, {**_strides(number), self: 0}, None)
 
@@ -49,7 +51,7 @@ class Batch(NamedTuple):
 
     def refuse_reading(self) -> NoReturn:
         raise BatchedReadError(
-            f"vmap: {users_line()} reads a batched tensor in Python, but each example has its own value; "
+            f"vmap: {call_site()} reads a batched tensor in Python, but each example has its own value; "
             "use where(condition, a, b) in the place of an `if`, and no .item() or indexing by a mask"
         )
 
@@ -87,7 +89,7 @@ class Batch(NamedTuple):
         levels = {level for x in (*args, *out) for level in _strides(x)}
         if any(not levels <= _strides(y).keys() for y in out):
             raise InplaceError(
-                f"vmap: in-place {op.name} at {users_line()} would store each example's values in one tensor; "
+                f"vmap: in-place {op.name} at {call_site()} would store each example's values in one tensor; "
                 "use the out-of-place form, or make the tensor from a batched one, as by x.new_zeros. "
                 "For BatchNorm's statistics, call eval() or use GroupNorm"
             )

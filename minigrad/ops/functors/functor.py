@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, ClassVar
 
-from ...engine.op import apply, as_operands, layout_of_arg, mode
+from ...engine.mode import mode, observing
+from ...engine.op import apply, as_operands, layout_of_arg
 from ...engine.operand import Operand
 from ...engine.random import get_rng_state, set_rng_state
 from ...engine.reads import Unfixed, describe, has_numbers, watch_of
@@ -182,7 +183,8 @@ class Functor:
         """Trace a copy whose own tensors are stand-ins too. None if that fails, as for `self.weight[0]`."""
         if len(_bindings) >= _MOST_BINDINGS:
             _bindings.clear()
-        trace, random_state = Trace(self._name, args, literal=not has_numbers(key[0])), get_rng_state()
+        with observing(instead=True):
+            trace, random_state = Trace(self._name, args, literal=not has_numbers(key[0])), get_rng_state()
         own = {name: trace.input(x, name) for name, x in vars(self).items() if isinstance(x, Operand)}
         functor = object.__new__(type(self)) if own else self
         vars(functor).update(vars(self) | own)

@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from types import CodeType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-from ...engine.op import Observer, Op, as_operands, check_fit, layout_of_arg, mode, observing
-from ...engine.operand import Memory, Operand, wrap
-from ...engine.random import Generator
+from ...engine.mode import Observer, mode, observing
+from ...engine.node import Memory
+from ...engine.op import Op, as_operands, check_fit, layout_of_arg
+from ...engine.operand import Operand, wrap
 from ...formula.derive import chain, gradients
 from ...formula.formula import Formula
 from ...formula.primitives import ALONG_ROWS, Primitive, Pullback
@@ -29,6 +30,7 @@ from ..shape import Copy, Reshape
 
 _REMEDIES = {"argmax": "use amax(-1, keepdim=True) along a row", "argmin": "use amin(-1, keepdim=True) along a row"}
 _SMALL = 255
+_R = TypeVar("_R")
 
 
 @lru_cache(maxsize=1024)
@@ -76,16 +78,22 @@ class Trace(Observer):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Take over the ops on stand-ins."""
-        before, mode.tracer, draws = mode.tracer, self.apply, Generator._changes
+        before, mode.tracer = mode.tracer, self.apply
         try:
             with observing(self):
                 yield
         finally:
             mode.tracer = before
-        self.repeatable &= Generator._changes == draws
 
     def applied(self, *_: object) -> None:
         self.repeatable = False  # an op on real tensors
+
+    def reading(self, x: Operand) -> None:
+        self.repeatable = False
+
+    def calling(self, function: Callable[..., _R]) -> Callable[..., _R]:
+        self.repeatable = False  # random numbers are drawn
+        return function
 
     def stand_in(self, symbol: Symbol, shape: Shape | None = None, view_of: Operand | None = None) -> Any:
         """A tensor for a symbol. Its shape may lack the symbol's last axis."""

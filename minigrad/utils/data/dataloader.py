@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._pickles import completed
 from ...engine.random import Generator, default_generator
+from ...engine.trees import Tree, children, with_children
 from ...ops.gathers import Take
 from ...runtime.dtypes import int64
 from ...tensors.creation import from_numpy, tensor
@@ -23,8 +24,11 @@ _Sample = TypeVar("_Sample", covariant=True)
 _ROWS = Take((0,))
 
 
-def default_collate(batch: Sequence[Any]) -> Any:
-    """Stack tensors, arrays and numbers, also inside tuples, lists and dicts. Strings stay a list."""
+def default_collate(batch: Sequence[Tree]) -> Tree:
+    """Stack tensors, arrays and numbers, also inside tuples, lists, dicts and dataclasses.
+
+    Strings stay a list.
+    """
     first = batch[0]
     if isinstance(first, Tensor | np.ndarray):
         # Plain data is brought in by one call, where `stack` would apply an op to each sample.
@@ -36,21 +40,25 @@ def default_collate(batch: Sequence[Any]) -> Any:
         return list(batch)
     if isinstance(first, int | float | np.generic):
         return tensor(list(batch))
-    if isinstance(first, Mapping):
-        return {key: default_collate([sample[key] for sample in batch]) for key in first}
-    if not isinstance(first, Sequence) or len({len(sample) for sample in batch}) > 1:
+    samples = [children(list(x) if isinstance(x, Sequence) else x) or {} for x in batch]
+    is_container = isinstance(first, Sequence) or children(first) is not None
+    if not is_container or (not isinstance(first, Mapping) and any(x.keys() != samples[0].keys() for x in samples)):
         raise TypeError(f"cannot batch samples of type {type(first).__name__} or of unequal length; pass collate_fn")
-    fields = [default_collate(field) for field in zip(*batch)]
-    return type(first)(*fields) if hasattr(first, "_fields") else fields
+    return _like(first, {key: default_collate([sample[key] for sample in samples]) for key in samples[0]})
 
 
-def _convert(sample: Any) -> Any:
+def _convert(sample: Tree) -> Tree:
     """A sample that is not batched, with its arrays as tensors."""
     if isinstance(sample, np.ndarray | np.generic) and sample.dtype.kind not in "OUS":
         return tensor(sample)
-    if isinstance(sample, dict):
-        return {key: _convert(value) for key, value in sample.items()}
-    return [*map(_convert, sample)] if type(sample) in (list, tuple) else sample
+    found = children(sample)
+    return sample if found is None else _like(sample, {key: _convert(value) for key, value in found.items()})
+
+
+def _like(sample: Tree, fields: Mapping[Tree, Tree]) -> Tree:
+    """As in PyTorch, a plain tuple becomes a list."""
+    is_plain = isinstance(sample, Sequence) and not hasattr(sample, "_fields")
+    return list(fields.values()) if is_plain else with_children(sample, fields)
 
 
 class _Fetch:

@@ -1,0 +1,103 @@
+"""What a thread does with the ops that it applies: whether the tape records them, and who observes them."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar, TypeVarTuple
+
+from ..formula.symbol import untraceable
+from .node import Arg, Differentiable, Node
+
+_Args = TypeVarTuple("_Args")
+_R = TypeVar("_R")
+
+
+class Observer:
+    """Watches the ops of one thread, be they forward, backward or an update: see `observing`."""
+
+    #: Whether it must see even the ops that are hidden from the others.
+    stays = False
+    #: If False, a compiled function may be replayed while it watches, and then counts as one op.
+    needs_ops = True
+
+    def preparing(self, op: Differentiable) -> None:
+        """Called before an op is checked and compiled for layouts that it has not met."""
+
+    def launching(self, op: Differentiable) -> None:
+        """Called just before the work of each op but a view, when its results have been allocated."""
+
+    def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
+        """Called after each op, with its node if the tape recorded it."""
+
+    def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
+        """Called after the ops of each node's backward, with the gradients that went in and came out."""
+
+    def made(self, x: Arg) -> None:
+        """Called when a tensor has been made from data."""
+
+    def reading(self, x: Arg) -> None:
+        """Called before Python reads a tensor's values."""
+
+    def reading_attribute(self, owner: object, name: str) -> None:
+        """Called when minigrad reads an attribute on behalf of its caller, whose code need not name it."""
+
+    def calling(self, function: Callable[..., _R]) -> Callable[..., _R]:
+        """Called before a `replayed` function. What it returns is called instead."""
+        return function
+
+
+def _left_over(*call: object) -> NoReturn:
+    untraceable("a value left over from another call", "do not store a formula's inputs or results")
+
+
+class _Mode(threading.local):
+    """What this thread does with the ops that it applies."""
+
+    def __init__(self) -> None:
+        self.recording = True
+        self.observers: tuple[Observer, ...] = ()
+        #: For observers: the node whose backward is running.
+        self.differentiating: Node | None = None
+        #: What to call when the running backward pass has filled `.grad`.
+        self.then: dict[Callable[[], object], None] | None = None
+        #: The `vmap` calls that are running, outermost first.
+        self.levels: tuple[Any, ...] = ()
+        #: Takes over the ops on tensors that only stand for a formula's values.
+        self.tracer: Callable[..., Arg] = _left_over
+
+
+mode = _Mode()
+
+
+@contextmanager
+def observing(*observers: Observer, instead: bool = False) -> Iterator[None]:
+    """Show every op that this thread applies inside the block to `observers`, besides or `instead` of the others."""
+    before = mode.observers
+    mode.observers = (*(each for each in before if each.stays or not instead), *observers)
+    try:
+        yield
+    finally:
+        mode.observers = before
+
+
+def replayed(function: Callable[[*_Args], _R]) -> Callable[[*_Args], _R]:
+    """Mark a function that a compiled step calls again on every replay, as for random keys or Adam's corrections.
+
+    It returns None, a large integer, or nested tuples of numbers. The integer, the tuples and their floats stay
+    current where they reach an op or another such function as they are. Anything computed from them does not.
+
+    It may change only the attributes or items of its arguments, which a failed replay restores. One that takes no
+    mutable argument is assumed to act outside the process, which cannot be undone.
+    """
+
+    @functools.wraps(function)
+    def call(*args: *_Args) -> _R:
+        observed: Callable[..., _R] = function
+        for observer in mode.observers:
+            observed = observer.calling(observed)
+        return observed(*args)
+
+    return call
