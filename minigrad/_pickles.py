@@ -38,6 +38,7 @@ MOVED = {
     "ops.value.Value": "tensors.tensor.Tensor",
     "transforms": "compiler",
     "transforms.compiling": "compiler.compile",
+    "transforms.compiling._Options": "compiler.capture.cache.Options",
 }
 #: For each class, the attributes that its objects in older pickles lack, with the values that they stand for.
 ADDED: dict[str, dict[str, object]] = {

@@ -26,7 +26,9 @@ _R = TypeVar("_R")
 class _Call(Functor):
     """One call of a plain function as a functor of its distinct tensors. Its other arguments are attributes."""
 
-    def __init__(self, function: Callable[..., Any], keywords: list[str], places: str, others: list[Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], keywords: tuple[str, ...], places: str, others: tuple[object, ...]
+    ) -> None:
         #: For each argument, the character whose code is its place among the tensors and then the others.
         self.places = places
         self.function, self.keywords, self.others = function, keywords, others
@@ -38,10 +40,10 @@ class _Call(Functor):
         """The functor, and its arguments."""
         given = (*args, *kwargs.values())
         tensors = list({id(x): x for x in given if isinstance(x, Tensor)}.values())
-        others = [x for x in given if not isinstance(x, Tensor)]
+        others = tuple([x for x in given if not isinstance(x, Tensor)])
         place, rest = {id(x): index for index, x in enumerate(tensors)}, itertools.count(len(tensors))
         places = "".join([chr(place[id(x)] if isinstance(x, Tensor) else next(rest)) for x in given])
-        return cls(function, list(kwargs), places, others), tensors
+        return cls(function, tuple(kwargs), places, others), tensors
 
     @property
     def _name(self) -> str:
@@ -120,7 +122,7 @@ def explain(formula: Callable[..., Any], *args: Any, backward: bool = False, **k
         formula, tensors = _Call.of(formula._function if isinstance(formula, fuse) else formula, args, kwargs)
         args = tuple(tensors)
     operands = as_operands("explain", args)
-    op, extra, _ = formula._bind(operands, False, [(type(x), layout_of_arg(x)) for x in operands])
+    op, extra, _ = formula._settled(operands)
     inputs = tuple(map(layout_of_arg, (*operands, *extra)))
     if backward:
         needs, results = tuple(x.backend is not None and x.dtype in FLOATS for x in inputs), results_of(op, inputs)

@@ -81,6 +81,10 @@ class Op:
         out = count if len(outputs) == 1 else slice(count, None)
         return backend.selecting(lambda arrays: self.run(backend, arrays[out], *arrays[:count]))
 
+    def can_raise(self, inputs: Inputs) -> bool:
+        """Whether it raises for some values, such as an index out of range. A compiled step is then ready to undo."""
+        return False
+
     def view(self, backend: Backend, x: Array) -> Any:
         """The array over the memory of `x`, or a tuple of them."""
         raise NotImplementedError

@@ -7,7 +7,7 @@ import operator
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Protocol, Self, TypeVar
 
 from ..runtime import dtypes, naming
 from ..tape import Handle
@@ -61,6 +61,8 @@ class Module:
     """A layer or a model. Parameters and modules assigned as attributes are found; define `forward`."""
 
     training: bool
+    #: Of a user's own subclass, minigrad reads only the attributes of these classes, and those that its code names.
+    _member_classes: ClassVar[tuple[type, ...]]
     if TYPE_CHECKING:
         forward: Callable[..., Any]
 
@@ -381,6 +383,9 @@ class Module:
     def bfloat16(self) -> Self:
         """`to(bfloat16)`."""
         return self.to(dtypes.bfloat16)
+
+
+Module._member_classes = Module, Tensor
 
 
 def listed_parameters(params: Any) -> list[Any]:

@@ -19,6 +19,9 @@ class CheckRange(Op):
     def infer(self, ids: Layout) -> tuple[Layout, ...]:
         return ()
 
+    def can_raise(self, inputs: Inputs) -> bool:
+        return True
+
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
         if isinstance(backend, CudaBackend):
             return cuda_indexing.check_range(backend, self.caller, inputs[0], 0, self.count, self.ignored)
@@ -36,6 +39,9 @@ class Refuse(Op):
 
     def infer(self, *inputs: Layout) -> tuple[Layout, ...]:
         return ()
+
+    def can_raise(self, inputs: Inputs) -> bool:
+        return True
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
         if isinstance(backend, CudaBackend):

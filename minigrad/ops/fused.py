@@ -72,6 +72,11 @@ class Fused(Op, eq=False):
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
         return kernel.prepare(self.spec(inputs, [y.dtype for y in outputs]), backend, inputs, outputs)
 
+    def can_raise(self, inputs: Inputs) -> bool:
+        spec = self.spec(inputs, [y.dtype for y in outline_of(self, inputs).outputs])
+        on_integers = spec.dtype not in FLOATS or spec.program.has_integers
+        return on_integers and not spec.program.ops.isdisjoint(("floor_divide", "remainder", "fmod", "pow"))
+
     def depends(self, result: int, inputs: Inputs) -> Collection[int]:
         return dependence(self.function, _kinds(inputs))[result]
 

@@ -122,6 +122,9 @@ class _Indexed(Op):
         if total is not out:
             HOST.store(out, total)
 
+    def can_raise(self, inputs: Inputs) -> bool:
+        return not isinstance(self, AddAt)
+
     def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
         return range(len(needs) - len(self.axes), len(needs))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.op import Op, per_example
+from ..engine.op import Inputs, Op, per_example
 from ..engine.random import Generator, default_generator, sampler
 from ..runtime.arrays import Backend, Layout, Shape, dense
 from ..runtime.dtypes import DType
@@ -24,6 +24,9 @@ class Draw(Op):
 
     def infer(self, *inputs: Layout) -> Layout:
         return self.layout
+
+    def can_raise(self, inputs: Inputs) -> bool:
+        return self.fill is choices
 
     def run(self, backend: Backend, out: np.ndarray, seed: int, *parameters: Any) -> None:
         self.fill(sampler(seed), out, *parameters)

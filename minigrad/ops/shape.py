@@ -114,6 +114,9 @@ class Move(Op):
     def infer(self, x: Layout) -> Layout:
         return dense(x.shape, x.dtype, self.to)
 
+    def can_raise(self, inputs: Inputs) -> bool:
+        return inputs[0].backend is not None and inputs[0].backend.defers_errors
+
     def run(self, backend: Backend, out: Array, x: Array) -> None:
         assert self.to is not None
         self.to.receive(out, backend.to_host(x))

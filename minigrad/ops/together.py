@@ -29,6 +29,9 @@ class Together(Op):
         calls = (inputs[start : start + self.arity] for start in range(0, len(inputs), self.arity))
         return tuple(y for call in calls for y in results_of(self.op, call))
 
+    def can_raise(self, inputs: Inputs) -> bool:
+        return self.op.can_raise(inputs[: self.arity])
+
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
         count, prepare = len(outputs) * self.arity // len(inputs), cache(self.op.prepare)
         steps: list[Dispatch] = []

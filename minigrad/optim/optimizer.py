@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
-from ..engine.mode import replayed
+from ..engine.mode import mode, replayed
 from ..formula.value import Value
 from ..nn.module import clear_grad, listed_parameters
 from ..ops.fused import Fused
@@ -53,15 +53,32 @@ def count_step(state: dict[str, Any]) -> int:
     return step
 
 
+def _handed_out(name: str) -> Any:
+    """An attribute that tells `compile` when it is read, since any of the numbers in it may then matter."""
+
+    def get(self: object) -> object:
+        for observer in mode.observers:
+            observer.reading_attribute(self, name)
+        if name not in vars(self):
+            raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__() before it uses {name}")
+        return vars(self)[name]
+
+    return property(get, lambda self, value: vars(self).update({name: value}))
+
+
 class Optimizer:
     """Holds `param_groups`, a list of dicts of "params" and settings, and `state`, a dict for each parameter."""
+
+    param_groups: list[dict[str, Any]] = _handed_out("param_groups")
+    state: defaultdict[Tensor, dict[str, Any]] = _handed_out("state")
+    # `step` and `zero_grad` read their numbers only in `_advance`, which each replay of a compiled step calls.
+    _guarded_loosely = ("param_groups", "state")
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes a list of tensors or of groups, not one tensor")
         self.defaults = defaults
-        self.param_groups: list[dict[str, Any]] = []
-        self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.param_groups, self.state = [], defaultdict(dict)
         groups = listed_parameters(params)
         if not groups:
             raise ValueError("the optimizer got no parameters")
@@ -88,7 +105,8 @@ class Optimizer:
         self.param_groups.append(group)
 
     def _parameters(self) -> list[Tensor]:
-        return [p for group in self.param_groups for p in group["params"]]
+        groups = vars(self).get("param_groups") or self.param_groups  # a wrapper may have a property of its own
+        return [p for group in groups for p in group["params"]]
 
     def _check(self, group: dict[str, Any]) -> None:
         if missing := [name for name, value in group.items() if value is required]:
@@ -113,13 +131,13 @@ class Optimizer:
         """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
         loss = None if closure is None else enable_grad(closure)()
         with no_grad():
-            for group in self.param_groups:
+            for group in vars(self)["param_groups"]:
                 rule, names = self._rule(group)
                 params = [p for p in group["params"] if p._grad is not None]
                 for p in params:
                     if not p._layout.writeable:
                         raise ValueError(f"a parameter of shape {p.shape} is expanded or read-only; use a .clone()")
-                numbers = self._advance(group, *[self.state[p] for p in params])
+                numbers = self._advance(group, *[vars(self)["state"][p] for p in params])
                 calls = [(p, *self._buffers(p, group, names), p._grad, *own) for p, own in zip(params, numbers)]
                 apply_to_each(rule, calls, written=1 + len(names))
         return loss
@@ -143,7 +161,7 @@ class Optimizer:
         return tuple([tuple(map(float, self._numbers(group, state))) for state in states])
 
     def _buffers(self, p: Tensor, group: dict[str, Any], names: Sequence[str]) -> Iterator[Tensor]:
-        state, dtype = self.state[p], compute_dtype(p._layout.dtype)
+        state, dtype = vars(self)["state"][p], compute_dtype(p._layout.dtype)
         for name in names:
             x = state.get(name)
             if x is None:

@@ -29,6 +29,8 @@ class Backend(ABC):
     tile_size: int
     #: The multiple of bytes at which arrays within one block of memory should start.
     alignment: int
+    #: Whether a failed check of values is raised only at the next read.
+    defers_errors = False
 
     def selecting(self, launch: Launch) -> Launch:
         """A launch that uses `xp`, made to do so on this device."""

@@ -25,7 +25,7 @@ def is_ours(module: object) -> bool:
 
 def is_users(module: object) -> bool:
     """Whether a module of this name may hold a user's model or settings."""
-    return package_of(module) not in _NOT_USERS
+    return package_of(module) not in _NOT_USERS and not str(module).startswith("namedtuple_")
 
 
 class Site(NamedTuple):

@@ -24,6 +24,7 @@ class CudaBackend(Backend):
     """CuPy arrays on one GPU."""
 
     tile_size = 1 << 25
+    defers_errors = True
     alignment = 256
 
     def __init__(self, cupy: Any, index: int) -> None:

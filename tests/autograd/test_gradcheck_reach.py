@@ -237,17 +237,19 @@ def gelu_slope(x):
 flipped = planted(mg.add, lambda g, x, bias: (g, -g.sum(0)))
 
 
-@pytest.mark.parametrize("way", ["closure", "default", "partial", "holder"])
+@pytest.mark.parametrize("way", ["closure", "default", "partial", "holder", "unnamed"])
 def test_captured_parameter_is_checked_and_left_alone(way):
     layer, hooked = nn.Linear(3, 3), []
     layer.bias.grad = gradient = mg.ones(3)
     layer.bias.register_hook(hooked.append)
     holder, array, before = SimpleNamespace(bias=layer.bias), layer.bias._array, layer.bias.tolist()
+    hidden = type("Hidden", (), {"bias": layer.bias})
     func, name = {
         "closure": (lambda x: flipped(x, layer.bias), "layer.bias"),
         "default": (lambda x, shift=layer.bias: flipped(x, shift), "shift"),
         "partial": (partial(lambda x, net: flipped(x, net.bias), net=layer), "net.bias"),
-        "holder": (lambda x: flipped(x, holder.bias), "tensor"),
+        "holder": (lambda x: flipped(x, holder.bias), "holder.bias"),
+        "unnamed": (lambda x: flipped(x, getattr(hidden, "BIAS".lower())), "tensor"),
     }[way]
     text = report(func, randn(2, 3))
     assert f"captured {name}, shape (3,): 3 of 3 elements wrong" in text and "a wrong sign" in text
@@ -307,8 +309,8 @@ def test_captured_gradient_that_differs_on_purpose_only_warns():
     weight, table = randn(3), nn.Embedding(3, 3, padding_idx=0)
     assert "captured weight" in gaps(lambda x: x * (weight + (weight.round() - weight).detach()), randn(3))
     assert "captured table.weight" in gaps(lambda x: x * table(mg.tensor([0, 2])), randn(3))
-    holder = SimpleNamespace(weight=randn(3, 3), constant=mg.randn(3))
-    assert "fails if it is float64" in gaps(lambda x: x * (holder.weight @ holder.constant), randn(3))
+    hidden, names = type("Hidden", (), {"matrix": randn(3, 3), "vector": mg.randn(3)}), ("matrix", "vector")
+    assert "fails if it is float64" in gaps(lambda x: x * mg.matmul(*(getattr(hidden, n) for n in names)), randn(3))
 
 
 def test_nan_in_a_captured_gradient_fails():

@@ -8,7 +8,6 @@ import pickle
 import random
 import re
 import sys
-import time
 import types
 import warnings
 import weakref
@@ -214,9 +213,18 @@ class Batch:
     extras: dict
 
 
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.steps_done = nn.Linear(2, 1), 0
+
+    def forward(self, x):
+        return self.layer(x)
+
+
 class Trainer:
     def __init__(self):
-        self.model, self.step, self.losses = nn.Linear(2, 1), 0, []
+        self.model, self.step, self.losses = Regression(), 0, []
         self.optimizer = mg.optim.Adam(self.model.parameters())
 
     @mg.compile(fullgraph=True)
@@ -350,10 +358,10 @@ def unreplayable():
         "indexing by a mask": lambda x: x[x > 0],
         "changes log": lambda x: log.append(x) or x,
         "changes counts": lambda x: counts.update(calls=counts["calls"] + 1) or x * counts["calls"],
-        "getter items": lambda x: x * next(items),
-        "getter clock": lambda x: x * clock(),
-        "random numbers in Python": lambda x: x * 2 if random.random() < 2 else x,
-        "drawn from rng": lambda x: x + mg.tensor(rng.random(3)),
+        "uses items .a range_iterator": lambda x: x * next(items),
+        "uses clock": lambda x: x * clock(),
+        "uses random.random .*minigrad.rand": lambda x: x * 2 if random.random() < 2 else x,
+        "uses rng .a Generator": lambda x: x + mg.tensor(rng.random(3)),
         "error is caught": catching,
         "shares a list": hooking,
         "before the call": lambda x: (x + outer).sum().backward() or x,
@@ -369,7 +377,7 @@ def test_what_cannot_be_replayed_warns_once_or_raises(cause, replays):
             x = mg.randn(3)
             assert_close(results(compiled(x))[:1], results(plain(x))[:1])
     (message,) = [str(each.message) for each in seen]
-    assert cause in message and re.search(r"test_following.py:\d+", message) and not replays
+    assert re.search(cause, message) and re.search(r"test_following.py:\d+", message) and not replays
     with pytest.raises(RuntimeError, match=cause):
         settled(unreplayable()[cause], mg.ones(3), fullgraph=True)
 
@@ -377,13 +385,17 @@ def test_what_cannot_be_replayed_warns_once_or_raises(cause, replays):
 def test_two_recordings_that_differ_name_the_line():
     def function(x):
         y = x + 1
-        return y * time.perf_counter()
+        return y * (id(x) % 2**20)  # which no guard can tell
+
+    def called(function):
+        compiled = mg.compile(function)
+        return [compiled(x) for x in [mg.ones(1) for _ in range(4)]]
 
     line = function.__code__.co_firstlineno + 2
     with pytest.warns(UserWarning, match=f"test_following.py:{line}, mul gets other arguments"):
-        settled(function, mg.ones(1))
+        called(function)
     with pytest.warns(UserWarning, match="made from other data"):
-        settled(lambda: mg.tensor([time.perf_counter_ns()]))
+        called(lambda x: mg.tensor([id(x)]))
     with pytest.warns(UserWarning, match="NumPy array"):
         settled(lambda array: mg.tensor(array), np.ones(2))
 

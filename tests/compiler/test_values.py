@@ -60,11 +60,15 @@ def test_the_op_table(row, replays):
 
 
 def program(seed):
+    choice = random.Random(seed)
+    steps = [
+        (choice.choice(STEPS), choice.randrange(n), choice.randrange(n + 2)) for n in range(3, 3 + choice.randint(2, 8))
+    ]
+
     def run(a, b, c):
-        choice = random.Random(seed)
         values = [a * 1, b + 0, c]
-        for _ in range(choice.randint(2, 8)):
-            values.append(choice.choice(STEPS)(mg, choice.choice(values), choice.choice([*values, a, b])))
+        for step, first, second in steps:
+            values.append(step(mg, values[first], [*values, a, b][second]))
         return sum((x * (index + 1)).sin().sum() for index, x in enumerate(values)), values[-1]
 
     return run
@@ -134,11 +138,12 @@ def test_fusing_changes_nothing(shape, replays):
 
 def check_fusing(shape, replays, seeds, device="cpu"):
     for seed in seeds:
+        choice = random.Random(f"{seed} {shape}")
+        steps = [(choice.choice(ELEMENTWISE), choice.choice([-2, -1]), choice.randrange(n)) for n in range(2, 9)]
 
-        def function(*values, seed=seed):
-            choice = random.Random(f"{seed} {shape}")
-            for _ in range(7):
-                values += (choice.choice(ELEMENTWISE)(choice.choice(values[-2:]), choice.choice(values)),)
+        def function(*values, steps=steps):
+            for step, first, second in steps:
+                values += (step(values[first], values[second]),)
             return values[-1], values[4]
 
         compiled = mg.compile(with_gradients(function), fullgraph=True)

@@ -152,7 +152,7 @@ def chosen_inputs(functors: Sequence[ops.Functor]) -> list[Tensor]:
     seen: set[tuple[Fused, frozenset[int]]] = set()
     for functor in functors:
         args = tensors(found[0])
-        op, extra, _ = functor._bind(args, False, [x._layout for x in args])
+        op, extra, _ = functor._settled(args)
         branches = Branches(op, [*args, *extra], range(count))
         if not branches.is_elementwise:
             raise TypeError(f"{first._name} reduces along a row, so pass inputs of a shape that suits it")

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
-import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from ...engine.guards.coverage import StaticCoverage
+from ...engine.guards.reach import Reach
 from ...engine.node import Edge, Node
 from ...engine.random import Generator, default_generator
 from ...engine.trees import Tree, leaves_with_paths
 from ...kernels.program import in_order
 from ...ops.batching.batched import leave
-from ...runtime.callers import is_ours
 from ...runtime.checks import DTypeError
 from ...runtime.dtypes import float64
 from ...tape import gradients
@@ -54,8 +54,8 @@ class Subject:
     def __init__(self, call: Callable[[], Any], variables: dict[str, Tensor], roots: Any) -> None:
         self.call, self.variables, self.roots = call, variables, roots
         self.values = {name: host(x).copy() for name, x in variables.items()}
-        self._paths = _reachable([roots, variables, default_generator])
-        found = [x for _, x in self._paths.values()]
+        self._paths = Reach(StaticCoverage(), {"": [roots, variables, default_generator]}, lenient=True).found
+        found = [x for _, x in self._paths.values() if type(x) not in weakref.ProxyTypes]
         self._tensors = [x for x in found if isinstance(x, Tensor)]
         # New leaves, so that neither the user's hooks nor the graphs behind these tensors are reached.
         tracked = [*variables.values(), *(x for x in self._tensors if x._edge)]
@@ -105,7 +105,7 @@ class Subject:
         others = [x for node in leaves for _, owner in node.owners if isinstance(x := owner(), Tensor)]
         given, variables = set(map(id, self.variables.values())), dict[str, Tensor]()
         for x in {id(x): x for x in (*known, *others) if id(x) not in given}.values():
-            name = f"captured {self._paths[id(x)][0] if id(x) in self._paths else 'tensor'}"
+            name = f"captured {self._paths.get(id(x), [''])[0] or 'tensor'}"
             variables[f"{name} #{len(variables) + 1}" if name in variables else name] = x
         return Subject(self.call, variables, [self.roots, self.variables])
 
@@ -177,34 +177,3 @@ def _labels(func: Any, count: int) -> list[str]:
     takes_ctx = function is not func and not hasattr(function, "setup_context")
     names = [f" ({p.name})" * (p.name != "self") for p in parameters[takes_ctx:] if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return [f"input {index}{name}" for index, name in zip(range(count), names + [""] * count)]
-
-
-def _reachable(root: Any) -> dict[int, tuple[str, Any]]:
-    """The objects that containers, modules, functors and the names in a function's code lead to, with their paths."""
-    found, queue = {}, [("", root)]
-    for path, x in queue:
-        if id(x) not in found:
-            found[id(x)] = path, x
-            queue += _referents(path, x)
-    return found
-
-
-def _referents(path: str, x: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(x, list | tuple | dict):
-        items = x.items() if isinstance(x, dict) else enumerate(x)
-        return [(path and f"{path}[{key!r}]", item) for key, item in items]
-    if isinstance(x, functools.partial):
-        return [(path, x.func), (f"{path or 'partial'}.args", x.args), *x.keywords.items()]
-    if isinstance(x, types.MethodType):
-        return [(path, x.__self__), (path, x.__func__)]
-    if isinstance(x, types.FunctionType):
-        code = x.__code__
-        cells = zip(code.co_freevars, x.__closure__ or ())
-        return [
-            *((name, cell.cell_contents) for name, cell in cells if cell != types.CellType()),
-            *zip(code.co_varnames[: code.co_argcount][::-1], (x.__defaults__ or ())[::-1]),
-            *(x.__kwdefaults__ or {}).items(),
-            *((name, x.__globals__.get(name)) for name in code.co_names if not is_ours(x.__module__ or "")),
-        ]
-    attributes = getattr(x, "__dict__", {}) if callable(x) and not isinstance(x, type) else {}
-    return [(f"{path or 'self'}.{name}", value) for name, value in attributes.items()]

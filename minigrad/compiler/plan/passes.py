@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -14,12 +14,12 @@ from ...kernels.spec import KernelJobs
 from ...ops.matmul import Matmul
 from ...ops.shape import Full, Move
 from ...runtime import memory
-from ...runtime.arrays import NUMBER_LAYOUTS, Array, Backend, Launch, Layout
+from ...runtime.arrays import Array, Backend, Launch
 from ...runtime.dtypes import float32
 from ...runtime.host import HOST
 from ...runtime.jobs import Jobs, sequence
 from .fusing import PRODUCT, Kernel, Walk, spliced
-from .recording import Argument, Fixed, Ref, Step
+from .recording import Argument, Ref, Step, layouts_of
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ class Task:
         assert self.kernel is not None
         spec, args, outs = self.kernel.placed()
         if self.step is None:
-            return kernel.prepare(spec, self.kernel.backend, _layouts(args), _layouts(outs)), (*args, *outs)
+            return kernel.prepare(spec, self.kernel.backend, layouts_of(args), layouts_of(outs)), (*args, *outs)
         factors = self.step.args[:2]
-        launch = self.step.op.prepare_with(spec, *_layouts(factors), _layouts(args[1:]), _layouts(outs))
+        launch = self.step.op.prepare_with(spec, *layouts_of(factors), layouts_of(args[1:]), layouts_of(outs))
         return launch, (*factors, *args[1:], *outs)
 
 
@@ -111,13 +111,6 @@ def folded(steps: Sequence[Step], constants: Mapping[int, Array]) -> tuple[list[
     return rest, known
 
 
-def _layouts(args: Iterable[Argument]) -> tuple[Layout, ...]:
-    def layout(x: Argument) -> Layout:
-        return x.layout if isinstance(x, Ref) else NUMBER_LAYOUTS[type(x.value) if isinstance(x, Fixed) else float]
-
-    return tuple(map(layout, args))
-
-
 def _merged(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
     """Without the steps that repeat an earlier one."""
     writes = Counter(y.buffer for step in steps for y in step.outs)
@@ -130,7 +123,7 @@ def _merged(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
         args = tuple(x._replace(buffer=same.get(x.buffer, x.buffer)) if isinstance(x, Ref) else x for x in step.args)
         step = replace(step, args=args)
         if step.outs and all(writes[y.buffer] == 1 and y.buffer not in kept for y in step.outs):
-            key = step.op, args, tuple(edits[x.buffer] for x in args if isinstance(x, Ref)), _layouts(step.outs)
+            key = step.op, args, tuple(edits[x.buffer] for x in args if isinstance(x, Ref)), layouts_of(step.outs)
             first = earlier.get(key)
             # Keeping a large result for longer would undo what `checkpoint` saves.
             if first and all(
@@ -155,7 +148,7 @@ def _tasks(steps: Sequence[Step]) -> list[Task]:
         if not isinstance(step.op, Op):
             tasks.append(Task((), step))
         elif step.args or not isinstance(step.op, Full):
-            backend, launch = prepare(step.op, _layouts(step.args), _layouts(step.outs))
+            backend, launch = prepare(step.op, layouts_of(step.args), layouts_of(step.outs))
             if isinstance(launch, KernelJobs) and not any(job.checks for job in launch.jobs):
                 given = zip((*step.args, *step.outs), (*launch.args, *launch.outs))
                 seen = [x._replace(layout=layout) if isinstance(x, Ref) else x for x, layout in given]
@@ -171,7 +164,7 @@ def _epilogue(step: Step) -> Kernel | None:
     if not isinstance(step.op, Matmul) or not step.outs[0].layout.size:
         return None
     product = Ref(PRODUCT, 0, step.outs[0].layout.like(dtype=float32))
-    spec = step.op.epilogue(_layouts(step.args), _layouts(step.outs))
+    spec = step.op.epilogue(layouts_of(step.args), layouts_of(step.outs))
     return Kernel.of(spec, HOST, [product, *step.args[2:]], step.outs)
 
 

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...autograd.function import Call
+from ...engine.guards.guard import address
+from ...engine.guards.rules import Unreplayable, is_plain, spelled
 from ...engine.mode import Observer
 from ...engine.node import Differentiable, Memory, Node
 from ...engine.op import Op
 from ...engine.operand import Operand, wrap
-from ...runtime.arrays import Layout
+from ...runtime.arrays import NUMBER_LAYOUTS, Layout
 from ...runtime.callers import Site, call_site
 from ...runtime.host import HOST
-from ..capture.census import Unreplayable
-from ..capture.reach import PLAIN
-from ..capture.watch import address, spelled
 
 
 class Ref(NamedTuple):
@@ -32,7 +30,7 @@ class Ref(NamedTuple):
 
 
 class Given(NamedTuple):
-    """A number that is only known at run time, by its place among those."""
+    """A number or an object that is only known at run time, by its place among those."""
 
     number: int
 
@@ -47,7 +45,7 @@ class Fixed:
     @staticmethod
     def of(value: Any) -> Fixed:
         def key(x: Any) -> object:
-            return tuple(map(key, x)) if type(x) is tuple else spelled(x) if isinstance(x, PLAIN) else id(x)
+            return spelled(x) if is_plain(x) else tuple(map(key, x)) if type(x) is tuple else id(x)
 
         return Fixed(key(value), value)
 
@@ -63,6 +61,20 @@ class Step:
     args: tuple[Argument, ...]
     outs: tuple[Ref, ...]
     line: Site | None = field(compare=False)
+
+    @property
+    def can_raise(self) -> bool:
+        """Whether it checks the values of its arguments."""
+        return isinstance(self.op, Op) and self.op.can_raise(layouts_of(self.args))
+
+
+def layouts_of(args: Iterable[Argument]) -> tuple[Layout, ...]:
+    """The layouts of an op's arguments or results."""
+
+    def layout(x: Argument) -> Layout:
+        return x.layout if isinstance(x, Ref) else NUMBER_LAYOUTS[type(x.value) if isinstance(x, Fixed) else float]
+
+    return tuple(map(layout, args))
 
 
 def numbers_in(result: Any) -> list[Any]:
@@ -99,7 +111,7 @@ class Recorder(Observer):
 
     stays = True
 
-    def __init__(self, inputs: Sequence[Operand], numbers: Sequence[Any], strict: bool) -> None:
+    def __init__(self, inputs: Sequence[Operand], given: Sequence[object], strict: bool) -> None:
         self.steps: list[Step] = []
         self.layouts = [x._layout for x in inputs]
         self.inputs = len(inputs)
@@ -112,13 +124,14 @@ class Recorder(Observer):
         #: Whether the call has so far changed what one of these objects holds.
         self.has_changed: Callable[[Sequence[object]], bool] = lambda owners: False
         self.lines: dict[int, Site] = {}
-        #: Tensors that were there before, but are not among the inputs.
-        self.strangers: list[Operand] = []
         self.fault: Unreplayable | None = None
         self.age, self._strict = Node.of(None).age, strict
         self._buffers = {x._memory: (index, address(x)) for index, x in reversed(list(enumerate(inputs)))}
-        self._numbers, self._calling = list(numbers), False
-        self._given = {id(value): index for index, value in enumerate(numbers)}
+        #: The buffer of each input, which is that of the first one with the same memory.
+        self.buffers = [self._buffers[x._memory][0] for x in inputs]
+        #: What `Given` stands for in this call. It is cleared afterwards, since a plan must keep no object alive.
+        self.values, self._calling = list(given), False
+        self._given = {id(value): index for index, value in enumerate(given)}
 
     def refuse(self, cause: str, remedy: str) -> None:
         """Note that the line now running cannot be replayed."""
@@ -149,17 +162,15 @@ class Recorder(Observer):
             self.refuse("an optimizer's setting is changed before its step", "set it outside")
         self.steps.append(Step(function, tuple(map(self.argument, args)), (), call_site()))
         # What it reads and changes, it reads and changes again on each replay.
-        profile, self._calling = sys.getprofile(), True
-        sys.setprofile(None)
+        self._calling = True
         try:
             result = _renewed(function(*args))
         finally:
-            sys.setprofile(profile)
             self._calling = False
         for value in numbers_in(result):
             if type(value) is float or (value is result and value) or (type(value) is tuple and value):
-                self._given[id(value)] = len(self._numbers)
-            self._numbers.append(value)
+                self._given[id(value)] = len(self.values)
+            self.values.append(value)
         return result
 
     def launching(self, op: Differentiable) -> None:
@@ -207,14 +218,13 @@ class Recorder(Observer):
         if x._layout.batched:
             x = wrap(x._array.first, x._array.layout, x._memory, None)
         if self.buffer(x._memory) is None:
-            self.strangers.append(x)
             self.refuse("a tensor comes from where compile cannot see it", "pass it as an argument")
             self._add(x)
         index, start = self._buffers[getattr(x._memory, "real", x._memory)]
         return Ref(index, address(x) - start if x._layout.size else 0, x._layout)
 
     def given(self, value: object) -> Given | None:
-        """The run-time number that this very object is."""
+        """The run-time value that this very object is."""
         return Given(self._given[id(value)]) if id(value) in self._given else None
 
     def argument(self, value: Any) -> Argument:

@@ -9,17 +9,22 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ...engine.guards.guard import Found, Guard
+from ...engine.guards.reach import Reach, Write, changes, place_on_tape
+from ...engine.guards.rules import Unreplayable
 from ...engine.node import Memory
 from ...engine.operand import Origin, wrap
+from ...engine.trees import Tree
 from ...ops.inplace import overlap
+from ...ops.shape import Full
 from ...runtime.arrays import Array
+from ...runtime.callers import call_site
 from ...runtime.memory import SMALLEST, empty_cache
 from ...tensors.tensor import Tensor
-from ..capture.census import Census, Unreplayable
-from ..capture.reach import Place
-from ..capture.watch import Watch, place_on_tape
-from .recording import Given, Recorder, Ref
-from .schedule import Schedule
+from .recording import Fixed, Given, Recorder, Ref
+from .schedule import CheckFailed, Schedule
 from .suspended import Suspended, parts_of, share_state
 from .template import Template
 
@@ -31,10 +36,11 @@ class _Made(NamedTuple):
     is_leaf: bool
 
 
-class _Container(NamedTuple):
-    """A hole for a list, dict or batch among the arguments."""
+class _Store(NamedTuple):
+    """An entry or attribute that the call sets. Each of `args`, its owner, key and value, may be a tensor's number."""
 
-    number: int
+    write: Write
+    args: tuple[int | Given | Fixed, ...]
 
 
 class _Before(NamedTuple):
@@ -72,28 +78,47 @@ def _overlap(tensors: Sequence[Any], written: Collection[int]) -> bool:
 class Recording:
     """One call. Its tensors are numbered: first the inputs, and then those that it `made`."""
 
-    def __init__(self, watch: Watch, inputs: Sequence[Tensor], numbers: Sequence[Any], strict: bool) -> None:
-        self.watch, self.recorder = watch, Recorder(inputs, numbers, strict)
-        self._values, self._draws = watch.read(), watch.draws()
-        self.recorder.has_changed = partial(watch.has_changed, self._values)
-        self._before = list(map(_Before.of, inputs))
+    def __init__(self, reach: Reach, numbers: Sequence[object], strict: bool) -> None:
+        self.guard, self._coverage = Guard(reach), reach.coverage
+        found = self.guard.check(reach.roots)
+        if found is None:
+            name = self.guard.difference(reach.roots)
+            raise Unreplayable(call_site(), f"{name} changes while it is read", "read it outside")
+        tensors, objects = found
+        self.recorder = recorder = Recorder(tensors, [*objects, *numbers], strict)
+        #: How many of the given values are the guard's objects. The numbers follow.
+        self.objects = len(objects)
+        self._reads = reads = [read for read in reach.reads if not isinstance(read.args[0], Tensor) or read.write]
+        recorder.has_changed = lambda owners: any(
+            changes(x for x in reads if any(x.args[0] is each for each in owners))
+        )
+        self._before = list(map(_Before.of, tensors))
+        numbered = {id(x): index for index, x in enumerate(tensors)}
+        #: For each input that has a gradient, that one's number.
+        self.old_grads = {index: numbered[id(x._grad)] for index, x in enumerate(tensors) if x._grad is not None}
+        #: For each of those that the call frees, how many steps it has made by then.
+        self.freed: dict[int, int] = {}
+        self._callbacks = [weakref.ref(tensors[grad], partial(self._free, grad)) for grad in self.old_grads.values()]
 
-    def finish(self, result: Any, census: Census, containers: Sequence[object]) -> None:
+    def _free(self, number: int, _: object) -> None:
+        self.freed[number] = len(self.recorder.steps)
+
+    def finish(self, result: Tree) -> None:
         """Note the result and the changes. Raises `Unreplayable`."""
-        recorder, values, before = self.recorder, self._values, self._before
-        del self._values, self._before, recorder.has_changed
+        recorder, before = self.recorder, self._before
         recorder.check_finished()
         inputs = {index: x for index, was in enumerate(before) if (x := was.tensor()) is not None}
         self._tensors: list[Any] = [inputs.get(index) for index in range(len(before))]
         self._numbers = {id(x): index for index, x in inputs.items()}
         try:
-            self._note_changes(values, census)
+            self._note_changes()
             self._note_tensors(inputs, before)
-            self._note_result(result, inputs, containers)
+            self._note_result(result, inputs)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:
             recorder.refuse(f"the result holds something that cannot be copied ({error})", "return tensors")
         finally:
-            del self._tensors, self._numbers
+            del self._tensors, self._numbers, self._reads, self._before, self._callbacks, self._coverage
+            del recorder.has_changed, recorder.values
         if recorder.fault:
             raise recorder.fault
 
@@ -103,28 +128,18 @@ class Recording:
             self._tensors.append(x)
         return self._numbers[id(x)]
 
-    def _note_changes(self, values: Sequence[Any], census: Census) -> None:
-        def refuse(name: str, cause: str, remedy: str) -> None:
-            if self.recorder.fault is None and (line := census.line_of(name)):
-                self.recorder.fault = Unreplayable(line, cause, remedy)
-            self.recorder.refuse(cause, remedy)
+    def _hole(self, value: object) -> int | Given | None:
+        return self._number(value) if isinstance(value, Tensor) else self.recorder.given(value)
 
-        #: The places that get a tensor, by its number, or else a flag.
-        self.stores: list[tuple[Place, int | None, object]] = []
-        for place, value in self.watch.changes(values):
-            if place.is_writeable and isinstance(value, Tensor | bool | None):
-                self.stores.append(
-                    (place, self._number(value), None) if isinstance(value, Tensor) else (place, None, value)
-                )
-            else:
-                refuse(place.name, f"the call changes {place.name}", "change it outside, or make it one tensor")
-        for (name, first), (_, second) in zip(self._draws, self.watch.draws()):
-            if first != second:
-                refuse(
-                    name,
-                    f"random numbers in Python are drawn from {name}",
-                    "draw them with minigrad.rand, or pass them in",
-                )
+    def _note_changes(self) -> None:
+        self.stores: list[_Store] = []
+        for path, write, *args in changes(self._reads):
+            if write and isinstance(args[-1], Tensor | bool | None):
+                holes = [Fixed.of(x) if (hole := self._hole(x)) is None else hole for x in args]
+                self.stores.append(_Store(write, tuple(holes)))
+            elif self.recorder.fault is None:
+                remedy = "change it outside, or make it one tensor"
+                self.recorder.fault = Unreplayable(self._coverage.site_of(path), f"the call changes {path}", remedy)
 
     def _note_tensors(self, inputs: dict[int, Tensor], before: Sequence[_Before]) -> None:
         #: The tensors whose `.grad` or `.data` is set, each with the number of its value, and whose `requires_grad` is.
@@ -132,6 +147,7 @@ class Recording:
         self.data: list[tuple[int, int]] = []
         self.tracked: list[tuple[int, bool]] = []
         written = {y.buffer for step in self.recorder.steps for y in step.outs}
+        arrays = [x for x in self.recorder.values if isinstance(x, np.ndarray)]
         for index, x in inputs.items():
             was, now = before[index], _on_tape(x)
             if (
@@ -142,7 +158,11 @@ class Recording:
                 self.recorder.refuse("a tensor is edited by another thread, or through NumPy", "do that outside")
             if vars(x) and not was.has_attributes:
                 self.recorder.refuse("a tensor from outside gets an attribute", "set it outside")
-            if self.recorder.buffer(x._memory) in written and self.watch.sees(x):
+            if (
+                self.recorder.buffer(x._memory) in written
+                and x.is_cpu
+                and any(np.may_share_memory(each, x._array) for each in arrays)
+            ):
                 self.recorder.refuse(
                     "a tensor is edited whose memory the code names as a NumPy array", "use the tensor"
                 )
@@ -158,15 +178,10 @@ class Recording:
                     cause = "a tensor from outside gets a hook, or an in-place edit that backward must follow"
                     self.recorder.refuse(cause, "do that outside, or to a .clone()")
 
-    def _note_result(self, result: Any, inputs: dict[int, Tensor], containers: Sequence[object]) -> None:
+    def _note_result(self, result: Tree, inputs: dict[int, Tensor]) -> None:
         recorder, tensors = self.recorder, self._tensors
-        given = {id(each): _Container(index) for index, each in enumerate(containers)}
-
-        def hole(value: Any) -> object:
-            return self._number(value) if isinstance(value, Tensor) else recorder.given(value) or given.get(id(value))
-
         is_tensor = isinstance(result, Tensor)
-        self.result = self._number(result) if is_tensor else Template(result, self.watch.objects, hole)
+        self.result = self._number(result) if is_tensor else Template(result, self.guard.pinned, self._hole)
         self.made: list[_Made] = []
         self._note_made()
         #: The new views whose memory the caller can reach another way, with the number of their base and their steps.
@@ -187,9 +202,11 @@ class Recording:
         if any(edge[0].age > recorder.age and index >= recorder.inputs for edge, index in owners.items()):
             recorder.refuse("a result is a tensor that compile cannot see", "pass it as an argument")
         numbers = {id(x): index for index, x in inputs.items()}
-        self.parts = [Suspended(part, recorder, self.watch.objects, numbers) for part in parts_of(recorder, owners)]
+        self.parts = [
+            Suspended(part, recorder, self.guard.pinned, numbers, self.objects) for part in parts_of(recorder, owners)
+        ]
         templates = [x for x in (self.result, *(part.template for part in self.parts)) if isinstance(x, Template)]
-        if share_state(self.parts, [*given, *(self.result.copied if isinstance(self.result, Template) else ())]):
+        if share_state(self.parts, self.result.copied if isinstance(self.result, Template) else ()):
             cause = "a hook or a Function shares a list or the like with the caller, or with another result's"
             recorder.refuse(cause, "compile the backward pass with it")
         for template in templates:
@@ -227,9 +244,8 @@ class Recording:
             raise b.fault or AssertionError
 
     def _outline(self) -> object:
-        stores = [(id(place), *rest) for place, *rest in self.stores]
         parts = [(part.outputs, part.sources) for part in self.parts]
-        effects = stores, self.grads, self.data, self.tracked, self.aliases, self.views
+        effects = self.stores, self.grads, self.data, self.tracked, self.aliases, self.views
         return len(self.recorder.steps), self.result, self.made, effects, parts
 
 
@@ -240,7 +256,7 @@ class Replay:
         recorder, buffers = call.recorder, Counter(x.ref.buffer for x in call.made)
         self.call, self.inputs = call, recorder.inputs
         saved = set().union(*(part.buffers for part in call.parts))
-        self.schedule = schedule = Schedule(recorder, buffers, saved, graphs)
+        self.schedule = schedule = Schedule(recorder, buffers, saved, call.objects, graphs)
         for part in call.parts:
             part.place(schedule.places, compile)
         #: For each new tensor its array's position, where in that it lies (None for all of it), and its layout.
@@ -251,13 +267,24 @@ class Replay:
         numbered = list(enumerate(call.made, self.inputs))
         self._leaves = [index for index, x in numbered if x.is_leaf]
         returned = call.result.holes if isinstance(call.result, Template) else [call.result]
-        mentioned = {*(x for x in returned if type(x) is int), *(value for _, value, _ in call.stores)}
+        mentioned: set[object] = {
+            *(x for x in returned if type(x) is int),
+            *(x for store in call.stores for x in store.args),
+        }
         mentioned.update(
             *call.grads, *call.data, *call.tracked, *call.aliases, *(view[:2] for view in call.views), schedule.used
         )
         mentioned.update(*(part.sources + part.tensors for part in call.parts))
         self._unused = [index for index in range(self.inputs) if index not in mentioned]
-        self._cleared = [index for index, _ in call.grads if index < self.inputs]
+        # If a check may fail, a gradient goes early only where the eager call drops it unread before any check.
+        first = next((index for index, step in enumerate(recorder.steps) if step.can_raise), 0)
+        dropped = {grad for grad, time in call.freed.items() if time <= first and grad not in mentioned}
+        self._cleared = [
+            index
+            for index, _ in call.grads
+            if index in call.old_grads and (not schedule.checked or call.old_grads[index] in dropped)
+        ]
+        self._at_risk = [index for index, buffer in enumerate(recorder.buffers) if buffer in schedule.at_risk]
         self._kept = {position for position, *_ in self._made}.union(*(part.kept for part in call.parts))
         recorder.steps.clear()
         if schedule.sizes[1] >= SMALLEST:
@@ -267,9 +294,33 @@ class Replay:
         """Whether it is safe for these inputs."""
         return not _overlap(tensors, self.schedule.written)
 
-    def __call__(self, tensors: list[Any], numbers: Sequence[Any], containers: Sequence[object]) -> Any:
-        call, schedule, inputs = self.call, self.schedule, self.inputs
-        # The old gradients go first, as they did in the plain call, so that the new ones can take their memory.
+    def _undoing(self, tensors: list[Any], given: Sequence[Tree]) -> Callable[[], None]:
+        """A function that restores all that a replay changes before its last check."""
+        schedule, layouts = self.schedule, self.call.recorder.layouts
+        for gpu in schedule.awaited:
+            gpu.synchronize()  # so that an earlier call's error is not taken for this one's
+        copies = [(x._array, x._array.copy()) for index in self._at_risk if (x := tensors[index])._layout.writeable]
+        objects = [given[x.number] if isinstance(x, Given) else x.value for x in schedule.objects_at_risk]
+        tables = [(table, table.copy()) for table in (x if isinstance(x, dict) else vars(x) for x in objects)]
+
+        def undo() -> None:
+            for array, copy in copies:
+                array[...] = copy
+            for table, copy in tables:
+                table.update(copy)
+            for index in schedule.written:
+                tensors[index]._memory.version -= 1
+            for index in self._cleared:  # the eager call will drop it unread, but may ask whether there is one
+                tensors[index]._grad = Full(layouts[self.call.old_grads[index]].like())(0.0)
+
+        return undo
+
+    def __call__(self, found: Found, numbers: Sequence[Tree]) -> Tree:
+        """Raises `CheckFailed` if an op finds a bad value, and leaves everything as it was."""
+        call, schedule, inputs, (tensors, objects) = self.call, self.schedule, self.inputs, found
+        given = [*objects, *numbers]
+        undo = self._undoing(tensors, given) if schedule.checked else None
+        # The old gradients go first, as they did in the eager call, so that the new ones can take their memory.
         for index in self._cleared:
             tensors[index]._grad = None
         for index in self._unused:
@@ -277,7 +328,12 @@ class Replay:
         for index in schedule.written:
             tensors[index]._memory.version += 1
         values: list[Any] = [None if x is None else x._array for x in tensors]
-        schedule.run(values, numbers)
+        try:
+            schedule.run(values, given)
+        except CheckFailed:
+            assert undo is not None
+            undo()
+            raise
 
         memories = {position: tensors[position]._memory if position < inputs else Memory() for position in self._kept}
         for position, offset, layout in self._made:
@@ -298,9 +354,16 @@ class Replay:
             tensors[index]._grad = None if value is None else tensors[value]
         for index, value in call.data:
             tensors[index].data = tensors[value]
-        for place, value, flag in call.stores:
-            place.write(flag if value is None else tensors[value])
-        if not isinstance(call.result, Template):
-            return tensors[call.result]
-        sources: dict[type, Sequence[Any]] = {Given: values[schedule.numbers :], _Container: containers}
-        return call.result.filled(lambda x: tensors[x] if type(x) is int else sources[type(x)][x.number])
+
+        def fill(hole: Any) -> object:
+            return (
+                tensors[hole]
+                if type(hole) is int
+                else values[schedule.numbers + hole.number]
+                if type(hole) is Given
+                else hole.value
+            )
+
+        for write, args in call.stores:
+            write(*map(fill, args))
+        return call.result.filled(fill) if isinstance(call.result, Template) else tensors[call.result]

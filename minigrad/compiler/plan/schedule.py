@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from ...engine.guards.rules import Unreplayable, is_plain
+from ...ops.shape import Move
 from ...runtime.arrays import Array, Backend, Launch, Layout
 from ...runtime.cuda import CudaBackend
 from ...runtime.cuda_jobs import GpuJob
@@ -39,14 +41,20 @@ class _Stretch:
     args: list[tuple[int, int, Layout | None]] = field(default_factory=list)
 
 
+class CheckFailed(Exception):
+    """An op found a bad value, such as an index out of range, before anything was done that cannot be undone."""
+
+
 class Schedule:
     """Runs a recording on one list of values: the inputs' arrays, new arrays, what is fixed, and the given numbers.
 
     Each buffer among `results` gets a new array of its own. Those that are only `saved` share one on each device.
-    With `graphs`, each run of jobs on a GPU is one CUDA graph.
+    With `graphs`, each run of jobs on a GPU is one CUDA graph. The first `objects` of the given values are no numbers.
     """
 
-    def __init__(self, recording: Recorder, results: Collection[int], saved: Collection[int], graphs: bool) -> None:
+    def __init__(
+        self, recording: Recorder, results: Collection[int], saved: Collection[int], objects: int, graphs: bool
+    ) -> None:
         self._inputs, layouts, kept = recording.inputs, list(recording.layouts), {*results, *saved}
         (steps, constants), lasting = folded(recording.steps, recording.constants), kept.union(range(self._inputs))
         self.tasks = gathered(optimized(steps, lasting, constants), layouts, lasting)
@@ -75,6 +83,29 @@ class Schedule:
             self.places[buffer] = self._inputs + len(self._makers), 0
             self._makers.append(partial(_copy, layouts[buffer], array) if buffer in kept | written else array.view)
         self._join(prepared, places | self.places, {self.places[buffer][0] for buffer in new if buffer in results})
+        self._find_checks(objects)
+
+    def _find_checks(self, objects: int) -> None:
+        """Note what a replay changes before the last op that may raise, since it must be able to undo that."""
+        python = [index for index, task in enumerate(self.tasks) if task.names and not task.is_native]
+        steps = [task.step for task in self.tasks]
+        #: How many stretches there are up to that op.
+        self.checked = max((n for n, i in enumerate(python, 1) if (step := steps[i]) and step.can_raise), default=0)
+        before = self.tasks[: python[self.checked - 1] + 1] if self.checked else []
+        self.at_risk = {y for task in before for y in task.writes}
+        self.objects_at_risk: set[Given | Fixed] = set()
+        for step in (task.step for task in before if task.step and not task.names):
+            mutable = [
+                x
+                for x in step.args
+                if (type(x) is Given and x.number < objects) or (type(x) is Fixed and not is_plain(x.value))
+            ]
+            if not mutable:
+                cause = "ranks exchange data before an op that checks its values, as an embedding or a loss does"
+                raise Unreplayable(step.line, cause, "exchange it outside the function, or last")
+            self.objects_at_risk.update(mutable)
+        moves = [task.step.args[0] for task in before if task.step and isinstance(task.step.op, Move)]
+        self.awaited = {x.layout.backend for x in moves if type(x) is Ref and isinstance(x.layout.backend, CudaBackend)}
 
     def _place(
         self,
@@ -159,7 +190,7 @@ class Schedule:
         values += [make() for make in self._makers]
         values += self._fixed
         values += numbers
-        for stretch in self._stretches:
+        for number, stretch in enumerate(self._stretches):
             for function, positions in stretch.calls:
                 values += numbers_in(function(*[values[position] for position in positions]))
             for launch in stretch.native:
@@ -169,7 +200,12 @@ class Schedule:
                     (at, offset, layout): values[at] if layout is None else layout.window(values[at], offset)
                     for at, offset, layout in stretch.args
                 }
-                stretch.python(tuple(map(arrays.__getitem__, stretch.args)))
+                try:
+                    stretch.python(tuple(map(arrays.__getitem__, stretch.args)))
+                except Exception as error:
+                    if number < self.checked:
+                        raise CheckFailed from error
+                    raise
 
     def describe(self) -> str:
         """A line for each task, and one for the memory."""

@@ -18,6 +18,7 @@ from ...engine.mode import mode
 from ...engine.node import Edge, Kept, Memory, Needs, Node, Saved
 from ...engine.op import Inputs, Op
 from ...engine.operand import Operand, wrap
+from ...engine.trees import Tree
 from ...ops.batching.batched import Same
 from ...runtime.devices import layout_of
 from ...runtime.jobs import Place
@@ -116,13 +117,17 @@ def share_state(parts: Sequence[Suspended], outside: Collection[int]) -> bool:
 class Suspended:
     """A part, without the arrays of the call that it was recorded in."""
 
-    def __init__(self, part: Part, recording: Recorder, existing: Container[object], inputs: Mapping[int, int]) -> None:
+    def __init__(
+        self, part: Part, recording: Recorder, existing: Container[object], inputs: Mapping[int, int], objects: int
+    ) -> None:
+        """`inputs` numbers the call's tensors by their identity. The first `objects` given values are no numbers."""
         self.outputs, self.sources = list(part.outputs.values()), list(part.sources.values())
         self.template: Template | None = None
         self.runs_users_code = any(node.hooks or _function(node) for node in part.nodes)
-        #: What the template needs of a replay: buffers, tensors and given numbers, and the positions of those buffers.
+        #: What the template needs of a replay: buffers, tensors, given objects and numbers, and the buffers' positions.
         self.buffers: set[int] = set()
         self.tensors: list[int] = []
+        self.objects: list[int] = []
         self.numbers: list[int] = []
         self.kept: list[int] = []
         if part.is_freed:
@@ -170,7 +175,8 @@ class Suspended:
             x.buffer for x in holes if isinstance(x, Ref) or (type(x) is _Memory and x.buffer < recording.inputs)
         }
         self.tensors = sorted({x.number for x in holes if type(x) is _Tensor})
-        self.numbers = sorted({x.number for x in holes if type(x) is Given})
+        given = sorted({x.number for x in holes if type(x) is Given})
+        self.objects, self.numbers = [x for x in given if x < objects], [x for x in given if x >= objects]
 
     def place(self, places: Mapping[int, Place], compile: Callable[..., Callable[..., Any]]) -> None:
         """Learn where the replay keeps each buffer, and how to compile the backward pass."""
@@ -188,7 +194,8 @@ class Suspended:
             node = Node.of(_FREED, (), edges)
             node.saved = None
         else:
-            numbers, own = [values[first + index] for index in self.numbers], [tensors[index] for index in self.tensors]
+            numbers = [values[first + index] for index in self.numbers]
+            own = [tensors[index] for index in self.tensors] + [values[first + index] for index in self.objects]
             node = Node.of(_Backward(self, edges, own, numbers), (), [*edges, *[None] * len(self.kept)])
             saved: list[Saved] = []
             for position, at in enumerate(self.kept, len(edges)):
@@ -199,12 +206,7 @@ class Suspended:
             tensors[output]._edge = node, result
 
     def backward(
-        self,
-        kept: Sequence[Operand],
-        own: Sequence[Operand],
-        grads: Sequence[Operand | None],
-        needs: Needs,
-        *numbers: Any,
+        self, kept: Sequence[Operand], own: Sequence[Tree], grads: Sequence[Operand | None], needs: Needs, *numbers: Any
     ) -> list[Operand | None]:
         """The gradients of the sources that `needs` marks."""
         return self.walk(kept, own, grads, needs, numbers)[0]
@@ -212,7 +214,7 @@ class Suspended:
     def walk(
         self,
         kept: Sequence[Operand],
-        own: Sequence[Operand],
+        own: Sequence[Tree],
         grads: Sequence[Operand | None],
         needs: Needs,
         numbers: Sequence[Any],
@@ -220,8 +222,8 @@ class Suspended:
         """The gradients, and the leaves that stood for the sources."""
         assert self.template is not None
         holders, stubs = dict(zip(self.kept, kept)), [Node.of(None) for _ in self.sources]
-        known = dict(zip(map(_Tensor, self.tensors), own))
-        given = dict(zip(self.numbers, numbers))
+        known = dict(zip(self.tensors, own))
+        given = dict(zip(self.objects + self.numbers, [*own[len(self.tensors) :], *numbers]))
         memories: dict[_Memory, Memory] = {}
 
         def fill(hole: Any) -> Any:
@@ -236,7 +238,7 @@ class Suspended:
                     return Node.of(None) if position is None else stubs[position], 0
                 case Given(number):
                     return given[number]
-            return known[hole]
+            return known[hole.number]
 
         nodes, roots = self.template.filled(fill)
         for node in nodes:
@@ -255,7 +257,8 @@ class _Backward(Op, eq=False):
 
     part: Suspended
     edges: Sequence[Edge | None]
-    tensors: Sequence[Operand]
+    #: The tensors and objects that the recorded nodes refer to.
+    own: Sequence[Tree]
     numbers: Sequence[Any]
 
     @property
@@ -265,9 +268,9 @@ class _Backward(Op, eq=False):
     def vjp(self, grad: Sequence[Operand | None], kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
         part, arrays, rest = self.part, tuple(kept.values()), [None] * len(kept)
         if not mode.recording:
-            return [*part.compiled((arrays, self.tensors, grad, needs), {}, self.numbers), *rest]
+            return [*part.compiled((arrays, self.own, grad, needs), {}, self.numbers), *rest]
         # For a higher derivative the nodes themselves are needed, and they must lead on to the real sources.
-        grads, stubs = part.walk(arrays, self.tensors, grad, needs, self.numbers)
+        grads, stubs = part.walk(arrays, self.own, grad, needs, self.numbers)
         for stub, edge in zip(stubs, self.edges):
             stub.op, stub.edges, stub.needs = Same(), [edge], (True,)
         return [*grads, *rest]

@@ -32,6 +32,8 @@ class _Writer(pickle.Pickler):
     def persistent_id(self, value: Any) -> int | None:
         hole = self.hole(value)
         if hole is None:
+            if isinstance(value, type) and is_users(value.__module__):  # any other would be a hole
+                raise pickle.PicklingError(f"the class {value.__name__} is defined by the call")
             is_named = isinstance(value, types.FunctionType) and "<" not in value.__qualname__
             is_shared = isinstance(value, _SHARED) and not isinstance(value, Call | Mapped)
             if not (is_named or is_shared or id(value) in self.existing or id(value) in self.namespaces):

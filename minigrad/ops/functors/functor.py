@@ -3,27 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, ClassVar
 
-from ...engine.mode import mode, observing
+from ...engine.guards.coverage import Coverage
+from ...engine.guards.guard import Guard
+from ...engine.guards.reach import Reach, changes
+from ...engine.guards.rules import Unreplayable, is_plain, spelled
+from ...engine.mode import mode
 from ...engine.op import apply, as_operands, layout_of_arg
 from ...engine.operand import Operand
-from ...engine.random import get_rng_state, set_rng_state
-from ...engine.reads import Unfixed, describe, has_numbers, watch_of
+from ...engine.random import default_generator
 from ...formula.symbol import Symbol
 from ...formula.value import V
 from ...runtime.checks import InplaceError
 from ...runtime.dtypes import HALVES, OF_NUMBER
+from ..autocast import autocast_state
 from ..inplace import edit
 from ..shape import reshape
 from .tracing import Binding, Trace
 
 _FORMS = {"x": "use_x", "out": "use_out", "x_and_out": "use_x_and_out"}
 _PARTIALS = ("dx", "dy")
-_MOST_BINDINGS = 4096
-#: The traces that can be used again; None where every call must be traced.
-_bindings: dict[object, Binding | None] = {}
+_SCALARS = {type(None), bool, int, float, str}
+_MOST_KEYS, _MOST_VARIANTS = 4096, 8
+
+
+@dataclass(slots=True)
+class _Traces:
+    """The traces of one functor for one signature, each with the guard that tells whether it still holds."""
+
+    #: None if every call must be traced.
+    coverage: Coverage | None = field(default_factory=lambda: Coverage(["forward", *_FORMS.values(), *_PARTIALS]))
+    variants: list[tuple[Guard, Binding]] = field(default_factory=list)
+
+
+_traces: dict[tuple[object, ...], _Traces] = {}
 
 
 class Functor:
@@ -82,7 +99,7 @@ class Functor:
                 raise InplaceError(f"{self._name} cannot run with inplace=True: {reason}")
             if not isinstance(x, Operand):
                 raise TypeError(f"{self._name}: inplace=True needs a tensor, not {type(x).__name__}")
-        signature: list[object] = [inplace, mode.recording]
+        signature: list[object] = [inplace, mode.recording, *autocast_state.dtypes.items()]
         for arg in args:
             signature.append(type(arg))
             if isinstance(arg, Operand):
@@ -160,48 +177,72 @@ class Functor:
 
     def _bind(self, args: Sequence[Any], inplace: bool, signature: Sequence[object]) -> Binding:
         """The op for these arguments. The formula is traced again only if something that it can read has changed."""
-        try:
-            key = (self._description(), *signature)
-        except (Unfixed, RecursionError):
+        key = (type(self), *signature, *map(_outline, vars(self).values()))
+        traces = _traces.get(key)
+        if traces is None:
+            if len(_traces) >= _MOST_KEYS:
+                _traces.clear()
+            traces = _traces[key] = _Traces()
+        if traces.coverage is None or (traces.coverage.size and _reads_attributes(traces.coverage, args)):
             return self._trace(Trace(self._name, args), args, inplace)
-        binding: Any = _bindings.get(key, key)
-        if binding is key:
-            binding = self._trace_for_good(key, args, inplace)
-        if binding is None:
-            return self._trace(Trace(self._name, args), args, inplace)
+        for guard, binding in traces.variants:  # noqa: B007
+            if guard.check([self]):
+                break
+        else:
+            binding = self._trace_and_keep(traces, args, inplace)
         if binding.extra and type(binding.extra[0]) is str:
             return binding._replace(extra=tuple(vars(self)[x] if type(x) is str else x for x in binding.extra))
         return binding
 
-    def _description(self) -> object:
-        key: list[object] = [watch_of(type(self))]
-        for name, value in vars(self).items():
-            key += name, (type(value), value._layout) if isinstance(value, Operand) else describe(value)
-        return tuple(key)
+    def _settled(self, args: Sequence[Any]) -> Binding:
+        """The op that calls with such arguments come to use, after the first."""
+        signature = [(type(x), layout_of_arg(x)) for x in args]
+        self._bind(args, False, signature)
+        return self._bind(args, False, signature)
 
-    def _trace_for_good(self, key: tuple[object, ...], args: Sequence[Any], inplace: bool) -> Binding | None:
-        """Trace a copy whose own tensors are stand-ins too. None if that fails, as for `self.weight[0]`."""
-        if len(_bindings) >= _MOST_BINDINGS:
-            _bindings.clear()
-        with observing(instead=True):
-            trace, random_state = Trace(self._name, args, literal=not has_numbers(key[0])), get_rng_state()
-        own = {name: trace.input(x, name) for name, x in vars(self).items() if isinstance(x, Operand)}
-        functor = object.__new__(type(self)) if own else self
-        vars(functor).update(vars(self) | own)
-        before = dict(vars(functor))
+    def _reach(self, traces: _Traces) -> Reach | None:
         try:
-            binding = functor._trace(trace, args, inplace)
-            if own:
-                extra = (vars(self)[x] if type(x) is str else x for x in binding.extra)
-                binding.op.infer(*map(layout_of_arg, (*args, *extra)))
-                if [*map(id, vars(functor).values())] != [*map(id, before.values())]:
-                    raise Unfixed  # the change would be lost with the copy
-            _bindings[key] = binding if trace.repeatable and self._description() == key[0] else None
-        except Exception:
-            set_rng_state(random_state)
-            _bindings[key] = None
+            return None if traces.coverage is None else Reach(traces.coverage, {"self": self})
+        except Unreplayable:
+            traces.coverage = None
             return None
-        return binding
+
+    def _trace_and_keep(self, traces: _Traces, args: Sequence[Any], inplace: bool) -> Binding:
+        """A user's code is traced twice: first to learn what it reads, and then with that under watch."""
+        trace, reach = Trace(self._name, args), self._reach(traces)
+        if reach is None:
+            return self._trace(trace, args, inplace)
+        coverage, is_users = reach.coverage, reach.has_users_code()
+        guard = Guard(reach) if coverage.size or not is_users else None
+
+        def has_numbers() -> bool:
+            now = reach if coverage.size == reach.size else self._reach(traces)
+            return now is None or bool(now.numbers())
+
+        trace.has_numbers = has_numbers
+        with coverage.taking() if is_users else nullcontext():
+            binding = (self._trace_copy if guard else self._trace)(trace, args, inplace)
+        if binding is None or coverage.fault or (guard and (not trace.repeatable or any(changes(reach.reads)))):
+            traces.coverage = None
+        elif guard and coverage.size == reach.size:
+            traces.variants = [(guard, binding), *traces.variants[: _MOST_VARIANTS - 1]]
+        return binding or self._trace(Trace(self._name, args), args, inplace)
+
+    def _trace_copy(self, trace: Trace, args: Sequence[Any], inplace: bool) -> Binding | None:
+        """Trace a copy whose own tensors are stand-ins too. None if that fails, as for `self.weight[0]`."""
+        own = {name: trace.input(x, name) for name, x in vars(self).items() if isinstance(x, Operand)}
+        if not own:
+            return self._trace(trace, args, inplace)
+        functor, random_state = object.__new__(type(self)), dict(vars(default_generator))
+        vars(functor).update(before := vars(self) | own)
+        with suppress(Exception):
+            binding = functor._trace(trace, args, inplace)
+            extra = (vars(self)[x] if type(x) is str else x for x in binding.extra)
+            binding.op.infer(*map(layout_of_arg, (*args, *extra)))
+            if [*map(id, vars(functor).values())] == [*map(id, before.values())]:  # a change is lost with the copy
+                return binding
+        vars(default_generator).update(random_state)
+        return None
 
     def _trace(self, trace: Trace, args: Sequence[Any], inplace: bool) -> Binding:
         if not hasattr(self, "forward"):
@@ -232,10 +273,28 @@ class _Slope(Functor):
         return args[0]._array.trace.slope(self.functor.forward, args, "xy".index(self.by))
 
 
+def _outline(value: object) -> object:
+    """Enough of an attribute to keep the traces of different functors apart. It is the guards that make them safe."""
+    if type(value) in _SCALARS:
+        return type(value), value
+    if isinstance(value, Operand):
+        return value._layout
+    if isinstance(value, Functor):
+        return type(value), *(x if type(x) in _SCALARS else type(x) for x in vars(value).values())
+    return tuple(map(_outline, value)) if type(value) is tuple else spelled(value) if is_plain(value) else id(value)
+
+
+def _reads_attributes(coverage: Coverage, args: Sequence[Any]) -> bool:
+    """Whether a formula may read an attribute that was set on one of its arguments, which no guard compares."""
+    names = [name for x in args if isinstance(x, Operand) for name in vars(x)]
+    return bool(names) and (coverage.reflects or any(coverage.reads(None, name, True) for name in names))
+
+
 def forget_traces() -> None:
-    """Have each formula's code run again when it is next called."""
-    for key in [key for key, binding in _bindings.copy().items() if binding is not None]:
-        _bindings.pop(key, None)
+    """Have the code of each user's formula run again when it is next called."""
+    for traces in list(_traces.values()):
+        if traces.coverage and traces.coverage.size:
+            traces.variants = []
 
 
 def setting(name: str, value: Any) -> float:

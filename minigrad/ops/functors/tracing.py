@@ -64,9 +64,10 @@ class Binding(NamedTuple):
 class Trace(Observer):
     """One run of some code on stand-ins."""
 
-    def __init__(self, name: str, args: Sequence[Any], literal: bool | None = None) -> None:
-        """For a trace that may be used again, `literal` says whether the code's numbers are the same for good."""
-        self.name, self.literal, self.recording = name, literal, mode.recording
+    def __init__(self, name: str, args: Sequence[Any]) -> None:
+        self.name, self.recording = name, mode.recording
+        #: Whether the code has read numbers other than its literals, which may be others next time.
+        self.has_numbers: Callable[[], bool] = lambda: True
         self.backend = next((x._layout.backend for x in args if isinstance(x, Operand) and x._layout.backend), None)
         self.inputs: list[Symbol] = []
         #: Each real tensor that the formula takes, by identity, with its version then and its symbol.
@@ -118,7 +119,7 @@ class Trace(Observer):
             if type(arg) is not type(x):
                 with suppress(TypeError):  # a subclass with slots of its own
                     x.__class__ = type(arg)
-            vars(x).update(vars(arg) if self.literal is None else {})
+            vars(x).update(vars(arg))
         return x
 
     def symbol(self, x: Any) -> Symbol:
@@ -227,7 +228,7 @@ class Trace(Observer):
             (self.names.get(id(symbol), x), symbol) for x, _, symbol in self.read.values() if id(symbol) in unclaimed
         ]
         # A number that may change is an argument, so that a new value compiles nothing.
-        for x in () if self.literal and self.repeatable else _variable_numbers(nodes, [*outputs, *slopes]):
+        for x in () if self.repeatable and not self.has_numbers() else _variable_numbers(nodes, [*outputs, *slopes]):
             extra.append((x.number, x))
             x.number = None
         inputs = [*self.inputs, *(symbol for _, symbol in extra)]

@@ -58,7 +58,9 @@ def scaled(x, by=2.0):
 
 
 @pytest.mark.parametrize("formula", [Mixed(), Sloped(), scaled, *(each.functor for each in ACTIVATIONS)])
-def test_a_formula_of_its_arguments_and_attributes_is_traced_once(formula, traces):
+def test_a_formula_of_its_arguments_and_attributes_is_not_traced_again(formula, traces):
+    if not type(formula).__module__.startswith("minigrad.ops"):
+        formula(leaf(1.0, -2.0))  # a user's code runs once more, to learn what it reads
     formula(leaf(1.0, -2.0))
     traces.clear()
     formula(leaf(3.0, 4.0)).sum().backward()
