@@ -192,10 +192,8 @@ def average_gradients(parameters: Iterable[Tensor], weight: float | Tensor = 1.0
     share = where(own == 0, 0, own / edit(own.clone(), _Exchange("sum")))
     for bucket in _buckets([p for p, found in zip(parameters, anywhere) if found]):
         wide = dtypes.compute_dtype(bucket[0].dtype)
-        grads, factor = (
-            [p.new_zeros(p.shape) if p.grad is None else p.grad for p in bucket],
-            share.to(bucket[0].device, wide),
-        )
+        grads = [p.new_zeros(p.shape) if p.grad is None else p.grad for p in bucket]
+        factor = share.to(bucket[0].device, wide)
         flat = cat([grad.to(wide).reshape(-1) for grad in grads])
         # A mean over no items has NaN gradients, and multiplying by zero would not remove them.
         edit(edit(flat, _WEIGH, factor), _Exchange("sum"))

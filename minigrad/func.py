@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ._types import UserFunction
 from .autograd.vjp import Blocks, Pullback, jvp, vjp
 from .autograd.vmap import vmap
 from .engine.operand import Origin
-from .engine.trees import leaves, rebuilt
+from .engine.trees import Tree, leaves, rebuilt
 from .nn.module import Module, Parameter
 from .runtime.checks import ShapeError
 from .tensors.functions import stack
@@ -19,22 +20,21 @@ __all__ = [
 ]  # fmt: skip
 
 Argnums = int | tuple[int, ...]
-_Function = Callable[..., Any]
 
 
 def _transform(
-    name: str, func: _Function, argnums: Argnums, has_aux: bool, finish: Callable[[Pullback], Any]
-) -> _Function:
+    name: str, func: UserFunction, argnums: Argnums, has_aux: bool, finish: Callable[[Pullback], Tree]
+) -> UserFunction:
     """The function that calls `func` with the arguments `argnums` as its variables, and returns what `finish` gives."""
 
     @functools.wraps(func, updated=())
-    def transformed(*args: Any, **kwargs: Any) -> Any:
+    def transformed(*args: object, **kwargs: object) -> Any:
         numbers = [argnums] if isinstance(argnums, int) else argnums
         positions = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
         if not positions or len(set(positions)) < len(numbers):
             raise ValueError(f"{name}: argnums {argnums} must name different ones of the {len(args)} arguments")
 
-        def function(*chosen: Any) -> Any:
+        def function(*chosen: Tree) -> Tree:
             variables = dict(zip(positions, chosen))
             return func(*(variables.get(position, x) for position, x in enumerate(args)), **kwargs)
 
@@ -43,15 +43,15 @@ def _transform(
     return transformed
 
 
-def _by_argument(call: Pullback, argnums: Argnums, values: Sequence[Tensor]) -> Any:
+def _by_argument(call: Pullback, argnums: Argnums, values: Sequence[Tensor]) -> Tree:
     tree = rebuilt(call.primals, values)
     return tree[0] if isinstance(argnums, int) else tree
 
 
-def grad_and_value(func: _Function, argnums: Argnums = 0, has_aux: bool = False) -> _Function:
+def grad_and_value(func: UserFunction, argnums: Argnums = 0, has_aux: bool = False) -> UserFunction:
     """The function that gives `(gradient, value)` of a scalar function, or `(gradient, (value, aux))`."""
 
-    def finish(call: Pullback) -> Any:
+    def finish(call: Pullback) -> Tree:
         if not isinstance(call.result, Tensor) or call.result.ndim:
             got = f"shape {call.result.shape}" if isinstance(call.result, Tensor) else type(call.result).__name__
             raise ShapeError(f"grad: the function must return a 0-d tensor, not {got}; use vjp or jacrev, or has_aux")
@@ -62,46 +62,50 @@ def grad_and_value(func: _Function, argnums: Argnums = 0, has_aux: bool = False)
     return _transform("grad", func, argnums, has_aux, finish)
 
 
-def grad(func: _Function, argnums: Argnums = 0, has_aux: bool = False) -> _Function:
+def grad(func: UserFunction, argnums: Argnums = 0, has_aux: bool = False) -> UserFunction:
     """The function that gives the gradient of a scalar function by its arguments `argnums`, or `(gradient, aux)`."""
     both = grad_and_value(func, argnums, has_aux)
 
     @functools.wraps(func, updated=())
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    def gradient(*args: object, **kwargs: object) -> Any:
         grads, value = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
     return gradient
 
 
-def _jacobian(call: Pullback, argnums: Argnums, has_aux: bool, blocks: Blocks) -> Any:
+def _jacobian(call: Pullback, argnums: Argnums, has_aux: bool, blocks: Blocks) -> Tree:
     """The outputs' containers around the variables'."""
     tree = rebuilt(call.result, [_by_argument(call, argnums, row) for row in blocks])
     return (tree, call.aux) if has_aux else tree
 
 
-def jacrev(func: _Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None) -> _Function:
+def jacrev(
+    func: UserFunction, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
+) -> UserFunction:
     """The function that gives the Jacobian, of shape `output.shape + input.shape`, by one batched backward pass."""
 
-    def finish(call: Pullback) -> Any:
+    def finish(call: Pullback) -> Tree:
         return _jacobian(call, argnums, has_aux, call.jacobian(chunk_size=chunk_size))
 
     return _transform("jacrev", func, argnums, has_aux, finish)
 
 
-def jacfwd(func: _Function, argnums: Argnums = 0, has_aux: bool = False, *, randomness: str = "error") -> _Function:
+def jacfwd(
+    func: UserFunction, argnums: Argnums = 0, has_aux: bool = False, *, randomness: str = "error"
+) -> UserFunction:
     """`jacrev`'s result from a batch of forward derivatives, which is smaller where inputs are fewer than outputs.
 
     The function runs once, so all columns have the same random numbers, whatever `randomness` says.
     """
 
-    def finish(call: Pullback) -> Any:
+    def finish(call: Pullback) -> Tree:
         return _jacobian(call, argnums, has_aux, call.jacobian(forward=True))
 
     return _transform("jacfwd", func, argnums, has_aux, finish)
 
 
-def hessian(func: _Function, argnums: Argnums = 0) -> _Function:
+def hessian(func: UserFunction, argnums: Argnums = 0) -> UserFunction:
     """The function that gives the second derivatives by the arguments `argnums`."""
     return jacrev(jacrev(func, argnums), argnums)
 
@@ -109,12 +113,12 @@ def hessian(func: _Function, argnums: Argnums = 0) -> _Function:
 def functional_call(
     module: Module,
     parameter_and_buffer_dicts: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]],
-    args: Any = (),
+    args: Tree = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     tie_weights: bool = True,
     strict: bool = False,
-) -> Any:
+) -> Tree:
     """Call a module with other tensors in the places of its parameters and buffers, by their dotted names.
 
     With `tie_weights` a tensor also takes the other places of the one that it replaces. `strict` wants one for each.

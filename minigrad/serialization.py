@@ -32,7 +32,7 @@ _DTYPES = {
 }  # fmt: skip
 
 
-def save(obj: Any, f: StrPath) -> None:
+def save(obj: object, f: StrPath) -> None:
     """Write tensors, numbers, strings and None, nested in dicts, lists and tuples, to the file `f`.
 
     The file is replaced in one step: whatever goes wrong, it holds either the old contents or the new.
@@ -77,7 +77,7 @@ def load(f: StrPath, map_location: str | naming.device | None = None, *, weights
             raise ValueError(f"cannot load {f}: {error}") from None
 
 
-def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) -> Any:
+def _encode(value: object, path: tuple[object, ...], arrays: dict[str, np.ndarray]) -> Any:
     """`value` as JSON data. Its tensors go into `arrays`, named after their path."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -105,7 +105,7 @@ def _encode(value: Any, path: tuple[Any, ...], arrays: dict[str, np.ndarray]) ->
     raise TypeError(f"cannot save {_place(path)}, {kind}; {advice}")
 
 
-def _place(path: tuple[Any, ...]) -> str:
+def _place(path: tuple[object, ...]) -> str:
     return "obj" + "".join(f"[{key!r}]" for key in path)
 
 
@@ -156,7 +156,7 @@ def _read(file: BufferedReader, device: naming.device) -> Any:
         raise ValueError(f"its description of the contents is damaged ({type(error).__name__}: {error})") from None
 
 
-def _decode(node: Any, arrays: dict[str, np.ndarray], device: naming.device) -> Any:
+def _decode(node: object, arrays: dict[str, np.ndarray], device: naming.device) -> Any:
     match node:
         case list():
             return [_decode(item, arrays, device) for item in node]

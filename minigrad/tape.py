@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from operator import attrgetter
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from .engine.mode import mode
-from .engine.node import Edge, Kept, Needs, Node
+from .engine.node import Arg, Edge, Kept, Needs, Node
 from .engine.op import apply, described
 from .engine.operand import Operand, wrap
 from .ops.fused import PRIMITIVE_OPS
@@ -23,16 +23,16 @@ _T = TypeVar("_T", bound=Operand)
 _ADD, _CLONE = PRIMITIVE_OPS["add"], Copy()
 
 
-def walk(roots: Sequence[Edge], seeds: Sequence[Any], targets: set[Edge] | None, retain: bool) -> dict[Edge, Any]:
+def walk(roots: Sequence[Edge], seeds: Sequence[Arg], targets: set[Edge] | None, retain: bool) -> dict[Edge, Arg]:
     """The gradients at `targets`, or else at every result that has an owner, from `seeds` at `roots`."""
     useful = None if targets is None else _needs_for(roots, targets)
     wanted = {node for node, _ in targets or ()}
     found: dict[Edge, Operand] = {}
     # A node is younger than all it depends on, so by taking the youngest first its gradient is complete.
     ages: list[int] = []
-    pending: dict[int, list[Any]] = {}  # for each age, the gradient of each result so far, and then the node
+    pending: dict[int, list[Arg]] = {}  # for each age, the gradient of each result so far, and then the node
     edges: Sequence[Edge | None] = roots
-    results: Sequence[Any] = seeds
+    results: Sequence[Arg] = seeds
     observers, recording = mode.observers, mode.recording
     while True:
         position = 0  # `zip` would cost a tenth of a small op's time
@@ -137,7 +137,7 @@ def gradients(
     retain_graph: bool | None,
     create_graph: bool,
     then: dict[Callable[[], object], None] | None = None,
-) -> dict[Edge, Any]:
+) -> dict[Edge, Arg]:
     """Walk the tape, and return the gradients as tensors that share memory with nothing.
 
     `then` collects what `after_backward` is given meanwhile.
@@ -258,7 +258,7 @@ class Handle:
         self.remove()
 
 
-def add_hook(x: Operand, hook: Callable[[Any], Operand | None]) -> Handle:
+def add_hook(x: Operand, hook: Callable[[Arg], Operand | None]) -> Handle:
     """Have the walk show `hook` the gradient of a tensor, and go on with what it returns."""
     node, result = edge_of("register_hook: the tensor", x)
 

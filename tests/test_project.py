@@ -14,9 +14,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "_files", "runtime", "_pickles", "kernels", "formula", "engine", "ops", "tape", "tensors", "amp", "cuda", "linalg",
-    "special", "backends", "autograd", "distributed", "nn", "einops", "optim", "compiler", "func", "profiler", "utils",
-    "serialization", "models",
+    "_files", "_types", "runtime", "_pickles", "kernels", "formula", "engine", "ops", "tape", "tensors", "amp", "cuda",
+    "linalg", "special", "backends", "autograd", "distributed", "nn", "einops", "optim", "compiler", "func", "profiler",
+    "utils", "serialization", "models",
 ]  # fmt: skip
 PUBLIC = [
     "minigrad",
@@ -50,6 +50,19 @@ def test_a_module_imports_only_from_layers_before_its_own():
     for name in MODULES.keys() - {"minigrad"}:
         layers = {other.split(".")[1] for other in imports(MODULES[name])}
         assert layers <= set(LAYERS[: LAYERS.index(name.split(".")[1]) + 1]), name
+
+
+def test_ops_are_defined_once_for_all_devices():
+    for name, path in MODULES.items():
+        if name.startswith("minigrad.ops"):
+            assert not [each for each in imports(path) if "cuda" in each], name
+            assert not re.search(r"is (not )?(HOST|np)\b|is_cuda|is_cpu", path.read_text(encoding="utf-8")), name
+
+
+def test_plans_know_no_module_or_optimizer():
+    used = {each for name, path in MODULES.items() if ".compiler.plan" in name for each in imports(path)}
+    assert "minigrad.engine.op" in used
+    assert not [each for each in used if re.match(r"minigrad\.(nn|optim|compiler\.capture)", each)]
 
 
 def test_no_modules_import_each_other_in_a_circle():

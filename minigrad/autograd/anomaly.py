@@ -3,10 +3,9 @@
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from ..engine.mode import Observer, mode, observing
-from ..engine.node import Differentiable, Node
+from ..engine.node import Arg, Differentiable, Node
 from ..runtime.callers import Site, call_site
 from ..tensors.tensor import Tensor
 
@@ -16,7 +15,7 @@ class _Detector(Observer):
         #: For each node, the line that made it, and whether it was given NaN.
         self.origins: weakref.WeakKeyDictionary[Node, tuple[Site, bool]] = weakref.WeakKeyDictionary()
 
-    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+    def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         # A backward is judged as a whole, below. An op without arguments leaves its result unset.
         nans = _count_nans(results) if args and mode.differentiating is None else 0
         # What an op has overwritten tells nothing.
@@ -32,7 +31,7 @@ class _Detector(Observer):
         if node is not None:
             self.origins[node] = call_site(), inherited
 
-    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
+    def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
         for position, (grad, edge) in enumerate(zip(results, node.edges)):
             if edge is not None and grad is not None and _count_nans([grad]):
                 upstream = [each for each in grads if each is not None]
@@ -49,7 +48,7 @@ def _among(x: object, others: Iterable[object]) -> bool:
     return any(x is y for y in others)
 
 
-def _count_nans(values: Iterable[Any]) -> int:
+def _count_nans(values: Iterable[Arg]) -> int:
     with observing(instead=True):
         return sum(
             int(x.detach().isnan().sum()) if isinstance(x, Tensor) else x != x
@@ -58,7 +57,7 @@ def _count_nans(values: Iterable[Any]) -> int:
         )
 
 
-def _summary(x: Any) -> str:
+def _summary(x: Arg) -> str:
     if not isinstance(x, Tensor):
         return repr(x)
     values = x.numpy(force=True).astype(float)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
 
+from .._types import UserFunction
 from ..engine.mode import mode
 from ..engine.node import OUT, Edge, Kept, Needs, Node
 from ..engine.op import Inputs, Op, save
@@ -17,7 +18,7 @@ from ..tape import accepted
 from ..tensors.grad_mode import no_grad
 from ..tensors.tensor import Tensor
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_F = TypeVar("_F", bound=UserFunction)
 
 
 class FunctionCtx:
@@ -65,15 +66,15 @@ class Function:
     Alternatively `forward(*args)` takes no ctx, and a static `setup_context(ctx, inputs, output)` fills it.
     """
 
-    forward: Callable[..., Any]
-    backward: Callable[..., Any]
+    forward: UserFunction
+    backward: UserFunction
     setup_context: Callable[..., None]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         raise TypeError(f"a Function is not instantiated; call {type(self).__name__}.apply(...)")
 
     @classmethod
-    def apply(cls, *args: Any) -> Any:
+    def apply(cls, *args: object) -> Any:
         """Run `forward` without recording, and put the call on the tape as one node."""
         return _or_looped(cls._apply, args)
 
@@ -99,7 +100,7 @@ class Function:
         return tuple(results) if several else results[0]
 
 
-def _or_looped(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+def _or_looped(function: UserFunction, args: Sequence[object]) -> Any:
     """Under `vmap`, code that reads values, as NumPy's does, runs for one example after another."""
     try:
         return function(*args)
@@ -114,7 +115,7 @@ def once_differentiable(backward: _F) -> _F:
     """Mark a `backward` that the tape cannot follow, so that a second derivative is an error and not wrong."""
 
     @functools.wraps(backward)
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> Any:
         with no_grad():
             return backward(*args)
 
@@ -163,7 +164,7 @@ def _record(
     return results
 
 
-def _result(op: Call, x: Tensor, edge: Edge | None, others: Sequence[Any]) -> Tensor:
+def _result(op: Call, x: Tensor, edge: Edge | None, others: Sequence[object]) -> Tensor:
     if _position(x, op.ctx._dirty) is not None:
         x._memory.version += 1  # the edit may have been made through NumPy
         if edge is not None:
@@ -218,7 +219,7 @@ class Call(Op, eq=False):
             return grad.clone()
         return Full(layout.like())(0) if layout is not None and self.ctx._materialize else None
 
-    def _validated(self, returned: Any) -> list[Tensor | None]:
+    def _validated(self, returned: object) -> list[Tensor | None]:
         grads, count = list(returned) if isinstance(returned, tuple | list) else [returned], len(self.inputs)
         if len(grads) < count or any(each is not None for each in grads[count:]):
             raise self._misfit(
@@ -259,7 +260,7 @@ class _Refusal(Op):
         raise RuntimeError(f"{self.function}.backward is marked once_differentiable, so it has no second derivative")
 
 
-def _edge_of(function: type[Function], arg: Any) -> Edge | None:
+def _edge_of(function: type[Function], arg: object) -> Edge | None:
     if isinstance(arg, Tensor):
         arg._refuse_in_formula(
             f"the Function {function.__name__}", "call it outside the formula, or write it as a Functor"
@@ -271,7 +272,7 @@ def _edge_of(function: type[Function], arg: Any) -> Edge | None:
     return arg._current_edge() if isinstance(arg, Tensor) else None
 
 
-def _position(x: Any, among: Sequence[Any]) -> int | None:
+def _position(x: object, among: Sequence[object]) -> int | None:
     return next((index for index, other in enumerate(among) if other is x), None)
 
 

@@ -1,8 +1,9 @@
 """Jacobians, Hessians and their products with vectors, with the signatures of torch.autograd.functional."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from .._types import UserFunction
+from ..engine.trees import Tree
 from ..runtime.checks import ShapeError
 from ..tensors.grad_mode import set_grad_enabled
 from ..tensors.tensor import Tensor
@@ -13,8 +14,8 @@ __all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
 
 
 def jacobian(
-    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False, vectorize: bool = False
-) -> Any:
+    func: UserFunction, inputs: Tree, create_graph: bool = False, strict: bool = False, vectorize: bool = False
+) -> Tree:
     """The derivative of each output element by each input element, in the shape `output.shape + input.shape`.
 
     For a tuple of outputs or of inputs the result is a tuple; for both, `result[output][input]`.
@@ -29,34 +30,34 @@ def jacobian(
 
 
 def hessian(
-    func: Callable[..., Any], inputs: Any, create_graph: bool = False, strict: bool = False, vectorize: bool = False
-) -> Any:
+    func: UserFunction, inputs: Tree, create_graph: bool = False, strict: bool = False, vectorize: bool = False
+) -> Tree:
     """The second derivatives of a scalar function. For a tuple of inputs, `result[i][j]` is by inputs i and j."""
 
-    def gradient(*xs: Tensor) -> Any:
+    def gradient(*xs: Tensor) -> Tree:
         return _like(inputs, _gradient(_scalar("hessian", func(*(x.clone() for x in xs))), xs, strict))
 
     return jacobian(gradient, inputs, create_graph, strict, vectorize)
 
 
-def vjp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
+def vjp(func: UserFunction, inputs: Tree, v: Tree = None, create_graph: bool = False, strict: bool = False) -> Tree:
     """`func(inputs)`, and the product of `v` with its Jacobian. For one output element `v` may be left out."""
     with set_grad_enabled(create_graph):
         call = _called("vjp", func, inputs, strict)
         return call.output, _like(inputs, call.pull(_vectors("vjp", v, call.outputs)))
 
 
-def jvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
+def jvp(func: UserFunction, inputs: Tree, v: Tree = None, create_graph: bool = False, strict: bool = False) -> Tree:
     """`func(inputs)`, and the product of its Jacobian with `v`. For one input element `v` may be left out."""
     with set_grad_enabled(create_graph):
         call = _called("jvp", func, inputs, strict)
         return call.output, _like(call.output, call.push(_vectors("jvp", v, call.variables)))
 
 
-def hvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False, strict: bool = False) -> Any:
+def hvp(func: UserFunction, inputs: Tree, v: Tree = None, create_graph: bool = False, strict: bool = False) -> Tree:
     """A scalar function's value, and the product of its Hessian with `v`."""
 
-    def gradient(*xs: Tensor) -> Any:
+    def gradient(*xs: Tensor) -> Tree:
         y = func(*(x.clone() for x in xs))
         return _gradient(_scalar("hvp", y), xs, strict), y
 
@@ -65,7 +66,7 @@ def hvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool
         return call.aux, _like(inputs, call.pull(_vectors("hvp", v, call.variables)))  # a Hessian is symmetric
 
 
-def _called(name: str, func: Callable[..., Any], inputs: Any, strict: bool) -> Pullback:
+def _called(name: str, func: UserFunction, inputs: Tree, strict: bool) -> Pullback:
     # `func` may edit its arguments.
     call = Pullback(name, lambda *xs: func(*(x.clone() for x in xs)), _tensors("the inputs", inputs))
     _tensors("the outputs of func", call.result)
@@ -74,7 +75,7 @@ def _called(name: str, func: Callable[..., Any], inputs: Any, strict: bool) -> P
     return call
 
 
-def _vectors(name: str, v: Any, like: Sequence[Tensor]) -> Sequence[Tensor]:
+def _vectors(name: str, v: Tree, like: Sequence[Tensor]) -> Sequence[Tensor]:
     if v is None and sum(x.numel() for x in like) != 1:
         raise ValueError(f"{name}: v may only be left out where it would have one element")
     vectors = [x.new_ones(x.shape) for x in like] if v is None else _tensors("v", v)
@@ -83,7 +84,7 @@ def _vectors(name: str, v: Any, like: Sequence[Tensor]) -> Sequence[Tensor]:
     return vectors
 
 
-def _like(given: Any, values: Sequence[Tensor]) -> Any:
+def _like(given: Tree, values: Sequence[Tensor]) -> Tree:
     return values[0] if isinstance(given, Tensor) else tuple(values)
 
 
@@ -94,7 +95,7 @@ def _scalar(name: str, y: object) -> Tensor:
     return y.reshape(())
 
 
-def _tensors(what: str, value: Any) -> tuple[Tensor, ...]:
+def _tensors(what: str, value: Tree) -> tuple[Tensor, ...]:
     if not all(isinstance(x, Tensor) for x in (value if isinstance(value, tuple) else [value])):
         raise TypeError(f"{what} must be a tensor or a tuple of tensors, not {type(value).__name__}")
     return as_tuple(value)

@@ -1,13 +1,12 @@
 """`fuse`: a plain function as one kernel, and the means to look inside kernels."""
 
-import functools
 import inspect
 import itertools
-import sys
 import types
 from collections.abc import Callable
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
+from typing import Any, NamedTuple, Self
 
+from .._types import UserFunction
 from ..engine.op import as_operands, layout_of_arg, results_of
 from ..formula.symbol import untraceable
 from ..kernels import kernel
@@ -17,26 +16,21 @@ from ..ops.fused import backward_of
 from ..runtime.devices import common_backend
 from ..runtime.dtypes import FLOATS
 from ..tensors.tensor import Tensor
-
-_P = ParamSpec("_P")
-_Q = ParamSpec("_Q")
-_R = TypeVar("_R")
+from .decorator import Decorator, P, R
 
 
 class _Call(Functor):
     """One call of a plain function as a functor of its distinct tensors. Its other arguments are attributes."""
 
     def __init__(
-        self, function: Callable[..., Any], keywords: tuple[str, ...], places: str, others: tuple[object, ...]
+        self, function: UserFunction, keywords: tuple[str, ...], places: str, others: tuple[object, ...]
     ) -> None:
         #: For each argument, the character whose code is its place among the tensors and then the others.
         self.places = places
         self.function, self.keywords, self.others = function, keywords, others
 
     @classmethod
-    def of(
-        cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Self, list[Tensor]]:
+    def of(cls, function: UserFunction, args: tuple[object, ...], kwargs: dict[str, Any]) -> tuple[Self, list[Tensor]]:
         """The functor, and its arguments."""
         given = (*args, *kwargs.values())
         tensors = list({id(x): x for x in given if isinstance(x, Tensor)}.values())
@@ -63,35 +57,19 @@ class _Call(Functor):
         return result
 
 
-class fuse(Generic[_P, _R]):
+class fuse(Decorator[P, R]):
     """Make a function of tensors and Python scalars run as one kernel forward and one backward.
 
     It may use elementwise maths, functors, broadcasting and reductions along the last axis, and return
     one tensor or a tuple. Only its inputs are kept for backward. Use it as a decorator or call it.
     """
 
-    def __init__(self, function: Callable[_P, _R]) -> None:
+    def __init__(self, function: Callable[P, R]) -> None:
         if not callable(function):
             raise TypeError(f"fuse: expected a function, got {type(function).__name__}")
-        functools.update_wrapper(self, function, updated=())
-        self._function = function
+        super().__init__(function)
 
-    @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
-    @overload
-    def __get__(
-        self: "fuse[Concatenate[Any, _Q], _R]", instance: object, owner: type | None = None
-    ) -> Callable[_Q, _R]: ...
-    def __get__(self, instance: object, owner: type | None = None) -> object:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __reduce__(self) -> Any:
-        # As a decorator it has taken the function's name, so it must be pickled by that name itself.
-        owner = vars(sys.modules[self.__module__]) if self.__module__ in sys.modules else {}
-        name = getattr(self, "__qualname__", "")
-        return name if owner.get(name) is self else (fuse, (self._function,))
-
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         functor, tensors = _Call.of(self._function, args, kwargs)
         # Inside another formula this one is simply a part of it.
         if not tensors or any(x._layout.traced for x in tensors):
@@ -109,7 +87,7 @@ class KernelText(NamedTuple):
         return f"{self.primitives}\n\n{self.code}".rstrip()
 
 
-def explain(formula: Callable[..., Any], *args: Any, backward: bool = False, **kwargs: Any) -> KernelText:
+def explain(formula: UserFunction, *args: object, backward: bool = False, **kwargs: object) -> KernelText:
     """The forward or backward kernel that a functor, or a function as `fuse` takes it, runs for `args`.
 
     For a compiled function or module it is the plan: each launch with the ops that it fused, and the memory.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from .._types import UserFunction
 from ..engine.mode import Observer, mode, observing
-from ..engine.node import Edge, Node
+from ..engine.node import Arg, Edge, Node
 from ..engine.op import described
-from ..engine.trees import leaves, map_leaves, matched, rebuilt
+from ..engine.trees import Tree, leaves, map_leaves, matched, rebuilt
 from ..ops.checks import Refuse
 from ..runtime.checks import DTypeError, ShapeError
 from ..runtime.dtypes import finfo
@@ -31,7 +31,7 @@ def _retire(tensors: Sequence[Tensor]) -> None:
     _private.update(edge[0] for x in tensors if (edge := x._edge) and edge[0].op is None)
 
 
-def _is_needed(tensors: Sequence[Any]) -> bool:
+def _is_needed(tensors: Sequence[Tree]) -> bool:
     """Whether the tape around a transform needs to know how these tensors were made."""
     nodes = list({edge[0] for x in tensors if isinstance(x, Tensor) and (edge := x._current_edge())})
     seen = set(nodes)
@@ -50,7 +50,7 @@ class Pullback:
     Its results are on the ordinary tape only if they depend on something that was on it before.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool = False) -> None:
+    def __init__(self, name: str, function: UserFunction, primals: Sequence[Tree], has_aux: bool = False) -> None:
         self.name, self.primals, self._recording = name, tuple(primals), mode.recording
         with enable_grad():
             self.variables = [self._variable(x) for x in leaves(self.primals)]
@@ -66,13 +66,13 @@ class Pullback:
                 raise TypeError(f"{name}: the function must return tensors, not {described(y)}")
         self.output, self.aux = map_leaves(self.released, (self.result, aux))
 
-    def _variable(self, x: Any) -> Tensor:
+    def _variable(self, x: Tree) -> Tensor:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             what = f"a tensor of {x.dtype}" if isinstance(x, Tensor) else described(x)
             raise DTypeError(f"{self.name}: can only differentiate by floating-point tensors, not by {what}")
         return x.view(x.shape) if self._recording and x.requires_grad else x.detach().requires_grad_()
 
-    def released(self, x: Any) -> Any:
+    def released(self, x: Tree) -> Tree:
         """A result as the caller gets it."""
         return x.detach() if isinstance(x, Tensor) and x.requires_grad and not _is_needed([x]) else x
 
@@ -169,7 +169,7 @@ class _Traceable(Observer):
     def __init__(self, name: str) -> None:
         self.name, self.names = name, set[str]()
 
-    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
+    def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
         if node.hooks:
             raise RuntimeError(
                 f"{self.name}: the result of {node.name()} has a hook, which would change the derivative"
@@ -182,11 +182,11 @@ class _Traceable(Observer):
                     Refuse(RuntimeError, message)(result != 0)
 
 
-def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+def vjp(func: UserFunction, *primals: Tree, has_aux: bool = False) -> tuple[Tree, ...]:
     """`func(*primals)`, and a function from a gradient of that to the tuple of the primals' gradients; then any aux."""
     call = Pullback("vjp", func, primals, has_aux)
 
-    def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> tuple[Any, ...]:
+    def pull(cotangents: Tree, retain_graph: bool = True, create_graph: bool | None = None) -> tuple[Tree, ...]:
         return rebuilt(
             primals,
             call.pull(matched("vjp: the cotangent", cotangents, call.result, exact=True), retain_graph, create_graph),
@@ -196,8 +196,8 @@ def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple
 
 
 def jvp(
-    func: Callable[..., Any], primals: Any, tangents: Any, *, strict: bool = False, has_aux: bool = False
-) -> tuple[Any, ...]:
+    func: UserFunction, primals: Tree, tangents: Tree, *, strict: bool = False, has_aux: bool = False
+) -> tuple[Tree, ...]:
     """`func(*primals)`, and its derivative in the direction `tangents`; then any aux."""
     if not isinstance(primals, tuple):
         raise TypeError(f"jvp: primals must be a tuple of the function's arguments, not {type(primals).__name__}")

@@ -3,13 +3,13 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from ..engine.mode import mode
 from ..engine.op import described
 from ..engine.operand import Origin
 from ..engine.random import get_rng_state, set_rng_state
-from ..engine.trees import leaves, matched, rebuilt
+from ..engine.trees import Tree, leaves, matched, rebuilt
 from ..ops.batching.batched import Level, enter, leave
 from ..runtime.checks import ShapeError, axis_of
 from ..tensors.functions import cat
@@ -22,8 +22,8 @@ _numbers = itertools.count()
 
 def vmap(
     func: Callable[_P, _R],
-    in_dims: Any = 0,
-    out_dims: Any = 0,
+    in_dims: Tree = 0,
+    out_dims: Tree = 0,
     randomness: str = "error",
     *,
     chunk_size: int | None = None,
@@ -72,13 +72,13 @@ def vmap(
     return mapped
 
 
-def _single(out_dims: Any, result: Any) -> Any:
+def _single(out_dims: Tree, result: Tree) -> Tree:
     return (
         out_dims[0] if isinstance(result, Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1 else out_dims
     )
 
 
-def _batch_first(x: Any, dim: int) -> Tensor:
+def _batch_first(x: Tree, dim: int) -> Tensor:
     if not isinstance(x, Tensor) or not x.ndim:
         what = "a 0-d tensor" if isinstance(x, Tensor) else described(x)
         raise ValueError(f"vmap: cannot map over {what}; give None as its in_dims")
@@ -91,7 +91,7 @@ def _batch_at(y: Tensor, dim: int) -> Tensor:
     return y.permute(*range(1, axis + 1), 0, *range(axis + 1, y.ndim)) if axis else y
 
 
-def _whole(y: Any, dim: int | None, level: Level) -> Any:
+def _whole(y: Tree, dim: int | None, level: Level) -> Tree:
     if dim is not None and isinstance(y, Tensor):
         return leave(y, level)
     if dim is not None:
@@ -107,7 +107,7 @@ def _guarded(view: Tensor, base: Tensor) -> Tensor:
     return view
 
 
-def _guard_aliases(results: Sequence[Any], given: Sequence[Any]) -> Sequence[Any]:
+def _guard_aliases(results: Sequence[Tree], given: Sequence[Tree]) -> Sequence[Tree]:
     owners = {x._memory: x for x in (*results[::-1], *given) if isinstance(x, Tensor)}
     for y in results:
         if (

@@ -4,50 +4,31 @@ from __future__ import annotations
 
 import copy
 import functools
-import sys
-import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
+from ..autograd.decorator import Decorator, P, R
 from ..nn.module import Module
 from .capture.cache import Cache, Options
 from .capture.signature import signature_of
 
-_P = ParamSpec("_P")
-_Q = ParamSpec("_Q")
-_R = TypeVar("_R")
 _M = TypeVar("_M", bound=Module)
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
-class Compiled(Generic[_P, _R]):
+class Compiled(Decorator[P, R]):
     """What `compile` makes of a function."""
 
-    _unguarded = ("_replays",)
+    _unguarded = ("_replays", "_options")
 
-    def __init__(self, function: Callable[_P, _R], options: Options) -> None:
-        functools.update_wrapper(self, function, updated=())
+    def __init__(self, function: Callable[P, R], options: Options) -> None:
+        super().__init__(function, options)
         self._replays = Cache(function, options=options)
 
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._replays(args, kwargs)
 
-    @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
-    @overload
-    def __get__(
-        self: Compiled[Concatenate[Any, _Q], _R], instance: object, owner: type | None = None
-    ) -> Callable[_Q, _R]: ...
-    def __get__(self, instance: object, owner: type | None = None) -> object:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __reduce__(self) -> Any:
-        # As a decorator it has taken the function's name, so it must be pickled by that name itself.
-        name = getattr(self, "__qualname__", "")
-        is_named = getattr(sys.modules.get(self.__module__), name, None) is self
-        return name if is_named else (Compiled, (self._replays.function, self._replays.options))
-
-    def _explain(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    def _explain(self, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
         """The plan for these arguments, or without any the one that was used last."""
         signatures = self._replays.signatures
         chosen = [signatures.get(signature_of(args, kwargs))] if args or kwargs else [*signatures.values()][::-1]
@@ -64,10 +45,10 @@ def _compiled_module(module: _M, options: Options) -> _M:
     def reduce(self: Module, protocol: int) -> Any:
         return _compiled_module, (module, options)
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def forward(*args: object, **kwargs: object) -> Any:
         return module.forward(*args, **kwargs)
 
-    def replace(self: Module, other: Callable[..., Any]) -> None:
+    def replace(self: Module, other: Callable[..., object]) -> None:
         type(self).forward = staticmethod(other)
 
     compiled = Compiled(forward, options)
@@ -84,30 +65,21 @@ def _compiled_module(module: _M, options: Options) -> _M:
     return twin
 
 
+class _Keywords(TypedDict, total=False):
+    fullgraph: bool
+    dynamic: bool | None
+    mode: str | None
+    disable: bool
+
+
 @overload
-def compile(
-    model: _M, *, fullgraph: bool = ..., dynamic: bool | None = ..., mode: str | None = ..., disable: bool = ...
-) -> _M: ...
+def compile(model: _M, **keywords: Unpack[_Keywords]) -> _M: ...
 @overload
-def compile(
-    model: Callable[_P, _R],
-    *,
-    fullgraph: bool = ...,
-    dynamic: bool | None = ...,
-    mode: str | None = ...,
-    disable: bool = ...,
-) -> Callable[_P, _R]: ...
+def compile(model: Callable[P, R], **keywords: Unpack[_Keywords]) -> Callable[P, R]: ...
 @overload
+def compile(model: None = None, **keywords: Unpack[_Keywords]) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def compile(
-    model: None = None,
-    *,
-    fullgraph: bool = ...,
-    dynamic: bool | None = ...,
-    mode: str | None = ...,
-    disable: bool = ...,
-) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
-def compile(
-    model: Any = None,
+    model: object = None,
     *,
     fullgraph: bool = False,
     dynamic: bool | None = None,

@@ -17,7 +17,7 @@ from ..runtime.devices import common_backend
 from ..runtime.dtypes import FLOATS, bool_
 from ..runtime.jobs import Jobs
 from .mode import mode
-from .node import Edge, Kept, Memory, Needs, Saved, new_node
+from .node import Arg, Edge, Kept, Memory, Needs, Saved, new_node
 from .operand import Operand, Origin, wrap
 
 Inputs = tuple[Layout, ...]
@@ -47,7 +47,7 @@ class Op:
         cls._key = attrgetter("__class__", *cls._settings)
         cls.__eq__, cls.__hash__ = (Op.__eq__, Op.__hash__) if eq else (object.__eq__, object.__hash__)  # type: ignore[method-assign]
 
-    def __init__(self, *values: Any, **named: Any) -> None:
+    def __init__(self, *values: object, **named: object) -> None:
         self.__dict__.update(zip(self._settings, values), **named)
 
     def __eq__(self, other: object) -> bool:
@@ -71,7 +71,7 @@ class Op:
         """Check the arguments' layouts, and give the result's, or a tuple. It is asked once for equal layouts."""
         raise NotImplementedError
 
-    def run(self, backend: Backend, out: Any, *arrays: Any) -> None:
+    def run(self, backend: Backend, out: Array, *arrays: Array) -> None:
         """Fill the array `out`, or the tuple of them unless there is just one."""
         raise NotImplementedError
 
@@ -85,7 +85,7 @@ class Op:
         """Whether it raises for some values, such as an index out of range. A compiled step is then ready to undo."""
         return False
 
-    def view(self, backend: Backend, x: Array) -> Any:
+    def view(self, backend: Backend, x: Array) -> Array:
         """The array over the memory of `x`, or a tuple of them."""
         raise NotImplementedError
 
@@ -97,14 +97,14 @@ class Op:
         """The positions of the arguments, or `OUT`, that the gradients of the `needs` arguments read."""
         return ()
 
-    def vjp(self, grad: Any, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
+    def vjp(self, grad: Arg, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Arg]:
         """A gradient or None for each argument, made by applying ops, so that it can be differentiated in turn.
 
         With several results `grad` is a tuple, in which None stands for zeros. `grad` must not be edited.
         """
         raise NotImplementedError
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Arg) -> Arg:
         return apply(self, args)
 
 
@@ -128,7 +128,7 @@ class Plan:
     keeps: Sequence[int] | None
 
 
-def apply(op: Op, args: Sequence[Any], out: Sequence[Operand] = ()) -> Any:
+def apply(op: Op, args: Sequence[Arg], out: Sequence[Operand] = ()) -> Arg:
     """Run an op on tensors and numbers. The results are new tensors, over the memory of `out` if that is given.
 
     On small tensors this function is most of the cost, and every line of it shows.
@@ -202,7 +202,7 @@ def apply(op: Op, args: Sequence[Any], out: Sequence[Operand] = ()) -> Any:
     return tuple(results) if plan.several else y
 
 
-def save(positions: Sequence[int], args: Sequence[Any], results: Sequence[Any]) -> list[Saved]:
+def save(positions: Sequence[int], args: Sequence[Arg], results: Sequence[Arg]) -> list[Saved]:
     """What a node keeps of these arguments and results."""
     saved: list[Saved] = []
     for position in positions:
@@ -214,7 +214,7 @@ def save(positions: Sequence[int], args: Sequence[Any], results: Sequence[Any]) 
     return saved
 
 
-def _apply_view(op: Op, x: Operand) -> Any:
+def _apply_view(op: Op, x: Operand) -> Arg:
     source, memory, origin = x._layout, x._memory, x._origin
     if source.traced:
         return mode.tracer(op, (x,), ())
@@ -276,7 +276,7 @@ def tape_plan(op: Op, inputs: Inputs, needs: Needs, outputs: Inputs) -> tuple[li
     return tracked, op.keeps(needs, inputs) if any(tracked) else None
 
 
-def per_example(number: Any) -> Any:
+def per_example(number: Arg) -> Arg:
     """A random key or seed as the running `vmap` calls take it."""
     for level in mode.levels:
         number = level.drawn(number)
@@ -298,7 +298,7 @@ def layout_of_arg(arg: Operand | float) -> Layout:
     return arg._layout if isinstance(arg, Operand) else NUMBER_LAYOUTS[type(arg)]
 
 
-def as_operands(name: str, args: Sequence[Any]) -> list[Any]:
+def as_operands(name: str, args: Sequence[Arg]) -> list[Arg]:
     """`args` as tensors and Python numbers."""
     operands = []
     for arg in args:

@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from ..kernels import program
-from ..kernels.program import BITS, BOOL, COMPARISONS, REDUCTIONS, WHOLE, Expr, Program, in_order
+from ..kernels.program import BITS, BOOL, COMPARISONS, REDUCTIONS, WHOLE, Expr, Program, converted, in_order
 from ..runtime.dtypes import FLOATS, INTEGERS, NUMBER, DType, bool_, float32, float64, int64
 from .formula import Kind, SymbolFunction, evaluate
 from .primitives import promoted
@@ -78,10 +78,10 @@ class _Lowering:
         return BOOL if dtype == bool_ else WHOLE if self.integers and dtype in INTEGERS else program.NUMBER
 
     def value(self, x: Symbol, kind: str) -> Expr:
-        return _converted(self.values[id(x)], kind)
+        return converted(self.values[id(x)], kind)
 
     def add(self, x: Symbol) -> None:
-        self.values[id(x)] = _converted(self.expression(x), self.kind(x.dtype))
+        self.values[id(x)] = converted(self.expression(x), self.kind(x.dtype))
 
     def expression(self, x: Symbol) -> Expr:
         name, kind, operands = _name(x), self.kind(x.dtype), _operands(x)
@@ -121,16 +121,6 @@ def _literal(number: float, kind: str) -> Expr:
 
 def _word(number: Expr) -> Expr:
     return Expr("word" if number.op == "number" else "const", value=number.value, kind=BITS)
-
-
-def _converted(x: Expr, kind: str) -> Expr:
-    if x.kind == kind:
-        return x
-    if kind == BOOL:
-        return Expr("ne", (x, _literal(0, x.kind)), kind=BOOL)
-    if x.kind == BOOL:
-        return Expr("where", (x, _literal(1, kind), _literal(0, kind)), kind=kind)
-    return Expr("whole" if kind == WHOLE else "real", (x,), kind=kind)
 
 
 @lru_cache(maxsize=2048)

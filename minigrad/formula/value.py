@@ -26,7 +26,7 @@ def numpy_keywords(function: _F) -> _F:
     """Let a function take `axis` for `dim` and `keepdims` for `keepdim`, as PyTorch's do."""
 
     @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         if "axis" in kwargs or "keepdims" in kwargs:
             renamed = {new: kwargs.pop(old) for old, new in _NUMPY_KEYWORDS.items() if old in kwargs}
             return function(*args, **kwargs, **renamed)

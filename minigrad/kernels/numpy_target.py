@@ -5,7 +5,7 @@ It also serves integer arithmetic on the CPU, and sums over nothing on every dev
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
@@ -49,14 +49,14 @@ def summed_axes(source: Shape, shape: Shape) -> Shape:
     return tuple(axis for axis, size in enumerate(source) if padded[axis] != size)
 
 
-def sum_to(xp: Any, array: Array, shape: Shape) -> Array:
+def sum_to(xp: ModuleType, array: Array, shape: Shape) -> Array:
     """Sum away the axes along which `shape` was broadcast. Floats are accumulated in float64."""
     wide = float64 if array.dtype in FLOATS else None
     total = xp.sum(array, axis=summed_axes(array.shape, shape), dtype=wide, keepdims=True)
     return xp.asarray(total).reshape(shape)  # NumPy sums a 0-d array to a scalar
 
 
-def _operations(xp: Any, shape: Shape, dtype: DType) -> dict[str, Callable[..., Array]]:
+def _operations(xp: ModuleType, shape: Shape, dtype: DType) -> dict[str, Callable[..., Array]]:
     """The primitives that are not one function of NumPy's."""
     columns = shape[-1] if shape else 1
 
@@ -98,7 +98,7 @@ def _operations(xp: Any, shape: Shape, dtype: DType) -> dict[str, Callable[..., 
     }
 
 
-def _evaluate(xp: Any, program: Program, spec: Spec, args: Sequence[Any]) -> list[Array]:
+def _evaluate(xp: ModuleType, program: Program, spec: Spec, args: Sequence[object]) -> list[Array]:
     operations = _operations(xp, spec.shape, spec.dtype)
 
     def compute(step: Instruction, operands: list[Array]) -> Array:

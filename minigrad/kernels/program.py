@@ -103,6 +103,17 @@ def call(op: str, *operands: Expr | float) -> Expr:
     return Expr(op, tuple(args), kind=BOOL if op in COMPARISONS else NUMBER if op == "real" else kind)
 
 
+def converted(x: Expr, kind: str) -> Expr:
+    """A value as one of another kind."""
+    if x.kind == kind:
+        return x
+    if kind == BOOL:
+        return Expr("ne", (x, Expr("const", value=0, kind=x.kind)), kind=BOOL)
+    if x.kind == BOOL:
+        return Expr("where", (x, *(Expr("const", value=value, kind=kind) for value in (1, 0))), kind=kind)
+    return Expr("whole" if kind == WHOLE else "real", (x,), kind=kind)
+
+
 class Instruction(NamedTuple):
     """One line of a program. `args` are the numbers of earlier lines."""
 

@@ -67,7 +67,7 @@ def default_positions(x: Tensor, most: int) -> Tensor:
     return arange(x.shape[1], device=x.device)
 
 
-def run_layers(layers: Iterable[Module], x: Tensor, *args: Any, keep: bool) -> ModelOutput:
+def run_layers(layers: Iterable[Module], x: Tensor, *args: object, keep: bool) -> ModelOutput:
     """`x` through each layer in turn. With `keep`, `hidden_states` has it before and after each."""
     states = [x]
     for layer in layers:

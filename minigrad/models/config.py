@@ -10,6 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, ClassVar, Self
 
 from .._files import StrPath
+from .._types import Settings
 from ..nn.activations import ACTIVATIONS
 from . import hub
 
@@ -56,7 +57,7 @@ class Config:
     problem_type: str | None = None
     id2label: dict[int, str] = dataclasses.field(default_factory=dict)
     num_labels: int = 0  # 0: as many as id2label has, or else two
-    extra: dict[str, Any] = dataclasses.field(default_factory=dict)
+    extra: Settings = dataclasses.field(default_factory=dict)
 
     def __setattr__(self, name: str, value: Any) -> None:
         name = self._aliases.get(name, name)
@@ -101,7 +102,7 @@ class Config:
         return self.max_position_embeddings
 
     @classmethod
-    def from_pretrained(cls, name_or_folder: StrPath, *, revision: str | None = None, **overrides: Any) -> Self:
+    def from_pretrained(cls, name_or_folder: StrPath, *, revision: str | None = None, **overrides: object) -> Self:
         """The settings in a model's config.json, with `overrides` in place of those that they name."""
         stored = read_config(name_or_folder, revision)
         known = {field.name for field in dataclasses.fields(cls)} - {"extra"}
@@ -124,7 +125,7 @@ class Config:
             setattr(config, name, overrides[name])
         return config
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Settings:
         """The settings as config.json holds them."""
         settings = {name: value for name, value in vars(self).items() if name not in ("num_labels", "extra")}
         return copy.deepcopy({**self.extra, **settings, "label2id": self.label2id, "model_type": self.model_type})
@@ -156,7 +157,7 @@ class BertConfig(Config):
         return self.hidden_dropout_prob if self.classifier_dropout is None else self.classifier_dropout
 
 
-def read_config(source: StrPath, revision: str | None) -> dict[str, Any]:
+def read_config(source: StrPath, revision: str | None) -> Settings:
     """A model's config.json, with the `model_type` that the first BERT checkpoints lack."""
     stored = hub.read_json(hub.find(source, "config.json", revision=revision))
     return {"model_type": "bert" if "num_attention_heads" in stored else "unknown", **stored}

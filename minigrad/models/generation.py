@@ -4,8 +4,8 @@ import dataclasses
 import warnings
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
 
+from .._types import Settings
 from ..nn import Linear
 from ..runtime.checks import ShapeError
 from ..tensors.creation import multinomial
@@ -51,7 +51,7 @@ class CausalLM(Task):
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return super()._loss(logits.float(), cat([labels[..., 1:], labels.new_full((len(labels), 1), -100)], -1))
 
-    def generate(self, input_ids: Tensor, *, attention_mask: Tensor | None = None, **settings: Any) -> Tensor:
+    def generate(self, input_ids: Tensor, *, attention_mask: Tensor | None = None, **settings: object) -> Tensor:
         """`input_ids`, padded on the left, with new tokens after them. A row that ends early is padded.
 
         The settings are transformers' `max_new_tokens`, `max_length`, `do_sample`, `temperature`, `top_k`, `top_p`,
@@ -60,7 +60,9 @@ class CausalLM(Task):
         steps = self.stream(input_ids, attention_mask=attention_mask, **settings)
         return cat([input_ids, stack(list(steps), 1)], 1)
 
-    def stream(self, input_ids: Tensor, *, attention_mask: Tensor | None = None, **settings: Any) -> Iterator[Tensor]:
+    def stream(
+        self, input_ids: Tensor, *, attention_mask: Tensor | None = None, **settings: object
+    ) -> Iterator[Tensor]:
         """What `generate` adds, one step at a time: each is a tensor with a token for each row."""
         check_ids(input_ids)
         stored = {"eos_token_id": self.config.eos_token_id, "pad_token_id": self.config.pad_token_id}
@@ -96,7 +98,7 @@ class CausalLM(Task):
             yield best
 
 
-def _checked(settings: dict[str, Any]) -> _Settings:
+def _checked(settings: Settings) -> _Settings:
     chosen, kinds = _Settings(), _Settings.__annotations__
     for name, value in settings.items():
         if value is None or name in _HARMLESS:

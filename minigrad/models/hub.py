@@ -6,9 +6,9 @@ import os
 import re
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from .._files import StrPath, replacing
+from .._types import Settings
 
 
 def require(package: str) -> ModuleType:
@@ -38,7 +38,7 @@ def find(source: StrPath, *names: str, revision: str | None = None) -> Path:
     raise FileNotFoundError(f"{source} is not a folder, and the Hugging Face Hub gave no {wanted} for it: {cause}")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Settings:
     """The JSON object in a file."""
     try:
         settings = json.loads(path.read_bytes())
@@ -49,7 +49,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return settings
 
 
-def read_optional(source: StrPath, name: str, revision: str | None) -> dict[str, Any]:
+def read_optional(source: StrPath, name: str, revision: str | None) -> Settings:
     """The JSON object in a file that a model may lack."""
     try:
         return read_json(find(source, name, revision=revision))
@@ -57,7 +57,7 @@ def read_optional(source: StrPath, name: str, revision: str | None) -> dict[str,
         return {}
 
 
-def write_json(path: Path, settings: dict[str, Any]) -> None:
+def write_json(path: Path, settings: Settings) -> None:
     """Replace a file by a JSON object. What JSON has no form for is written as text."""
     write_text(path, json.dumps(settings, indent=2, ensure_ascii=False, default=str))
 

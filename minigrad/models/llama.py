@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import Any, ClassVar
 
+from .._types import Settings
 from ..nn import Embedding, Linear, Module, ModuleDict, ModuleList, RMSNorm
 from ..nn.transformer import split_heads
 from ..tensors.creation import arange, eye
@@ -35,14 +36,14 @@ class LlamaConfig(DecoderConfig):
     max_position_embeddings: int = 2048
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
-    rope_scaling: dict[str, Any] | None = None
+    rope_scaling: Settings | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
     attention_dropout: float | None = 0.0
     tie_word_embeddings: bool = False
     eos_token_id: int | list[int] | None = 2
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in ("rope_scaling", "rope_parameters") and isinstance(value, dict):
             rope = dict(value)
             self.rope_theta, kind = rope.pop("rope_theta", self.rope_theta), rope.get("rope_type", rope.get("type"))

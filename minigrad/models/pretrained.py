@@ -37,7 +37,7 @@ class Pretrained(Module):
     _words: ClassVar[str]  # the word embeddings, within the bare model
     _output: ClassVar[str]  # the layer that scores words, and may share their weight
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: object) -> None:
         super().__init__()
         if getattr(config, "model_type", None) != self.config_class.model_type or not isinstance(config, Config):
             wanted, given = self.config_class.__name__, type(config).__name__
@@ -88,7 +88,7 @@ class Pretrained(Module):
         revision: str | None = None,
         dtype: DType = float32,
         ignore_mismatched_sizes: bool = False,
-        **overrides: Any,
+        **overrides: object,
     ) -> Self:
         """The model in a folder or on the Hugging Face Hub, on the CPU and in eval mode.
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from .._files import StrPath
+from .._types import Settings
 from . import hub
 from .auto import AutoModel
 from .decoder import DecoderConfig
@@ -51,7 +52,7 @@ def load_tokenizer(name_or_folder: StrPath, *, max_length: int | None = None, re
 def save_tokenizer(tokenizer: Any, save_directory: StrPath) -> None:
     """Write a tokenizer into a model's folder, for `load_tokenizer` or transformers' `AutoTokenizer`."""
     # Without a class named here, transformers would assume BERT's defaults and lower-case a cased model's text.
-    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    settings: Settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
     types = [] if tokenizer.token_to_id("[SEP]") is None else ["token_type_ids"]  # which GPT-2 would add as words
     settings["model_input_names"] = ["input_ids", *types, "attention_mask"]
     if tokenizer.padding:

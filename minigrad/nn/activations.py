@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
+from .._types import UserFunction
+from ..runtime.devices import Device
+from ..runtime.dtypes import DType
 from ..tensors.creation import full
 from ..tensors.tensor import Tensor
 from . import functional as F
@@ -18,7 +20,7 @@ __all__ = [
 
 
 class _Activation(Stateless):
-    def __init__(self, inplace: bool = False, **settings: Any) -> None:
+    def __init__(self, inplace: bool = False, **settings: object) -> None:
         super().__init__(**settings, inplace=inplace)
 
 
@@ -155,7 +157,9 @@ class Softmin(Softmax, function=F.softmin):
 class PReLU(Module):
     """x above zero, else a learned slope times x: one slope, or one for each channel along dim 1."""
 
-    def __init__(self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: Device = None, dtype: DType | None = None
+    ) -> None:
         super().__init__()
         self.num_parameters = num_parameters
         self.weight = Parameter(full((num_parameters,), float(init), device=device, dtype=dtype))
@@ -185,7 +189,7 @@ ACTIVATIONS: dict[str, Callable[[], Module]] = {
 }
 
 
-def resolve_activation(activation: str | Callable[..., Any]) -> Callable[..., Any]:
+def resolve_activation(activation: str | UserFunction) -> UserFunction:
     """The module that a name selects; a function, functor or module is returned as it is."""
     if callable(activation):
         return activation

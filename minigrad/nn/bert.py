@@ -1,8 +1,8 @@
 """The blocks of BERT. Their parts have the names that Hugging Face checkpoints use."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
+from .._types import UserFunction
 from ..runtime.checks import ShapeError
 from ..tensors.tensor import Tensor
 from . import functional as F
@@ -12,7 +12,7 @@ from .layers import Dropout, LayerNorm, Linear
 from .module import Module
 from .transformer import check_heads, merge_heads, split_heads
 
-Activation = str | Callable[..., Any]
+Activation = str | UserFunction
 
 
 def self_attention(x: Tensor, projections: Iterable[Module], heads: int, mask: Tensor | None, dropout: float) -> Tensor:

@@ -1,9 +1,10 @@
 """Norms and dropout for inputs of (batch, channels, ...), as modules."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ..runtime.checks import ShapeError
-from ..runtime.dtypes import int64
+from ..runtime.devices import Device
+from ..runtime.dtypes import DType, int64
 from ..tensors.creation import ones, zeros
 from ..tensors.tensor import Tensor
 from . import functional as F
@@ -22,8 +23,8 @@ class _BatchNorm(Affine):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType | None = None,
         *,
         bias: bool = True,
     ) -> None:
@@ -85,8 +86,8 @@ class GroupNorm(Affine):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType | None = None,
         *,
         bias: bool = True,
     ) -> None:

@@ -18,7 +18,7 @@ class _Container(Module):
             (key, x) for key, x in vars(self).items() if isinstance(x, self._holds) or (x is None and key.isdigit())
         ]
 
-    def _put(self, name: str, member: Any) -> None:
+    def _put(self, name: str, member: object) -> None:
         if self._holds is Parameter and isinstance(member, Tensor) and not isinstance(member, Parameter):
             member = Parameter(member)
         self._register(name, member, self._holds)
@@ -42,7 +42,7 @@ class _List(_Container):
         del members[index]
         self._renumber(members)
 
-    def __add__(self, other: Iterable[Any]) -> Any:
+    def __add__(self, other: Iterable[object]) -> Any:
         return self._like({str(index): member for index, member in enumerate([*self, *other])})
 
     def _like(self, members: dict[str, Any]) -> Any:
@@ -53,11 +53,11 @@ class _List(_Container):
             delattr(self, name)
         self.extend(members)
 
-    def append(self, member: Any) -> Self:
+    def append(self, member: object) -> Self:
         """Add a member at the end."""
         return self.extend([member])
 
-    def extend(self, members: Iterable[Any]) -> Self:
+    def extend(self, members: Iterable[object]) -> Self:
         """Add members at the end."""
         free = (name for name in map(str, itertools.count(len(self))) if name not in vars(self))
         for member, name in zip(members, free):
@@ -66,7 +66,7 @@ class _List(_Container):
 
     __iadd__ = extend
 
-    def insert(self, index: int, member: Any) -> Self:
+    def insert(self, index: int, member: object) -> Self:
         """Add a member before the one at `index`."""
         *members, member = self.append(member)
         members.insert(index, member)
@@ -95,7 +95,7 @@ class ParameterList(_List):
 class Sequential(_List):
     """Modules applied one after another. Give them in order, or as one dict to name them."""
 
-    def __init__(self, *modules: Any) -> None:
+    def __init__(self, *modules: object) -> None:
         super().__init__()
         if len(modules) == 1 and isinstance(modules[0], Mapping):
             for name, module in modules[0].items():

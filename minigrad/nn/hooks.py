@@ -32,7 +32,7 @@ class _Tap(Function):
         return [None, *(replaced or grads)]
 
 
-def _tapped(values: tuple[Any, ...], watch: Callable[[tuple[Any, ...]], Any]) -> tuple[Any, ...]:
+def _tapped(values: tuple[object, ...], watch: Callable[[tuple[Any, ...]], Any]) -> tuple[Any, ...]:
     """`values`, with `watch` to be called on their gradients: None for those that have none."""
     tracked = [index for index, x in enumerate(values) if isinstance(x, Tensor) and x.requires_grad]
     count = len(values)
@@ -62,13 +62,13 @@ def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     inputs_tracked = any(isinstance(x, Tensor) and x.requires_grad for x in args)
     seen: list[tuple[Any, ...]] = []
 
-    def at_inputs(grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    def at_inputs(grads: tuple[object, ...]) -> tuple[Any, ...]:
         grad_output = seen.pop() if seen else ()
         for hook in backward:
             grads = hook(module, grads, grad_output) or grads
         return grads
 
-    def at_outputs(grads: tuple[Any, ...]) -> None:
+    def at_outputs(grads: tuple[object, ...]) -> None:
         seen[:] = [grads]
         if not inputs_tracked:
             at_inputs((None,) * count)

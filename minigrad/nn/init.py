@@ -150,6 +150,12 @@ def _uniform_with(tensor: Tensor, std: float, generator: Generator | None) -> Te
     return uniform_(tensor, -math.sqrt(3) * std, math.sqrt(3) * std, generator)
 
 
+def _reset_linear(weight: Tensor, bias: Tensor | None) -> None:
+    bound = _deviation(weight, "fan_in", 1.0)
+    for parameter in [weight] if bias is None else [weight, bias]:
+        uniform_(parameter, -bound, bound)
+
+
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
     """Uniform, with variance gain² · 2 / (fan-in + fan-out)."""
     return _uniform_with(tensor, _deviation(tensor, "fan_avg", gain), generator)

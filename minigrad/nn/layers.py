@@ -1,12 +1,13 @@
 """The basic layers. Their weights have PyTorch's layouts, names and initial distributions."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 
 from .._pickles import completed
 from ..ops.layers import draw_dropout
 from ..runtime.checks import ShapeError
+from ..runtime.devices import Device
+from ..runtime.dtypes import DType
 from ..tensors.creation import empty, ones, zeros
 from ..tensors.tensor import Tensor
 from . import functional as F
@@ -20,7 +21,7 @@ __all__ = ["Dropout", "Embedding", "Flatten", "Identity", "LayerNorm", "Linear",
 class Identity(Module):
     """Returns its input. It takes any arguments, so that it can stand in for another layer."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__()
 
     def forward(self, input: Any) -> Any:
@@ -45,7 +46,7 @@ class Linear(Module):
     """x · weightᵀ + bias, with a weight of shape (out_features, in_features)."""
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+        self, in_features: int, out_features: int, bias: bool = True, device: Device = None, dtype: DType | None = None
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
@@ -55,10 +56,7 @@ class Linear(Module):
 
     def reset_parameters(self) -> None:
         """Draw the weight and bias uniformly from ±1/√in_features."""
-        bound = 1 / math.sqrt(max(self.in_features, 1))
-        for parameter in (self.weight, self.bias):
-            if parameter is not None:
-                init.uniform_(parameter, -bound, bound)
+        init._reset_linear(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias)
@@ -82,8 +80,8 @@ class Embedding(Module):
         sparse: bool = False,
         _weight: Tensor | None = None,
         _freeze: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
@@ -121,7 +119,7 @@ class Embedding(Module):
 class Affine(Module):
     """The base of the norms: a weight of ones and a bias of zeros, either of which may be None."""
 
-    def __init__(self, shape: Sequence[int], affine: bool, bias: bool, device: Any, dtype: Any) -> None:
+    def __init__(self, shape: Sequence[int], affine: bool, bias: bool, device: Device, dtype: DType | None) -> None:
         super().__init__()
         self.weight = Parameter(ones(shape, device=device, dtype=dtype)) if affine else None
         self.bias = Parameter(zeros(shape, device=device, dtype=dtype)) if affine and bias else None
@@ -134,7 +132,9 @@ class Affine(Module):
 
 
 class _Norm(Affine):
-    def __init__(self, shape: int | Sequence[int], eps: Any, affine: bool, bias: bool, device: Any, dtype: Any) -> None:
+    def __init__(
+        self, shape: int | Sequence[int], eps: Any, affine: bool, bias: bool, device: Device, dtype: DType | None
+    ) -> None:
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
         super().__init__(shape, affine, bias, device, dtype)
         self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, affine
@@ -152,8 +152,8 @@ class LayerNorm(_Norm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
 
@@ -169,8 +169,8 @@ class RMSNorm(_Norm):
         normalized_shape: int | Sequence[int],
         eps: float | None = None,
         elementwise_affine: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, False, device, dtype)
 

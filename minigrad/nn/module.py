@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Protocol, Self, TypeVar
 
+from .._types import Settings, StateDict, UserFunction
 from ..runtime import dtypes, naming
 from ..tape import Handle
 from ..tensors.grad_mode import no_grad
@@ -28,7 +29,7 @@ _R = TypeVar("_R", covariant=True)
 class _Callable(Protocol[_P, _R]):
     """Through this, calling a module has the type of its `forward`."""
 
-    _hooks: dict[int, tuple[str, Callable[..., Any]]]
+    _hooks: dict[int, tuple[str, UserFunction]]
 
     def forward(self, *args: _P.args, **kwargs: _P.kwargs) -> _R: ...
 
@@ -64,11 +65,11 @@ class Module:
     #: Of a user's own subclass, minigrad reads only the attributes of these classes, and those that its code names.
     _member_classes: ClassVar[tuple[type, ...]]
     if TYPE_CHECKING:
-        forward: Callable[..., Any]
+        forward: UserFunction
 
     def __init__(self) -> None:
         vars(self)["_buffers"] = {}
-        self._hooks: dict[int, tuple[str, Callable[..., Any]]] = {}
+        self._hooks: dict[int, tuple[str, UserFunction]] = {}
         self.training = True
 
     def __call__(self: _Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -83,7 +84,7 @@ class Module:
             raise AttributeError(f"{type(self).__name__} does not define forward")
         return object.__getattribute__(self, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
             raise TypeError(f"{name} is a Parameter; assign a Parameter, or copy_ into it under no_grad")
         if isinstance(value, Buffer):
@@ -107,7 +108,7 @@ class Module:
     def _buffers(self) -> _Members:
         return _Members(self, Tensor)
 
-    def _register(self, name: str, value: Any, kind: type) -> None:
+    def _register(self, name: str, value: object, kind: type) -> None:
         if not name or "." in name:
             raise KeyError(f"{name!r} cannot name a member: it must not be empty or contain a dot")
         if hasattr(type(self), name) or name == "training":
@@ -267,9 +268,7 @@ class Module:
 
     # State
 
-    def state_dict(
-        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
-    ) -> dict[str, Any]:
+    def state_dict(self, destination: StateDict | None = None, prefix: str = "", keep_vars: bool = False) -> StateDict:
         """Parameters and persistent buffers by name, tied ones under each name. They share the module's memory."""
         destination = {} if destination is None else destination
         state.collect(self, Module, destination, prefix, keep_vars, set())
@@ -277,7 +276,7 @@ class Module:
 
     @no_grad()
     def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+        self, state_dict: Mapping[str, object], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
         """Copy tensors or arrays into the module. If anything does not fit, all of it is listed and nothing changes.
 
@@ -296,16 +295,16 @@ class Module:
     def _stored(self) -> dict[str, Tensor]:
         return dict(self._members(Parameter) + [each for each in self._members(Tensor) if self._persistent[each[0]]])
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: StateDict, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: x if keep_vars else x.detach() for name, x in self._stored().items()})
         if state.overrides(self, Module, "get_extra_state"):
             destination[prefix + state.EXTRA] = self.get_extra_state()
 
     def _load_from_state_dict(
         self,
-        state_dict: dict[str, Any],
+        state_dict: StateDict,
         prefix: str,
-        local_metadata: dict[str, Any],
+        local_metadata: Settings,
         strict: bool,
         missing_keys: list[str],
         unexpected_keys: list[str],
@@ -332,7 +331,7 @@ class Module:
 
     # Hooks
 
-    def _add_hook(self, kind: str, hook: Callable[..., Any], prepend: bool, with_kwargs: bool = False) -> Handle:
+    def _add_hook(self, kind: str, hook: UserFunction, prepend: bool, with_kwargs: bool = False) -> Handle:
         key, later = next(_hook_ids), list(self._hooks) if prepend else []
         while key in self._hooks:  # a pickle from another process
             key = next(_hook_ids)
@@ -342,18 +341,16 @@ class Module:
         return Handle(lambda: self._hooks.pop(key, None))
 
     def register_forward_pre_hook(
-        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+        self, hook: UserFunction, *, prepend: bool = False, with_kwargs: bool = False
     ) -> Handle:
         """Call `hook(module, args)`, or `hook(module, args, kwargs)`, before `forward`. It may return others."""
         return self._add_hook("pre", hook, prepend, with_kwargs)
 
-    def register_forward_hook(
-        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
-    ) -> Handle:
+    def register_forward_hook(self, hook: UserFunction, *, prepend: bool = False, with_kwargs: bool = False) -> Handle:
         """Call `hook(module, args, output)`, or with `kwargs` third, after `forward`. It may return another output."""
         return self._add_hook("forward", hook, prepend, with_kwargs)
 
-    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> Handle:
+    def register_full_backward_hook(self, hook: UserFunction, prepend: bool = False) -> Handle:
         """Call `hook(module, grad_input, grad_output)` in backward. It may return another `grad_input`."""
         return self._add_hook("backward", hook, prepend)
 

@@ -24,7 +24,7 @@ class DistributedDataParallel(Module):
         self,
         module: Module,
         device_ids: Sequence[Any] | None = None,
-        output_device: Any = None,
+        output_device: object = None,
         dim: int = 0,
         broadcast_buffers: bool = True,
         *,

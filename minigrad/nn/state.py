@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from .._types import Settings, StateDict
 from ..tensors.creation import tensor
 from ..tensors.tensor import Tensor
 
@@ -23,7 +24,7 @@ def overrides(module: object, base: type, method: str) -> bool:
     return method in vars(module) or getattr(type(module), method) is not getattr(base, method)
 
 
-def collect(module: Any, base: type, state: dict[str, Any], prefix: str, keep_vars: bool, above: set[int]) -> None:
+def collect(module: Any, base: type, state: StateDict, prefix: str, keep_vars: bool, above: set[int]) -> None:
     """Add the entries of a module and of all below it. `above` stops at a child that is also an ancestor."""
     module._save_to_state_dict(state, prefix, keep_vars)
     above = above | {id(module)}
@@ -38,12 +39,12 @@ def collect(module: Any, base: type, state: dict[str, Any], prefix: str, keep_va
         except TypeError:
             state.update({f"{prefix}{name}.{key}": value for key, value in child.state_dict().items()})
         else:
-            given: dict[str, Any] = {}
+            given: StateDict = {}
             result = child.state_dict(destination=given, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
             state.update(given if result is None else result)
 
 
-def loadable(key: str, value: Any, target: Tensor, problems: list[str]) -> Tensor | None:
+def loadable(key: str, value: object, target: Tensor, problems: list[str]) -> Tensor | None:
     """A stored tensor or array as a tensor, or None if it does not fit `target`."""
     if not hasattr(value, "shape"):
         problems.append(f"{key!r} is a {type(value).__name__}, not a tensor")
@@ -60,7 +61,7 @@ def load(root: Any, base: type, stored: Mapping[str, Any], strict: bool, assign:
     problems: list[str] = []
     writes: list[Callable[[], object]] = []
     for path, module in root.named_modules(remove_duplicate=False):
-        notes: dict[str, Any] = {"assign_to_params_buffers": assign}
+        notes: Settings = {"assign_to_params_buffers": assign}
         if not overrides(module, base, "_load_from_state_dict"):  # one that does expects the values to be there
             notes["postpone"] = writes.append
         module._load_from_state_dict(state, path and f"{path}.", notes, True, *keys, problems)

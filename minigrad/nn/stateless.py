@@ -23,7 +23,7 @@ class Stateless(Module):
         if function is not None:
             cls._function = function
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, **settings: object) -> None:
         super().__init__()
         self._settings = tuple(settings)
         for name, value in settings.items():

@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from .._types import Settings, UserFunction
 from ..formula.value import where
 from ..runtime.checks import DTypeError, ShapeError
-from ..runtime.dtypes import bool_, float32
+from ..runtime.devices import Device
+from ..runtime.dtypes import DType, bool_, float32
 from ..tensors.creation import empty, full, zeros
 from ..tensors.tensor import Tensor
 from . import functional as F
@@ -60,8 +62,8 @@ class MultiheadAttention(Module):
         kdim: int | None = None,
         vdim: int | None = None,
         batch_first: bool = False,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         check_heads(embed_dim, num_heads)
@@ -130,16 +132,16 @@ class _Layer(Module):
         nhead: int,
         dim_feedforward: int = 2048,
         dropout: float = 0.1,
-        activation: str | Callable[..., Any] = F.relu,
+        activation: str | UserFunction = F.relu,
         layer_norm_eps: float = 1e-5,
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
-        options = {"batch_first": batch_first, "device": device, "dtype": dtype}
+        options: Settings = {"batch_first": batch_first, "device": device, "dtype": dtype}
         for name in self._attentions:
             self.add_module(name, MultiheadAttention(d_model, nhead, dropout, bias, **options))
         self.linear1 = Linear(d_model, dim_feedforward, bias, device, dtype)
@@ -157,7 +159,7 @@ class _Layer(Module):
         dropout = getattr(self, f"dropout{len(self._attentions) + 1}")
         return dropout(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
-    def _residual(self, x: Tensor, norm: Module, block: Callable[..., Tensor], *args: Any) -> Tensor:
+    def _residual(self, x: Tensor, norm: Module, block: Callable[..., Tensor], *args: object) -> Tensor:
         return x + block(norm(x), *args) if self.norm_first else norm(x + block(x, *args))
 
 
@@ -258,15 +260,15 @@ class Transformer(Module):
         num_decoder_layers: int = 6,
         dim_feedforward: int = 2048,
         dropout: float = 0.1,
-        activation: str | Callable[..., Any] = F.relu,
+        activation: str | UserFunction = F.relu,
         custom_encoder: Module | None = None,
         custom_decoder: Module | None = None,
         layer_norm_eps: float = 1e-5,
         batch_first: bool = False,
         norm_first: bool = False,
         bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         block = d_model, nhead, dim_feedforward, dropout, activation, layer_norm_eps, batch_first, norm_first
@@ -303,6 +305,6 @@ class Transformer(Module):
         return self.decoder(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
 
     @staticmethod
-    def generate_square_subsequent_mask(sz: int, device: Any = None, dtype: Any = None) -> Tensor:
+    def generate_square_subsequent_mask(sz: int, device: Device = None, dtype: DType | None = None) -> Tensor:
         """The mask that hides later tokens: -inf above the diagonal, and zeros elsewhere."""
         return full((sz, sz), -math.inf, dtype=float32 if dtype is None else dtype, device=device).triu(1)

@@ -1,9 +1,10 @@
 """Convolution and pooling as modules."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from ..runtime.devices import Device
+from ..runtime.dtypes import DType
 from ..tensors.creation import empty
 from ..tensors.tensor import Tensor
 from . import functional as F
@@ -31,8 +32,8 @@ class _Conv(Module):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: Device = None,
+        dtype: DType | None = None,
     ) -> None:
         super().__init__()
         if groups < 1 or in_channels % groups or out_channels % groups:
@@ -55,10 +56,7 @@ class _Conv(Module):
 
     def reset_parameters(self) -> None:
         """Draw the weight and bias uniformly from ±1/√fan-in."""
-        bound = 1 / math.sqrt(max(math.prod(self.weight.shape[1:]), 1))
-        for parameter in (self.weight, self.bias):
-            if parameter is not None:
-                init.uniform_(parameter, -bound, bound)
+        init._reset_linear(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         padding: Ints | str = self.padding

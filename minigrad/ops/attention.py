@@ -1,36 +1,33 @@
 """Scaled dot-product attention, a cache-sized tile of scores at a time.
 
 Backward computes each tile again, so memory grows with the length of the sequence, not with its square. On the CPU
-this is native code; the tiles of `attention_tiles.py` serve GPUs, float64 and the NumPy target.
+this is native code; the tiles of `kernels/attention_tiles.py` serve GPUs, float64 and the NumPy target.
 """
 
-import math
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from ..engine.mode import mode
-from ..engine.node import Kept, Needs
+from ..engine.node import Arg, Kept, Needs
 from ..engine.op import Inputs, Op
 from ..engine.operand import Operand
 from ..formula.derive import gradients
 from ..formula.symbol import Symbol, call
 from ..kernels import kernel
+from ..kernels.attention_tiles import MASK, REST, Steps, Tile, is_in_place, tiled_layouts, tiles_of
+from ..kernels.copies import through_copies
 from ..kernels.cpu import attention
-from ..kernels.cuda import product as cuda_product
 from ..runtime.arrays import Backend, Launch, Layout
-from ..runtime.cuda import CudaBackend
-from ..runtime.dtypes import HALVES, DType, float16, float32, float64
+from ..runtime.dtypes import DType, float16, float32, float64
 from ..runtime.jobs import Piece, sequence
 from . import online_softmax
-from .attention_tiles import MASK, REST, Steps, Tile, tiles_of
 from .fused import Fused, fused
 from .indexing import Arange
 from .layers import dropout, softmax_primitive
 from .matmul import Matmul
-from .shape import Copy, Grads, through_copies
+from .shape import Copy, Grads
 
 _SOFTMAX = softmax_primitive(allow_empty=True)
 _BY_ROWS = Matmul(transpose_b=True)
@@ -54,16 +51,9 @@ def _formulas(causal: bool, drops: bool) -> tuple[Fused, Fused]:
     return fused(attention_weights), fused(attention_slopes)
 
 
-def _work(q: Layout, k: Layout) -> int:
-    """The multiplications of one of a tile's products on a GPU."""
-    return min(math.prod(q.shape[:-1]) * k.shape[-2], CudaBackend.tile_size) * q.shape[-1]
-
-
-def stacked(q: Operand, k: Operand, v: Operand) -> list[Any]:
+def stacked(q: Operand, k: Operand, v: Operand) -> list[Arg]:
     """The operands, with a copy of each that a GPU would otherwise copy both forward and backward."""
-    if not isinstance(q._backend, CudaBackend):
-        return [q, k, v]
-    return [x if cuda_product.suits(x._layout, _work(q._layout, k._layout)) else Copy()(x) for x in (q, k, v)]
+    return [x if is_in_place(x._layout, q._layout, k._layout) else Copy()(x) for x in (q, k, v)]
 
 
 class Attention(Op):
@@ -91,24 +81,13 @@ class Attention(Op):
             launch: Launch = attention.prepare(stages, self.causal, inputs, sums)
         else:
             tiles = list(tiles_of(inputs[0].shape[:-1], inputs[1].shape[-2], backend.tile_size))
-            taken = self._taken(backend, layouts, continued=any(tile.continued for tile in tiles))
+            taken = tiled_layouts(layouts, self._widened(dtype, continued=any(tile.continued for tile in tiles)))
             steps = Steps(backend, taken, self.causal, coarse=dtype == float16)  # TF32 has the digits of float16
             pieces = [Piece(position, x) for position, x in enumerate(taken)]
             for tile in tiles:
                 self._add_tile(steps, tile, *pieces[:MASK], *pieces[REST:])
             launch = sequence(steps.steps, list(steps.scratch.values()))
         return through_copies(backend, launch, layouts, taken, range(len(inputs)), range(len(inputs), len(layouts)))
-
-    def _taken(self, backend: Backend, layouts: Sequence[Layout], continued: bool) -> list[Layout]:
-        """The layouts that the tiles work on. NumPy has no products for halves, and cuBLAS not for all strides."""
-        taken, work, on_gpu = list(layouts), _work(*layouts[:2]), isinstance(backend, CudaBackend)
-        for position in (*range(MASK), *range(REST, len(layouts))):
-            x = layouts[position]
-            if x.dtype in HALVES and (not on_gpu or position in self._widened(x.dtype, continued)):
-                taken[position] = x.like(dtype=float32)
-            elif on_gpu and not cuda_product.suits(x, work):
-                taken[position] = x.like()
-        return taken
 
     def _widened(self, dtype: DType, continued: bool) -> Sequence[int]:
         """The positions of the halves that must be float32 on a GPU too."""
@@ -118,7 +97,7 @@ class Attention(Op):
         q, k, v, out = arrays
         scores = steps.by_rows("scores", q.at(tile.queries), k.at(tile.keys))
         weights = steps.narrowed("weights", scores, v.layout.dtype)
-        steps.weigh(_formulas(self.causal, self.drops)[0], tile, [scores], [weights])
+        steps.weigh(_formulas(self.causal, self.drops)[0].prepare, tile, [scores], [weights])
         steps.multiply(weights, v.at(tile.keys), out.at(tile.queries))
 
     def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
@@ -135,7 +114,7 @@ class Attention(Op):
         grads = Matmul()(slopes, k), by_columns(slopes, q), by_columns(weights, grad)
         return [*(x.to(inputs[0].dtype) for x in grads), *[None] * len(rest)]
 
-    def untiled(self, q: Operand, k: Operand, v: Operand, *rest: Any) -> tuple[Any, Any]:
+    def untiled(self, q: Operand, k: Operand, v: Operand, *rest: Arg) -> tuple[Arg, Arg]:
         """The result and the weights, from separately recorded ops."""
         scores = _BY_ROWS(q._wide(), k._wide())
         weights = _formulas(self.causal, self.drops)[0](scores, self._queries(q), 0.0, *rest).to(v.dtype)
@@ -162,7 +141,7 @@ class AttentionBackward(Attention):
         scores, grads = steps.by_rows("scores", queries, keys), steps.by_rows("grads", upstream, v.at(tile.keys))
         weights = steps.narrowed("weights", scores, grad.layout.dtype)
         slopes = steps.narrowed("slopes", grads, k.layout.dtype)
-        steps.weigh(_formulas(self.causal, self.drops)[1], tile, [scores, grads], [weights, slopes])
+        steps.weigh(_formulas(self.causal, self.drops)[1].prepare, tile, [scores, grads], [weights, slopes])
         steps.multiply(weights.viewed(np.matrix_transpose), upstream, dv.at(tile.keys), tile.continued)
         steps.multiply(slopes.viewed(np.matrix_transpose), queries, dk.at(tile.keys), tile.continued)
         steps.multiply(slopes, keys, dq.at(tile.queries))

@@ -15,7 +15,6 @@ from ..engine.operand import Operand
 from ..runtime.arrays import Array
 from ..runtime.checks import DTypeError
 from ..runtime.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float64
-from ..runtime.host import HOST
 from ..runtime.naming import device
 from .shape import Copy
 from .together import apply_to_each, can_share_launches
@@ -72,7 +71,7 @@ def _is_weight(x: Operand, dtype: DType) -> bool:
     layout, edge = x._layout, x._edge
     is_leaf = type(x) is not Operand._result_class if edge is None else edge[0].op is None
     is_plain = x._origin is None and not (layout.batched or layout.traced or x._memory.foreign)
-    return is_leaf and is_plain and layout.backend is not HOST and layout.dtype != dtype and layout.dtype in _NARROWED
+    return is_leaf and is_plain and x._backend.shares_launches and layout.dtype != dtype and layout.dtype in _NARROWED
 
 
 class _Autocast(threading.local):

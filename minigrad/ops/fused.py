@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from operator import itemgetter
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..engine.node import OUT, Kept, Needs
+from ..engine.node import OUT, Arg, Kept, Needs
 from ..engine.op import Inputs, Op, apply
 from ..formula.derive import Gradient, dependence, gradient
 from ..formula.formula import Kind, SymbolFunction
@@ -84,7 +84,7 @@ class Fused(Op, eq=False):
         given = tuple(y.dtype in FLOATS for y in outline_of(self, inputs).outputs)
         return _kept(self._gradient(inputs, needs, given), len(inputs))
 
-    def vjp(self, grad: Any, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
+    def vjp(self, grad: Arg, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Arg]:
         if type(grad) is tuple:
             plan = backward_of(self, inputs, needs, *[each if each is None else each._layout for each in grad])
             values = [kept[position] for position in plan.reads] + [grad[index] for index in plan.upstream]
@@ -163,7 +163,7 @@ class Backward:
     upstream: list[int]
     #: Picks each argument's gradient from those values, the op's results and a last None. None if that is all the
     #: op's results as they come.
-    route: Callable[[Sequence[Any]], Sequence[Any]] | None
+    route: Callable[[Sequence[Arg]], Sequence[Arg]] | None
 
 
 @lru_cache(maxsize=4096)

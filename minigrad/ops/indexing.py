@@ -9,26 +9,24 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from ..engine.node import Kept, Needs
+from .._types import Index
+from ..engine.node import Arg, Kept, Needs
 from ..engine.op import Inputs, Op, View
 from ..engine.operand import Operand
-from ..kernels.program import Expr, Program
+from ..kernels.copies import clearer, copier, counter
 from ..runtime.arrays import Array, Backend, Launch, Layout, Shape, dense, out_of_range
 from ..runtime.checks import ShapeError
 from ..runtime.dtypes import INTEGERS, bool_, int64, uint8
-from ..runtime.host import HOST
 from ..runtime.jobs import Piece, sequence
 from .gathers import AddAt
-from .shape import Grads, clearer, copier, storing
+from .shape import Grads
 
 #: An integer, None for a new axis, or a slice as (start, stop, step), which unlike a slice can be hashed.
 Basic = tuple[int | tuple[int | None, ...] | None, ...]
 ALL = (None, None, None)
 
 
-def parse_key(key: Sequence[Any], shape: Shape) -> tuple[Basic, dict[int, Operand]]:
+def parse_key(key: Sequence[Index], shape: Shape) -> tuple[Basic, dict[int, Operand]]:
     """Split a key into its basic part, and integer tensors by the axis of that view which they index."""
     widths = [0 if k is None or k is ... else k.ndim if getattr(k, "dtype", None) == bool_ else 1 for k in key]
     if sum(widths) > len(shape):
@@ -80,12 +78,12 @@ class Nonzero(Op):
     def infer(self, mask: Layout) -> tuple[Layout, ...]:
         return (mask.like((self.count,), int64),) * max(mask.ndim, 1)
 
-    def run(self, backend: Backend, out: Any, mask: Array) -> None:
+    def run(self, backend: Backend, out: Array, mask: Array) -> None:
         for each, positions in zip(out if mask.ndim > 1 else [out], mask.reshape(mask.shape or (1,)).nonzero()):
             each[...] = positions
 
 
-def nonzero(mask: Operand) -> tuple[Any, ...]:
+def nonzero(mask: Operand) -> tuple[Arg, ...]:
     """`Nonzero`, which has to wait for the count."""
     return Nonzero(mask.sum().item())(mask)
 
@@ -99,13 +97,7 @@ class Arange(Op):
         return self.layout
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        (out,) = outputs
-        if backend is HOST:
-            return super().prepare(backend, inputs, outputs)
-        return storing(Program([Expr("column")]), int64, backend, [], out.like((out.size,)))
-
-    def run(self, backend: Backend, out: Array) -> None:
-        out[...] = np.arange(out.size).reshape(out.shape)
+        return counter(backend, *outputs)
 
 
 def positions_along(x: Operand, axis: int) -> Operand:

@@ -1,10 +1,10 @@
 """In-place edits, and how the tape stays true through them."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..engine.mode import mode
-from ..engine.node import Edge, Kept, Needs, Node
+from ..engine.node import Arg, Edge, Kept, Needs, Node
 from ..engine.op import Inputs, Op, apply, as_operands, layout_of_arg
 from ..engine.operand import Operand
 from ..formula.value import where
@@ -15,7 +15,7 @@ from .shape import Copy, Full, Reshape, reshape
 _T = TypeVar("_T", bound=Operand)
 
 
-def edit(x: _T, op: Op, *others: Any) -> _T:
+def edit(x: _T, op: Op, *others: Arg) -> _T:
     """Apply an op to `x` and `others`, and store the result in `x`."""
     args = [x, *as_operands(op.name, others)]
     inputs = tuple(map(layout_of_arg, args))

@@ -3,26 +3,23 @@
 import math
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from ..engine.node import Kept, Needs
+from ..engine.node import Arg, Kept, Needs
 from ..engine.op import Inputs, Op
 from ..engine.operand import Operand
 from ..formula.primitives import Primitive
 from ..formula.symbol import Symbol, call
 from ..formula.value import where
-from ..kernels import kernel, program
-from ..kernels.program import BOOL, Expr, Program
-from ..kernels.spec import Output, Spec
+from ..kernels.copies import through_float64
+from ..kernels.reductions import order, position
 from ..runtime.arrays import Array, Backend, Launch, Layout
 from ..runtime.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
-from ..runtime.dtypes import FLOATS, compute_dtype, float32, float64, int64
-from ..runtime.host import HOST
+from ..runtime.dtypes import FLOATS, compute_dtype, float64, int64
 from .fused import Fused, fused
 from .layers import nearly_centred, rescaling
-from .shape import Copy, Grads, Permute, reshape, summing, swap_axes, through_copies
+from .shape import Copy, Grads, Permute, reshape, summing, swap_axes
 
 _ALONG_ROWS = {
     "sum": fused(lambda x: x.sum(-1, keepdim=True), "sum"),
@@ -36,7 +33,7 @@ def count_over(name: str, x: Operand, dim: Dims) -> int:
     return math.prod(x.shape[axis] for axis in axes_of(name, dim, x.ndim))
 
 
-def reduce(name: str, x: Operand, dim: Dims, keepdim: bool) -> Any:
+def reduce(name: str, x: Operand, dim: Dims, keepdim: bool) -> Arg:
     """The "mean" or "amax" of a tensor over `dim`, and inside a formula also the "sum"."""
     if name == "amax" and count_over(name, x, dim) == 0:
         raise ShapeError(f"{name}: cannot reduce an empty axis of shape {x.shape}")
@@ -48,7 +45,7 @@ def reduce(name: str, x: Operand, dim: Dims, keepdim: bool) -> Any:
     return mean(x) if x.dtype != float64 else replace(mean, divisor=1)(x) / mean.divisor
 
 
-def as_rows(name: str, x: Operand, dim: Dims) -> Any:
+def as_rows(name: str, x: Operand, dim: Dims) -> Arg:
     """A matrix with a row for each result of a reduction over `dim`."""
     axes = axes_of(name, dim, x.ndim)
     others = [axis for axis in range(x.ndim) if axis not in axes]
@@ -58,7 +55,7 @@ def as_rows(name: str, x: Operand, dim: Dims) -> Any:
     return rows if rows._layout.strides[1] == x.dtype.itemsize else Copy()(rows)
 
 
-def over(op: Fused, x: Operand, dim: Dims, keepdim: bool, *numbers: float) -> Any:
+def over(op: Fused, x: Operand, dim: Dims, keepdim: bool, *numbers: float) -> Arg:
     """Apply a formula that reduces the last axis to the axes `dim`."""
     axes = axes_of(op.name, dim, x.ndim)
     if axes not in ((), (x.ndim - 1,)):
@@ -113,7 +110,7 @@ def std(x: Symbol, freedom: Symbol) -> Symbol:
     return (_p_norm(_centred(x), 2) / freedom.sqrt()).to(x._real().dtype)
 
 
-def along(op: Op, x: Operand, dim: int) -> Any:
+def along(op: Op, x: Operand, dim: int) -> Arg:
     """Apply an op that works along the last axis to the axis `dim`."""
     if axis_of(op.name, dim, x.ndim) >= x.ndim - 1:
         return op(x)
@@ -123,12 +120,10 @@ def along(op: Op, x: Operand, dim: int) -> Any:
 
 
 class _ByLibrary(Op):
-    """An op whose `run` is the array library's work. CuPy gets float64, since it flushes narrower denormals."""
+    """An op whose `run` is the array library's work."""
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        layouts, launch = (*inputs, *outputs), super().prepare(backend, inputs, outputs)
-        wide = [x.like(dtype=float64) if backend is not HOST and x.dtype in FLOATS - {float64} else x for x in layouts]
-        return through_copies(backend, launch, layouts, wide, range(len(inputs)), [len(inputs)])
+        return through_float64(backend, super().prepare(backend, inputs, outputs), inputs, *outputs)
 
 
 class Cumsum(_ByLibrary):
@@ -167,22 +162,7 @@ class Position(Op):
         return x.like((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]), int64)
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        if backend is HOST:
-            return super().prepare(backend, inputs, outputs)
-        x, out = (each.viewed(lambda array: np.moveaxis(array, self.axis, -1)) for each in (*inputs, *outputs))
-        is_long = x.dtype == float64 or x.shape[-1] > 1 << 24  # float32 could not count the columns
-        precision = int64 if x.dtype not in FLOATS else float64 if is_long else float32
-        value = Expr("load", value=0)
-        if self.which == "argmin":
-            value = program.call("neg" if x.dtype in FLOATS else "not", value)
-        tests = program.call("eq", value, program.call("max", value)), program.call("ne", value, value)
-        first = program.call("max", 0 - program.where(Expr("or", tests, kind=BOOL), Expr("column"), Expr("columns")))
-        spec = Spec(Program([0 - first]), x.shape, precision, (Output(out.shape, int64, wide=False),))
-        return kernel.prepare(spec, backend, [x], [out])
-
-    def run(self, backend: Backend, out: Array, x: Array) -> None:
-        find = getattr(np, self.which)
-        out[...] = find(x.astype(compute_dtype(x.dtype), copy=False), axis=self.axis, keepdims=True)
+        return position(backend, inputs[0], outputs[0], self.which, self.axis)
 
 
 class Argsort(_ByLibrary):
@@ -195,33 +175,7 @@ class Argsort(_ByLibrary):
         return x.like((*x.shape[:-1], self.count), int64)
 
     def run(self, backend: Backend, out: Array, x: Array) -> None:
-        x = x.astype(compute_dtype(x.dtype), copy=False)
-        if backend.xp is np and 0 < self.count < x.shape[-1] // 4 and x.size:
-            places = self._candidates(x)
-            out[...] = np.take_along_axis(places, self._order(np, np.take_along_axis(x, places, -1)), -1)
-        else:
-            out[...] = self._order(backend.xp, x)
-
-    def _order(self, xp: Any, x: Array) -> Array:
-        if xp is np and x.dtype == float32 and x.shape[-1] < 1 << 32:
-            # NumPy sorts integers many times sooner than it finds a stable order, so each gets its position as a tail.
-            bits = np.where(np.isnan(x), np.nan, x + 0).view(np.int32)
-            keys = bits ^ (bits >> 31 & 0x7FFFFFFF)
-            packed = (~keys if self.descending else keys).astype(int64) << 32 | np.arange(x.shape[-1])
-            return np.sort(packed)[..., : self.count] & 0xFFFFFFFF
-        if not self.descending:
-            return xp.argsort(x, axis=-1, kind="stable")[..., : self.count]
-        return x.shape[-1] - 1 - xp.flip(xp.argsort(xp.flip(x, -1), axis=-1, kind="stable"), -1)[..., : self.count]
-
-    def _candidates(self, x: np.ndarray) -> np.ndarray:
-        """Positions that include those of the result and of all that tie with it, without sorting the rest."""
-        last = x.shape[-1] - self.count if self.descending else self.count - 1
-        bound = np.partition(x, last)[..., last, None]
-        beaten = x < bound if self.descending else x > bound
-        places = np.flatnonzero(~beaten)
-        if places.size == bound.size * self.count:
-            return places.reshape(*x.shape[:-1], -1) % x.shape[-1]
-        return np.argsort(beaten, kind="stable")[..., : np.bincount(places // x.shape[-1]).max()]
+        out[...] = order(x.astype(compute_dtype(x.dtype), copy=False), backend.xp, self.descending, self.count)
 
 
 class Search(_ByLibrary):

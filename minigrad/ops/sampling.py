@@ -28,11 +28,13 @@ class Draw(Op):
     def can_raise(self, inputs: Inputs) -> bool:
         return self.fill is choices
 
-    def run(self, backend: Backend, out: np.ndarray, seed: int, *parameters: Any) -> None:
+    def run(self, backend: Backend, out: np.ndarray, seed: int, *parameters: object) -> None:
         self.fill(sampler(seed), out, *parameters)
 
 
-def draw(fill: Callable[..., None], shape: Shape, dtype: DType, generator: Generator | None, *parameters: Any) -> Any:
+def draw(
+    fill: Callable[..., None], shape: Shape, dtype: DType, generator: Generator | None, *parameters: object
+) -> Any:
     """A tensor on the CPU, from the next draw of `generator` or of the default one."""
     return Draw(fill, dense(shape, dtype, HOST))(
         per_example((generator or default_generator)._next_word()), *parameters

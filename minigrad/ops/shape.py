@@ -2,77 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache, partial
-from typing import Any
 
-import numpy as np
-
-from ..engine.node import Kept, Needs
+from ..engine.node import Arg, Kept, Needs
 from ..engine.op import Inputs, Op, View, apply
 from ..engine.operand import Operand
-from ..formula.formula import Kind
-from ..formula.lower import lower
-from ..formula.symbol import Symbol
-from ..kernels import kernel
-from ..kernels.cuda import target as cuda_target
-from ..kernels.numpy_target import sum_to
-from ..kernels.program import BOOL, NUMBER, Expr, Program, call
-from ..kernels.spec import Output, Spec
+from ..kernels import reductions
+from ..kernels.copies import copier
 from ..runtime.arrays import Array, Backend, Launch, Layout, Shape, dense, make_layout, reshaped
 from ..runtime.checks import Dims, ShapeError, axes_of, axis_of
-from ..runtime.cuda import CudaBackend
-from ..runtime.dtypes import FLOATS, DType, bool_, compute_dtype, float32, float64, int64
-from ..runtime.host import HOST
-from ..runtime.jobs import Dispatch, Jobs, Piece, sequence
+from ..runtime.dtypes import FLOATS, DType, int64
+from ..runtime.jobs import Dispatch, Piece, sequence
 
 Grads = Sequence[Operand | None]
-
-
-def storing(program: Program, precision: DType, backend: Backend, args: Sequence[Layout], out: Layout) -> Launch:
-    """The launch that stores a program's one value in each element of `out`."""
-    spec = Spec(program, out.shape, precision, (Output(out.shape, out.dtype, wide=True),))
-    return kernel.prepare(spec, backend, args, [out])
-
-
-def _itself(x: Symbol) -> Symbol:
-    return x
-
-
-def copier(backend: Backend, source: Layout, out: Layout) -> Launch:
-    """The launch that stores an array or a number in `out`, broadcast and converted."""
-    is_number = source.backend is None
-    if out.dtype in FLOATS and (source.dtype in FLOATS or is_number):
-        program = Program([Expr("number" if is_number else "load", value=0)])
-        return storing(program, float64 if float64 in (source.dtype, out.dtype) else float32, backend, [source], out)
-    if backend is HOST:
-        return lambda arrays: HOST.store(arrays[1], arrays[0])
-    least = float64 if is_number and source.dtype in FLOATS else None
-    lowered = lower(_itself, (Kind.of(source.shape, source.dtype, is_number),), (out.dtype,), least)
-    return storing(*lowered, backend, [source], out)
-
-
-def clearer(backend: Backend, out: Layout) -> Launch:
-    """The launch that fills an array with zeros."""
-    zero = Expr("const", value=0, kind=BOOL if out.dtype == bool_ else NUMBER)
-    return storing(Program([zero]), float32, backend, [], out)
-
-
-def through_copies(
-    backend: Backend,
-    launch: Launch,
-    given: Sequence[Layout],
-    taken: Sequence[Layout],
-    read: Collection[int],
-    written: Collection[int],
-) -> Launch:
-    """A launch for the layouts `given`, from one for those `taken`, which reads and writes these positions."""
-    differ = [position for position, x in enumerate(given) if x is not taken[position]]
-    places = [~differ.index(position) if position in differ else position for position in range(len(given))]
-    moved = [position for position in differ if given[position].size]
-    before = [(copier(backend, given[i], taken[i]), (i, places[i])) for i in moved if i in read]
-    after = [(copier(backend, taken[i], given[i]), (places[i], i)) for i in moved if i in written]
-    return sequence([*before, (launch, places), *after], [taken[i] for i in differ]) if differ else launch
 
 
 class Full(Op):
@@ -147,7 +90,7 @@ def _reshaping(x: Layout, wanted: Shape) -> tuple[Reshape, bool]:
     return Reshape(shape), x.contiguous or reshaped(x, shape) is not None
 
 
-def reshape(x: Operand, shape: Shape, must_view: bool = False) -> Any:
+def reshape(x: Operand, shape: Shape, must_view: bool = False) -> Arg:
     """A view in another shape where the strides allow one, else a copy."""
     op, is_view = _reshaping(x._layout, shape)
     if must_view and not is_view:
@@ -173,7 +116,7 @@ def _swap(ndim: int, first: int, second: int) -> Permute:
     return Permute(tuple({first: second, second: first}.get(axis, axis) for axis in range(ndim)))
 
 
-def swap_axes(x: Operand, first: int = -2, second: int = -1) -> Any:
+def swap_axes(x: Operand, first: int = -2, second: int = -1) -> Arg:
     """A view with two axes exchanged."""
     return apply(_swap(len(x._layout.shape), first, second), (x,))
 
@@ -206,32 +149,7 @@ class Sum(Op):
         return x.like(self.result, x.dtype if x.dtype in FLOATS else int64)
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        (x,), size = inputs, outputs[0].size
-        summed = [own != target for own, target in zip(x.shape[::-1], self.kept[::-1] + (1,) * x.ndim) if own != 1]
-        along_rows = summed == sorted(summed, reverse=True)
-        # A kernel sums the trailing axes, or all but the last.
-        fits = x.dtype in FLOATS and (along_rows or (summed == sorted(summed) and size == x.shape[-1]))
-        if not x.size or (backend is HOST and not fits):
-            return super().prepare(backend, inputs, outputs)
-        domain, total = ((size, x.size // size), (size, 1)) if along_rows else ((x.size // size, size), (size,))
-        term, rows = Expr("load", value=0), reshaped(x, domain)
-        if isinstance(backend, CudaBackend) and not (fits and rows):
-            return cuda_target.summation(backend, inputs, [outputs[0].like(self.kept)], 1 / self.divisor)
-        term, precision = call("sum", term) if along_rows else term, compute_dtype(x.dtype)
-        if self.divisor != 1:
-            term, precision = term * Expr("const", value=1 / self.divisor), float64
-        spec = Spec(Program([term]), domain, precision, (Output(total, x.dtype, wide=not along_rows),))
-        launch = kernel.prepare(spec, backend, [rows or x.like(domain)], [x.like(total)])
-        if isinstance(launch, Jobs):  # they read no shapes
-            return through_copies(backend, launch, (x, *outputs), (x if rows else x.like(), *outputs), [0], ())
-        if rows is None:
-            return lambda arrays: launch((arrays[0].copy().reshape(domain), arrays[1]))
-        return lambda arrays: launch((arrays[0].reshape(domain), arrays[1]))
-
-    def run(self, backend: Backend, out: Array, x: Array) -> None:
-        with np.errstate(all="ignore"):
-            total = sum_to(backend.xp, x, self.kept).reshape(self.result)
-            out[...] = total if self.divisor == 1 else backend.xp.divide(total, self.divisor)
+        return reductions.summation(backend, inputs[0], outputs[0], self.kept, self.divisor)
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         grad = grad if self.divisor == 1 else grad / self.divisor

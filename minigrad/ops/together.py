@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Any
 
 from ..engine.mode import mode
-from ..engine.node import Kept, Needs
+from ..engine.node import Arg, Kept, Needs
 from ..engine.op import Inputs, Op, apply, results_of
 from ..engine.operand import Operand
 from ..runtime.arrays import Backend, Launch, Layout
-from ..runtime.host import HOST
 from ..runtime.jobs import Dispatch, sequence
 from .shape import Cat, Copy, Grads, Sum
 
@@ -64,7 +62,7 @@ def can_share_launches() -> bool:
     return not mode.levels and not any(observer.needs_ops for observer in mode.observers)
 
 
-def _independent(calls: Sequence[Sequence[Any]], written: int) -> list[int]:
+def _independent(calls: Sequence[Sequence[Arg]], written: int) -> list[int]:
     """The numbers of the plain calls on the first one's device whose order among all cannot matter."""
     tensors, backend = [[x for x in call if isinstance(x, Operand)] for call in calls], calls[0][0]._layout.backend
     uses = Counter([x._memory for call in tensors for x in call])
@@ -78,14 +76,14 @@ def _independent(calls: Sequence[Sequence[Any]], written: int) -> list[int]:
     return [number for number, call in enumerate(tensors) if all(map(is_plain, call))]
 
 
-def apply_to_each(op: Op, calls: Sequence[Sequence[Any]], written: int = 0) -> list[Any]:
+def apply_to_each(op: Op, calls: Sequence[Sequence[Arg]], written: int = 0) -> list[Arg]:
     """The first result of each call, whose results overwrite its first `written` arguments.
 
     Each call begins with a tensor, and all are equally long. Unless `op` is a cast, the tape must not need it.
     """
-    found: dict[int, Any] = {}
-    on_gpu = len(calls) > 1 and calls[0][0]._layout.backend is not HOST
-    if on_gpu and can_share_launches() and (numbers := _independent(calls, written)):
+    found: dict[int, Arg] = {}
+    is_worthwhile = len(calls) > 1 and calls[0][0]._backend.shares_launches
+    if is_worthwhile and can_share_launches() and (numbers := _independent(calls, written)):
         joint = (_Casts if isinstance(op, Copy) else Together)(op, len(calls[0]))
         args, out = ([x for number in numbers for x in calls[number][:count]] for count in (None, written))
         results = apply(joint, args, out)
@@ -94,7 +92,7 @@ def apply_to_each(op: Op, calls: Sequence[Sequence[Any]], written: int = 0) -> l
     return [y[0] if type(y) is tuple else y for y in rest]
 
 
-def total_of(op: Op, tensors: Sequence[Operand]) -> Any:
+def total_of(op: Op, tensors: Sequence[Operand]) -> Arg:
     """The sum of all the elements that `op` makes of each tensor."""
     totals = apply_to_each(Sum((), (1,)), [[y] for y in apply_to_each(op, [[x] for x in tensors])])
     return Sum((), ())(Cat(0)(*totals))

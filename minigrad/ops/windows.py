@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ import numpy as np
 from ..engine.node import Kept, Needs
 from ..engine.op import Inputs, Op, View
 from ..engine.operand import Operand
+from ..kernels.copies import clearer, copier
 from ..runtime.arrays import Array, Backend, Launch, Layout, Shape
 from ..runtime.checks import ShapeError
 from ..runtime.dtypes import compute_dtype
 from ..runtime.jobs import Dispatch, Piece, sequence
 from .fused import PRIMITIVE_OPS
-from .shape import Grads, clearer, copier
+from .shape import Grads
 
 _SHORTEST_ROW = 8  # below this, a kernel spends its time on finding rows
 
@@ -32,7 +34,7 @@ class Windows(View):
     def view(self, backend: Backend, x: Array) -> Array:
         return self.of(backend.xp, x)
 
-    def of(self, xp: Any, x: Array) -> Array:
+    def of(self, xp: ModuleType, x: Array) -> Array:
         """The view, made with an array library."""
         shape, steps = list(x.shape), list(x.strides)
         for axis, size, stride, dilation in zip(self.axes, self.sizes, self.strides, self.dilations):

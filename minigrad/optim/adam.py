@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Unpack
+from typing import Unpack
 
+from .._types import Settings, StateDict
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
 from .optimizer import Optimizer, Options, Params, count_step, settings, uphill
@@ -46,17 +47,17 @@ class Adam(Optimizer):
         own["decoupled_weight_decay"] = decoupled_weight_decay or self._decoupled
         super().__init__(params, settings(self, lr, weight_decay, options) | own)
 
-    def _check(self, group: dict[str, Any]) -> None:
+    def _check(self, group: Settings) -> None:
         super()._check(group)
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"{type(self).__name__}: betas must be two numbers in [0, 1), got {group['betas']}")
 
-    def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
+    def _rule(self, group: Settings) -> tuple[Fused, Sequence[str]]:
         penalises = bool(group["weight_decay"]) and not group.get("decoupled_weight_decay", self._decoupled)
         names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad"))]
         return _rule(bool(group.get("maximize")), penalises), names
 
-    def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
+    def _numbers(self, group: Settings, state: StateDict) -> tuple[float, ...]:
         lr, (beta1, beta2), decay = group["lr"], group["betas"], group["weight_decay"]
         step, decoupled = count_step(state), group.get("decoupled_weight_decay", self._decoupled)
         corrections = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Unpack
+from typing import Unpack
 
+from .._types import Settings, StateDict
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
 from ..tensors.tensor import Tensor
@@ -44,12 +45,12 @@ class RMSprop(Optimizer):
         own = {"alpha": alpha, "eps": eps, "momentum": momentum, "centered": centered}
         super().__init__(params, settings(self, lr, weight_decay, options) | own)
 
-    def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
+    def _rule(self, group: Settings) -> tuple[Fused, Sequence[str]]:
         centered, momentum = bool(group["centered"]), bool(group["momentum"])
         names = ["square_avg", *["grad_avg"] * centered, *["momentum_buffer"] * momentum]
         return _rmsprop(bool(group["maximize"]), bool(group["weight_decay"]), centered, momentum), names
 
-    def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
+    def _numbers(self, group: Settings, state: StateDict) -> tuple[float, ...]:
         count_step(state)
         return group["lr"], group["weight_decay"], 1 - group["alpha"], group["eps"], group["momentum"]
 
@@ -80,13 +81,13 @@ class Adagrad(Optimizer):
         own = {"lr_decay": lr_decay, "initial_accumulator_value": initial_accumulator_value, "eps": eps}
         super().__init__(params, settings(self, lr, weight_decay, options) | own)
 
-    def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
+    def _rule(self, group: Settings) -> tuple[Fused, Sequence[str]]:
         return _adagrad(bool(group["maximize"]), bool(group["weight_decay"])), ["sum"]
 
-    def _initial(self, p: Tensor, group: dict[str, Any], name: str) -> Tensor:
+    def _initial(self, p: Tensor, group: Settings, name: str) -> Tensor:
         return super()._initial(p, group, name).fill_(group["initial_accumulator_value"])
 
-    def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
+    def _numbers(self, group: Settings, state: StateDict) -> tuple[float, ...]:
         return group["lr"] / (1 + (count_step(state) - 1) * group["lr_decay"]), group["weight_decay"], group["eps"]
 
 
@@ -116,9 +117,9 @@ class Adadelta(Optimizer):
     ) -> None:
         super().__init__(params, settings(self, lr, weight_decay, options) | {"rho": rho, "eps": eps})
 
-    def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
+    def _rule(self, group: Settings) -> tuple[Fused, Sequence[str]]:
         return _adadelta(bool(group["maximize"]), bool(group["weight_decay"])), ["square_avg", "acc_delta"]
 
-    def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
+    def _numbers(self, group: Settings, state: StateDict) -> tuple[float, ...]:
         count_step(state)
         return group["lr"], group["weight_decay"], 1 - group["rho"], group["eps"]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
+from .._types import Settings, StateDict
 from ..engine.mode import mode, replayed
 from ..formula.value import Value
 from ..nn.module import clear_grad, listed_parameters
@@ -14,7 +15,7 @@ from ..runtime.dtypes import compute_dtype
 from ..tensors.grad_mode import enable_grad, no_grad
 from ..tensors.tensor import Tensor
 
-Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
+Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Settings]
 #: The default of a setting that every group must give.
 required = object()
 # On a GPU a group's updates share a few launches and never wait, which satisfies either value of these.
@@ -33,7 +34,7 @@ class Options(TypedDict, total=False):
     differentiable: bool
 
 
-def settings(optimizer: object, lr: float, weight_decay: float, options: Options) -> dict[str, Any]:
+def settings(optimizer: object, lr: float, weight_decay: float, options: Options) -> Settings:
     """The defaults that all built-in optimizers have, from the keywords that they all take."""
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"{type(optimizer).__name__} got an unexpected keyword argument {min(unknown)!r}")
@@ -47,7 +48,7 @@ def uphill(p: Value, grad: Value, decay: Value, maximize: bool, decays: bool) ->
     return grad + decay * p if decays else grad
 
 
-def count_step(state: dict[str, Any]) -> int:
+def count_step(state: StateDict) -> int:
     """Count a parameter's step, and return its number."""
     step = state["step"] = int(state.get("step", 0)) + 1
     return step
@@ -69,12 +70,12 @@ def _handed_out(name: str) -> Any:
 class Optimizer:
     """Holds `param_groups`, a list of dicts of "params" and settings, and `state`, a dict for each parameter."""
 
-    param_groups: list[dict[str, Any]] = _handed_out("param_groups")
-    state: defaultdict[Tensor, dict[str, Any]] = _handed_out("state")
+    param_groups: list[Settings] = _handed_out("param_groups")
+    state: defaultdict[Tensor, StateDict] = _handed_out("state")
     # `step` and `zero_grad` read their numbers only in `_advance`, which each replay of a compiled step calls.
     _guarded_loosely = ("param_groups", "state")
 
-    def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
+    def __init__(self, params: Params, defaults: Settings) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes a list of tensors or of groups, not one tensor")
         self.defaults = defaults
@@ -85,7 +86,7 @@ class Optimizer:
         for group in groups if isinstance(groups[0], dict) else [{"params": groups}]:
             self.add_param_group(group)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Settings) -> None:
         """Add parameters with their own settings; the others are the optimizer's defaults."""
         params = param_group["params"]
         params = [params] if isinstance(params, Tensor) else listed_parameters(params)
@@ -108,7 +109,7 @@ class Optimizer:
         groups = vars(self).get("param_groups") or self.param_groups  # a wrapper may have a property of its own
         return [p for group in groups for p in group["params"]]
 
-    def _check(self, group: dict[str, Any]) -> None:
+    def _check(self, group: Settings) -> None:
         if missing := [name for name, value in group.items() if value is required]:
             raise ValueError(f"{type(self).__name__}: a group gives no value for {missing[0]}")
         if not self._is_built_in():
@@ -145,22 +146,22 @@ class Optimizer:
     # A built-in optimizer is one kernel. It takes the parameter, its named state, its gradient and some numbers, and
     # overwrites the parameter and that state.
 
-    def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
+    def _rule(self, group: Settings) -> tuple[Fused, Sequence[str]]:
         """The kernel and the names. They may depend on whether a setting is zero, but not on its value."""
         raise NotImplementedError(f"{type(self).__name__} must define step")
 
-    def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
+    def _numbers(self, group: Settings, state: StateDict) -> tuple[float, ...]:
         """The numbers for a parameter's next step, which this may count in its state."""
         raise NotImplementedError
 
-    def _initial(self, p: Tensor, group: dict[str, Any], name: str) -> Tensor:
+    def _initial(self, p: Tensor, group: Settings, name: str) -> Tensor:
         return p.new_zeros(p.shape, dtype=compute_dtype(p.dtype))
 
     @replayed
-    def _advance(self, group: dict[str, Any], *states: dict[str, Any]) -> tuple[tuple[float, ...], ...]:
+    def _advance(self, group: Settings, *states: StateDict) -> tuple[tuple[float, ...], ...]:
         return tuple([tuple(map(float, self._numbers(group, state))) for state in states])
 
-    def _buffers(self, p: Tensor, group: dict[str, Any], names: Sequence[str]) -> Iterator[Tensor]:
+    def _buffers(self, p: Tensor, group: Settings, names: Sequence[str]) -> Iterator[Tensor]:
         state, dtype = vars(self)["state"][p], compute_dtype(p._layout.dtype)
         for name in names:
             x = state.get(name)
@@ -170,7 +171,7 @@ class Optimizer:
                 x = state[name] = x.to(dtype=dtype, device=p.device)
             yield x
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """A copy of the settings and state, in PyTorch's layout: parameters are named by their number."""
         number = {id(p): index for index, p in enumerate(self._parameters())}
         groups = [{**group, "params": [number[id(p)] for p in group["params"]]} for group in self.param_groups]
@@ -209,7 +210,7 @@ class Optimizer:
         for group, values in zip(self.param_groups, copy.deepcopy(saved)):
             group.update(values, params=group["params"])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:  # subclasses call it
+    def __setstate__(self, state: StateDict) -> None:  # subclasses call it
         vars(self).update(state)
 
     def __repr__(self) -> str:
@@ -217,7 +218,7 @@ class Optimizer:
         return f"{type(self).__name__}({', '.join(map(str, groups))})"
 
 
-def _copied(values: Mapping[str, Any], p: Tensor) -> dict[str, Any]:
+def _copied(values: Mapping[str, object], p: Tensor) -> StateDict:
     return {
         name: x.detach().to(p.device, copy=True) if isinstance(x, Tensor) else copy.deepcopy(x)
         for name, x in values.items()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._pickles import completed
+from .._types import Settings, StateDict
 from .optimizer import Optimizer
 
 
@@ -28,7 +29,7 @@ class LRScheduler:
         groups = self.optimizer.param_groups
         if self.last_epoch != -1 and not all("initial_lr" in group for group in groups):
             raise KeyError(f"last_epoch={self.last_epoch} resumes, which needs 'initial_lr': load the optimizer first")
-        self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in groups]
+        self.base_lrs = _initial_rates(groups)
         self._step_count = 0
         self.step()
         self._last_lr = self.get_last_lr()
@@ -75,7 +76,7 @@ class LRScheduler:
     def _is_state(self, name: str) -> bool:
         return name == "last_epoch" or name not in (*getattr(self, "__dataclass_fields__", ()), "_schedulers")
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The position, the rates in force, and a subclass's plain attributes. A built-in shape is not stored."""
         own = {name: copy.deepcopy(x) for name, x in vars(self).items() if self._is_state(name) and _is_plain(x)}
         inner = [schedule.state_dict() for schedule in self._inner()]
@@ -93,6 +94,10 @@ class LRScheduler:
             self._set(state_dict.get("_last_lr") or self.get_lr())  # the first release stored no rates
         for schedule, state in zip(self._inner(), state_dict.get("_schedulers", ())):
             schedule.load_state_dict(state)
+
+
+def _initial_rates(groups: Sequence[Settings]) -> list[Any]:
+    return [group.setdefault("initial_lr", group["lr"]) for group in groups]
 
 
 def _is_plain(x: object) -> bool:
@@ -132,7 +137,7 @@ class _Group(LRScheduler):
         if not schedulers or any(each.optimizer is not optimizer for each in schedulers):
             raise ValueError(f"{type(self).__name__}: expected one or more schedules, all of the same optimizer")
         self.optimizer, self._schedulers, self.last_epoch, self._step_count = optimizer, list(schedulers), last_epoch, 1
-        self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
+        self.base_lrs = _initial_rates(optimizer.param_groups)
         self._last_lr = self.get_last_lr()
 
 

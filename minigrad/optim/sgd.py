@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Unpack
+from typing import Unpack
 
+from .._types import Settings, StateDict
 from ..formula.value import Value
 from ..ops.fused import Fused, fused
 from .optimizer import Optimizer, Options, Params, settings, uphill
@@ -38,15 +39,15 @@ class SGD(Optimizer):
         own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
         super().__init__(params, settings(self, lr, weight_decay, options) | own)
 
-    def _check(self, group: dict[str, Any]) -> None:
+    def _check(self, group: Settings) -> None:
         super()._check(group)
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("SGD: nesterov needs a momentum and no dampening")
 
-    def _rule(self, group: dict[str, Any]) -> tuple[Fused, Sequence[str]]:
+    def _rule(self, group: Settings) -> tuple[Fused, Sequence[str]]:
         names = ["momentum_buffer"] if group["momentum"] else []
         return _rule(bool(group.get("maximize")), bool(group["weight_decay"]), bool(group["nesterov"])), names
 
-    def _numbers(self, group: dict[str, Any], state: dict[str, Any]) -> tuple[float, ...]:
+    def _numbers(self, group: Settings, state: StateDict) -> tuple[float, ...]:
         fresh = 1 - group["dampening"] if "momentum_buffer" in state else 1  # the first step is not dampened
         return group["lr"], group["weight_decay"], group["momentum"], fresh

@@ -53,7 +53,7 @@ _lock = threading.Lock()
 _plain_call: Callable[..., Any] = Module.__call__
 
 
-def _timed_call(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+def _timed_call(self: Module, /, *args: object, **kwargs: object) -> Any:
     """`Module.__call__` while a profile runs. A test in the real one would cost every program something."""
     at = perf_counter()
     if (log := _running.get(threading.get_ident())) is None:

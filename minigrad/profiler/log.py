@@ -6,7 +6,7 @@ from typing import Any
 
 from ..autograd.function import Call
 from ..engine.mode import Observer, mode
-from ..engine.node import Differentiable, Node
+from ..engine.node import Arg, Differentiable, Node
 from ..engine.operand import Operand
 from ..ops.fused import Fused
 from ..runtime.cuda import CudaBackend, backends_in_use
@@ -40,13 +40,13 @@ class Log(Observer):
             self._starts = {gpu: gpu.mark() for gpu in gpus}
         self.note(at, "launching", None)
 
-    def _events(self, values: Sequence[Any]) -> tuple[tuple[CudaBackend, Any, Any], ...]:
+    def _events(self, values: Sequence[object]) -> tuple[tuple[CudaBackend, Any, Any], ...]:
         """Those before and after an op, on each GPU where it worked. A replay may not say which those are."""
         starts, self._starts = self._starts, {}
         used = {x._layout.backend for x in values if isinstance(x, Operand)}
         return tuple((gpu, start, gpu.mark()) for gpu, start in starts.items() if gpu in used or not used)
 
-    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+    def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         at, size, made = perf_counter(), 0, None
         events = self._events((*args, *results)) if self._starts else ()
         for y in results:
@@ -61,10 +61,10 @@ class Log(Observer):
         self.entries.append(None)
         self.resumed = perf_counter()
 
-    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
+    def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
         self.note(perf_counter(), "differentiated", _light(node.op))
 
 
-def _light(op: Any) -> Any:
+def _light(op: object) -> Any:
     """An op; or for a `Function` its class, which keeps no array alive."""
     return op.function if type(op) is Call else op

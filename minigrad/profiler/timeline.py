@@ -106,7 +106,7 @@ class Timeline:
         self.names, self.on_gpu = _names(spans), bool(self._origins)
         self.device_total = sum(x.device_time for x in self.slices)
 
-    def _on_gpu(self, piece: Slice, gpu: CudaBackend, start: Any, stop: Any) -> tuple[str, float, float]:
+    def _on_gpu(self, piece: Slice, gpu: CudaBackend, start: object, stop: object) -> tuple[str, float, float]:
         """A GPU's first work is taken to start when it was queued."""
         origin, began = self._origins.setdefault(gpu, (start, piece.start))
         return str(gpu.device), began + gpu.microseconds(origin, start), gpu.microseconds(start, stop)

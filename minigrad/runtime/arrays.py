@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,13 +25,15 @@ class Backend(ABC):
     """One device. `xp` is its NumPy-like module; the methods cover what such modules disagree on."""
 
     device: device
-    xp: Any
+    xp: ModuleType
     #: How many attention scores to hold at a time.
     tile_size: int
     #: The multiple of bytes at which arrays within one block of memory should start.
     alignment: int
     #: Whether a failed check of values is raised only at the next read.
     defers_errors = False
+    #: Whether like kernels on many arrays are best queued as one launch.
+    shares_launches = False
 
     def selecting(self, launch: Launch) -> Launch:
         """A launch that uses `xp`, made to do so on this device."""

@@ -60,7 +60,7 @@ def broadcast(op: str, *shapes: Shape) -> Shape:
     return result
 
 
-def storable(op: str, value: Any, dtype: DType) -> Any:
+def storable(op: str, value: object, dtype: DType) -> Any:
     """A number as a tensor of `dtype` would hold it. Anything else is returned as it is."""
     value = value.item() if isinstance(value, np.generic) else value
     if dtype in FLOATS or not isinstance(value, int | float):

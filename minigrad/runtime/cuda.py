@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,10 @@ class CudaBackend(Backend):
     """CuPy arrays on one GPU."""
 
     tile_size = 1 << 25
-    defers_errors = True
+    defers_errors = shares_launches = True
     alignment = 256
 
-    def __init__(self, cupy: Any, index: int) -> None:
+    def __init__(self, cupy: ModuleType, index: int) -> None:
         self.device, self.xp = device("cuda", index), cupy
         #: A context in which this GPU is the current one. CuPy works there, wherever the operands are.
         self.current = cupy.cuda.Device(index)

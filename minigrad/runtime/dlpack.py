@@ -39,7 +39,7 @@ class _AsIntegers:
         return capsule
 
 
-def to_numpy(source: Any) -> np.ndarray:
+def to_numpy(source: object) -> np.ndarray:
     """A NumPy array over another library's host memory."""
     array = np.from_dlpack(integers := _AsIntegers(source))
     return array.view(bfloat16) if integers.is_bfloat else array

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from . import memory, threads
-from .arrays import Array, Backend, Layout, Shape, out_of_range
+from .arrays import Array, Backend, Layout, Shape
 from .dtypes import DType, compute_dtype
 from .naming import device
 
@@ -59,24 +59,6 @@ class HostBackend(Backend):
                 np.add(out, a @ b, out=out, casting="unsafe")
             else:
                 np.matmul(a, b, out=out)
-
-    def add_at(self, out: Array, index: tuple[Array, ...], values: Array) -> None:
-        """`out[index] += values` for a contiguous `out`, counting repeated indices every time."""
-        if len(index) == 1 and out.size:
-            # `ufunc.at` is quick only with a flat index into a flat array.
-            width = out.size // len(out)
-            index = ((index[0].reshape(-1, 1).astype(np.intp) * width + np.arange(width)).reshape(-1),)
-            out, values = out.reshape(-1), values.reshape(-1)
-        with np.errstate(all="ignore"):
-            np.add.at(out, index, values)
-
-    def check_range(self, op: str, ids: Array, low: int, high: int, ignore: int | None = None) -> None:
-        """Raise `out_of_range` unless `low <= ids < high`."""
-        bad = (ids < low) | (ids >= high)
-        if ignore is not None:
-            bad &= ids != ignore
-        if bad.any():
-            raise out_of_range(op, low, high, int(ids[bad].flat[0]))
 
 
 class _Borrowed:

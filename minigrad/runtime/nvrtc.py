@@ -3,13 +3,13 @@
 `cupy.RawKernel` would do this too, but it always flushes denormals to zero.
 """
 
-from typing import Any
+from types import ModuleType
 
 # Formulas that recover a rounding error break if the compiler fuses their products, so only `muladd` does.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
 
 
-def compile_source(cupy: Any, source: str, capability: int) -> bytes:
+def compile_source(cupy: ModuleType, source: str, capability: int) -> bytes:
     """Machine code for a compute capability such as 90, or PTX for a GPU that is newer than NVRTC."""
     nvrtc = cupy.cuda.nvrtc
     known = nvrtc.getSupportedArchs()

@@ -35,7 +35,7 @@ def _listed(op: str, tensors: Sequence[Any]) -> Sequence[Tensor]:
     return tensors
 
 
-def _given(op: str, tensors: Sequence[Any]) -> Sequence[Tensor]:
+def _given(op: str, tensors: Sequence[object]) -> Sequence[Tensor]:
     """Tensors that were given one by one or as one list."""
     return _listed(op, tensors[0] if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors)
 
@@ -57,17 +57,17 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat([x.unsqueeze(dim) for x in tensors], dim)
 
 
-def _at_least(ndim: int, tensors: Sequence[Any]) -> Any:
+def _at_least(ndim: int, tensors: Sequence[object]) -> Any:
     views = tuple(x.view((1,) * (ndim - x.ndim) + x.shape) for x in _given(f"atleast_{ndim}d", tensors))
     return views[0] if isinstance(tensors[0], Tensor) and len(views) == 1 else views
 
 
-def atleast_1d(*tensors: Any) -> Any:
+def atleast_1d(*tensors: object) -> Any:
     """Each tensor, as a vector if it is 0-d."""
     return _at_least(1, tensors)
 
 
-def atleast_2d(*tensors: Any) -> Any:
+def atleast_2d(*tensors: object) -> Any:
     """Each tensor, as one row if it has fewer than two axes."""
     return _at_least(2, tensors)
 
@@ -103,7 +103,7 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.expand(shape) for x in tensors)
 
 
-def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+def meshgrid(*tensors: object, indexing: str | None = None) -> tuple[Tensor, ...]:
     """Each vector along an axis of its own, repeated along the others. "xy" exchanges the first two axes."""
     vectors = _given("meshgrid", tensors)
     if indexing not in (None, "ij", "xy") or any(x.ndim > 1 for x in vectors):

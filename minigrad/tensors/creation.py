@@ -6,6 +6,7 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
+from .._types import Data
 from ..engine.random import Generator
 from ..ops import sampling
 from ..ops.checks import Refuse
@@ -39,7 +40,7 @@ class Options(TypedDict, total=False):
 
 
 def tensor(
-    data: Any, dtype: DType | None = None, device: Device = None, requires_grad: bool = False, pin_memory: bool = False
+    data: Data, dtype: DType | None = None, device: Device = None, requires_grad: bool = False, pin_memory: bool = False
 ) -> Tensor:
     """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
     x = from_data(data, dtype, device)
@@ -65,7 +66,7 @@ def from_dlpack(source: Any) -> Tensor:
     return over_array(array)
 
 
-def as_tensor(data: Any, dtype: DType | None = None, device: Device = None) -> Tensor:
+def as_tensor(data: Data, dtype: DType | None = None, device: Device = None) -> Tensor:
     """`data` as a tensor, copied only if it must be."""
     if isinstance(data, np.ndarray):
         data = from_numpy(data)
@@ -96,7 +97,7 @@ def _with_dtype(options: Options, default: DType) -> Options:
     return options if options.get("dtype") is not None else {**options, "dtype": default}
 
 
-def _from_numbers(numbers: Any, default: DType, options: Options) -> Tensor:
+def _from_numbers(numbers: Data, default: DType, options: Options) -> Tensor:
     return _finished(tensor(numbers, _with_dtype(options, default)["dtype"], options.get("device")), options)
 
 

@@ -10,15 +10,17 @@ from .creation import arange
 from .tensor import Tensor
 
 #: A tensor with a label for each axis: a letter, or for an axis under the ellipsis its place from the end.
-_Term = tuple[Tensor, list[Any]]
+#: A letter, or the number of an axis within "...".
+_Label = str | int
+_Term = tuple[Tensor, list[_Label]]
 
 
-def _labels(subscripts: str, ndim: int) -> list[Any]:
+def _labels(subscripts: str, ndim: int) -> list[_Label]:
     before, dots, after = subscripts.partition("...")
     return [*before, *(range(len(before) + len(after) - ndim, 0) if dots else ()), *after]
 
 
-def _diagonal(x: Tensor, labels: list[Any]) -> _Term:
+def _diagonal(x: Tensor, labels: list[_Label]) -> _Term:
     """Merge the axes that share a label."""
     distinct = list(dict.fromkeys(labels))
     if len(distinct) == len(labels):
@@ -30,20 +32,20 @@ def _diagonal(x: Tensor, labels: list[Any]) -> _Term:
     return x[tuple(grids[label] for label in labels)], distinct
 
 
-def _keep(x: Tensor, labels: list[Any], wanted: list[Any]) -> _Term:
+def _keep(x: Tensor, labels: list[_Label], wanted: list[_Label]) -> _Term:
     """Sum over the axes that are not wanted."""
     axes = [axis for axis, label in enumerate(labels) if label not in wanted]
     return x.sum(axes) if axes else x, [label for label in labels if label in wanted]
 
 
-def _contract(left: _Term, right: _Term, later: list[Any], size: dict[Any, int]) -> _Term:
+def _contract(left: _Term, right: _Term, later: list[_Label], size: dict[_Label, int]) -> _Term:
     """The product of two terms as one batched matrix product."""
     left, right = _keep(*left, later + right[1]), _keep(*right, later + left[1])
     shared = [label for label in left[1] if label in right[1]]
     batch, inner = ([label for label in shared if label in later], [label for label in shared if label not in later])
     rows, columns = ([label for label in labels if label not in shared] for _, labels in (left, right))
 
-    def matrices(term: _Term, *groups: list[Any]) -> Tensor:
+    def matrices(term: _Term, *groups: list[_Label]) -> Tensor:
         x = term[0].permute([term[1].index(label) for group in groups for label in group])
         return x.reshape([math.prod(size[label] for label in group) for group in groups])
 
@@ -59,7 +61,7 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     if len(parts) != len(tensors) or not all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", p) for p in [*parts, output]):
         raise ValueError(f"einsum: {equation!r} is not an equation for {len(tensors)} operands")
     labelled = [_labels(part, x.ndim) for part, x in zip(parts, tensors)]
-    size: dict[Any, int] = {}
+    size: dict[_Label, int] = {}
     for x, labels in zip(tensors, labelled):
         if len(labels) != x.ndim or any(n != 1 and size.setdefault(label, n) != n for label, n in zip(labels, x.shape)):
             raise ShapeError(f"einsum: {equation!r} does not fit shapes {', '.join(str(x.shape) for x in tensors)}")

@@ -67,7 +67,7 @@ def _function(method: Callable[Concatenate[Tensor, _P], _R]) -> _Function[_P, _R
     """`f(input, ...)` for `input.f(...)`, with the method's keywords, types and description, and with `out`."""
     name, signature = method.__name__, inspect.signature(method)
 
-    def function(input: Any, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    def function(input: object, *args: object, out: Tensor | None = None, **kwargs: object) -> Any:
         if not isinstance(input, Tensor):
             input = _as_tensor(name, input, *args, *kwargs.values())
         result = getattr(input, name)(*args, **kwargs)

@@ -42,12 +42,12 @@ class _GradMode:
 
     def __call__(self, function: _F) -> _F:
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def call(*args: object, **kwargs: object) -> Any:
             with set_grad_enabled(self._enabled):
                 return function(*args, **kwargs)
 
         @functools.wraps(function)
-        def generate(*args: Any, **kwargs: Any) -> Any:
+        def generate(*args: object, **kwargs: object) -> Any:
             # The mode holds while the generator runs, and not in its caller between two items.
             generator, sent = function(*args, **kwargs), None
             while True:

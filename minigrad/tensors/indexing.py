@@ -9,6 +9,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
+from .._types import Index
 from ..engine.operand import Operand
 from ..formula.value import Other, numpy_keywords
 from ..ops import indexing
@@ -47,7 +48,7 @@ class Indexed(Viewed):
 
     __slots__ = ()
 
-    def _parse(self, key: Any) -> tuple[Self, dict[int, Operand]]:
+    def _parse(self, key: Index) -> tuple[Self, dict[int, Operand]]:
         """The view that a key's basic part selects, and the index tensors for its axes."""
         self._refuse_in_formula("indexing")
         parts = []
@@ -60,11 +61,11 @@ class Indexed(Viewed):
         basic, indices = indexing.parse_key(parts, self._layout.shape)
         return self if indices and all(part == indexing.ALL for part in basic) else Slice(basic)(self), indices
 
-    def __getitem__(self, key: Any) -> Self:
+    def __getitem__(self, key: Index) -> Self:
         view, indices = self._parse(key)
         return Take(tuple(indices))(view, *indices.values()) if indices else view
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Index, value: Any) -> None:
         is_number = isinstance(value, int | float | np.generic)
         if is_number and isinstance(key, Indexed) and key.dtype == dtypes.bool_ and key.shape == self.shape:
             self.copy_(self.masked_fill(key.to(self.device), value))  # no count of the mask, so no wait for a GPU
@@ -91,12 +92,15 @@ class Indexed(Viewed):
     def gather(self, dim: int, index: Indexed) -> Self:
         """The elements that `index` picks along `dim`, in the shape of `index`."""
         check_tensors("gather", index=index)
+        return self._gather("gather", dim, index)
+
+    def _gather(self, caller: str, dim: int, index: Indexed) -> Self:
         if not index.numel():
             return self.reshape(-1)[:0].reshape(index.shape).clone()
         if not self.ndim or (self.ndim == 1 and not index.ndim):
-            return self.reshape(-1).gather(dim, index.reshape(index.shape or (1,))).reshape(index.shape)
+            return self.reshape(-1)._gather(caller, dim, index.reshape(index.shape or (1,))).reshape(index.shape)
         grids = indexing.along_axis("gather", self.shape, axis_of("gather", dim, self.ndim), index)
-        return Take(tuple(range(self.ndim)), "gather")(self, *grids)
+        return Take(tuple(range(self.ndim)), caller)(self, *grids)
 
     def take_along_dim(self, indices: Indexed, dim: int | None = None) -> Self:
         """`gather` with broadcasting, or from the flattened tensor."""
@@ -159,7 +163,7 @@ class Indexed(Viewed):
         return self._write(put(tuple(range(len(shape))), "scatter"), values[tuple(map(slice, places.shape))], *grids)
 
     def scatter_(
-        self, dim: int, index: Indexed, src: Any = None, *, value: float | None = None, reduce: str | None = None
+        self, dim: int, index: Indexed, src: object = None, *, value: float | None = None, reduce: str | None = None
     ) -> Self:
         """Write `src`, a tensor or a number, at the places that `gather` would read; or with `reduce`, "add" it."""
         if reduce not in (None, "add") or (src is None) == (value is None):

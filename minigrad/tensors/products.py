@@ -33,7 +33,7 @@ class Multiplied(Sorted):
 
     __matmul__ = matmul
 
-    def __rmatmul__(self, other: Any) -> Self:
+    def __rmatmul__(self, other: object) -> Self:
         return matmul(other, self)
 
     def dot(self, tensor: Multiplied) -> Self:

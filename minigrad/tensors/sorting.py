@@ -59,7 +59,7 @@ class Sorted(Reduced):
         return self._position("argmin", dim, keepdim)
 
     def _selected(self, indices: Self, dim: int, keepdim: bool = True) -> Selected[Self]:
-        values = self.gather(dim, indices)
+        values = self._gather("select", dim, indices)
         return Selected(values, indices) if keepdim else Selected(values.squeeze(dim), indices.squeeze(dim))
 
     @overload

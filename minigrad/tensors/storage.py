@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from .._types import Data, Index
 from ..engine.op import apply, described
 from ..engine.operand import Operand
 from ..formula.value import Other
@@ -34,7 +35,7 @@ class Size(tuple[int, ...]):
 
     __slots__ = ()
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Index) -> Any:
         return Size(tuple.__getitem__(self, key)) if type(key) is slice else tuple.__getitem__(self, key)
 
     def numel(self) -> int:
@@ -48,7 +49,7 @@ class MemoryFormat(enum.Enum):
     preserve_format, contiguous_format, channels_last = range(3)
 
 
-def sizes(shape: Sequence[Any], keyword: Sequence[int] | None = None) -> Shape:
+def sizes(shape: Sequence[object], keyword: Sequence[int] | None = None) -> Shape:
     """A shape given as `f(2, 3)`, as `f((2, 3))` or by keyword."""
     if keyword is not None and shape:
         raise TypeError(f"the size is given twice, as {shape} and {keyword}")
@@ -64,7 +65,7 @@ def check_tensors(op: str, **arguments: object) -> None:
             raise TypeError(f"{op}: {name} must be a tensor, not {described(value)}")
 
 
-def _to_host(data: Any) -> Any:
+def _to_host(data: Data) -> Any:
     if isinstance(data, Stored):
         return data.detach().cpu().numpy()
     return [_to_host(item) for item in data] if isinstance(data, list | tuple) else data
@@ -76,7 +77,7 @@ def over_array(array: Array) -> Any:
     return Stored._wrap(array)
 
 
-def from_data(data: Any, dtype: DType | None, device: Device) -> Any:
+def from_data(data: Data, dtype: DType | None, device: Device) -> Any:
     """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
     if cuda.is_array(data):
         data = over_array(data)
@@ -279,7 +280,7 @@ class Stored(Operand):
         """Under `vmap`, a copy of this new tensor for each example of `like`."""
         return self._batched_like(like).clone() if like._layout.batched else self
 
-    def new_tensor(self, data: Any, **options: Any) -> Self:
+    def new_tensor(self, data: Data, **options: Any) -> Self:
         """A copy of `data`."""
         return self._new(functools.partial(from_data, data), **options)
 
@@ -287,19 +288,19 @@ class Stored(Operand):
         """A tensor filled with one value."""
         return self._new(functools.partial(filled, size, fill_value), **options)
 
-    def new_empty(self, *shape: Sizes, size: Sequence[int] | None = None, **options: Any) -> Self:
+    def new_empty(self, *shape: Sizes, size: Sequence[int] | None = None, **options: object) -> Self:
         """A tensor whose elements are not set."""
         return self.new_full(sizes(shape, size), None, **options)
 
-    def new_zeros(self, *shape: Sizes, size: Sequence[int] | None = None, **options: Any) -> Self:
+    def new_zeros(self, *shape: Sizes, size: Sequence[int] | None = None, **options: object) -> Self:
         """`new_full` with 0."""
         return self.new_full(sizes(shape, size), 0, **options)
 
-    def new_ones(self, *shape: Sizes, size: Sequence[int] | None = None, **options: Any) -> Self:
+    def new_ones(self, *shape: Sizes, size: Sequence[int] | None = None, **options: object) -> Self:
         """`new_full` with 1."""
         return self.new_full(sizes(shape, size), 1, **options)
 
-    def new(self, *args: Any, device: Device = None) -> Self:
+    def new(self, *args: object, device: Device = None) -> Self:
         """PyTorch's old constructor: `new_empty` for integers or a `Size`, else `new_tensor`."""
         return self._new(functools.partial(from_sizes_or_data, args), device=device)
 

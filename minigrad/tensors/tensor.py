@@ -111,7 +111,7 @@ class Tensor(Edited):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
-    def __dlpack__(self, **kwargs: Any) -> Any:
+    def __dlpack__(self, **kwargs: object) -> Any:
         self._refuse_in_formula("DLPack")
         return dlpack.export(self._exported(), **kwargs)
 
@@ -172,7 +172,7 @@ class _Legacy(type):
 
     dtype: DType
 
-    def __call__(cls, *args: Any, device: Device = None) -> Tensor:
+    def __call__(cls, *args: object, device: Device = None) -> Tensor:
         return from_sizes_or_data(args, cls.dtype, device)
 
     def __instancecheck__(cls, instance: object) -> bool:

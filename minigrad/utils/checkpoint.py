@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from ..engine.mode import Observer, mode, observing
-from ..engine.node import Differentiable, Memory, Node, Saved
+from ..engine.node import Arg, Differentiable, Memory, Node, Saved
 from ..engine.op import View
 from ..engine.operand import wrap
 from ..engine.random import get_rng_state, set_rng_state
@@ -36,10 +36,10 @@ _T = TypeVar("_T")
 
 def checkpoint(
     function: Callable[..., _T],
-    *args: Any,
+    *args: object,
     use_reentrant: bool | None = None,
     preserve_rng_state: bool = True,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> _T:
     """`function(*args, **kwargs)`, whose activations are computed again in backward instead of being kept.
 
@@ -86,7 +86,7 @@ class _Entry(NamedTuple):
     needs: tuple[bool, ...]
 
     @classmethod
-    def of(cls, node: Node, args: Sequence[Any]) -> _Entry:
+    def of(cls, node: Node, args: Sequence[Arg]) -> _Entry:
         known = [x for x in args if isinstance(x, Tensor | int | float)]
         return cls(node.name(), [f"{x.dtype} {x.shape}" if isinstance(x, Tensor) else x for x in known], node.needs)
 
@@ -102,7 +102,7 @@ class _Log(Observer):
         self.digests: dict[int, list[Tensor]] = {}
         self.saved: dict[int, list[Saved]] = {}
 
-    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+    def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         if node is None:
             return
         if isinstance(node.saved, list):  # else it keeps nothing, or an enclosing checkpoint came first
@@ -121,7 +121,9 @@ class _Log(Observer):
 class _Replay(_Log):
     """Takes the arrays out of the nodes of the first run, and can make them again."""
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], rng: bool) -> None:
+    def __init__(
+        self, function: Callable[..., object], args: Sequence[object], kwargs: dict[str, Any], rng: bool
+    ) -> None:
         super().__init__()
         # Aliases, because an argument that is later edited in place would point back at these nodes.
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
@@ -139,7 +141,7 @@ class _Replay(_Log):
         self.noise = 0.0
         self.squares: dict[int, list[Tensor]] = {}
 
-    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+    def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         for x in args:
             if isinstance(x, Tensor) and x._memory not in self.written:
                 self.read.setdefault(x._memory, x._memory.version)

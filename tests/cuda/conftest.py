@@ -11,6 +11,9 @@ from minigrad.runtime import cublas, cuda
 from . import blas, double, installed, memory, shim
 
 for module in (blas, double, installed, memory, shim):
+    for value in vars(module).values():
+        if isinstance(value, type) and value.__module__ == module.__name__:
+            value.__module__ = "cupy"
     module.__name__ = "cupy"  # so that `compile` takes their code for CuPy's, and not for a user's
 
 

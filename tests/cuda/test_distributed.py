@@ -10,7 +10,7 @@ from tests.mpi import run_ranks
 STAND_IN = """
 import pathlib, sys, tempfile
 import cupy
-from minigrad.backend import cublas
+from minigrad.runtime import cublas
 from tests.cuda.conftest import new_machine
 machine = new_machine(cupy, pathlib.Path(tempfile.mkdtemp(dir=sys.argv[1])))
 sys.modules["cupy"], cublas.library = machine.cupy, lambda: machine.cublas

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import minigrad as mg
+from minigrad.kernels.products import by_cublas
 from minigrad.nn import functional as F
-from minigrad.ops.matmul import by_cublas
 from minigrad.runtime.devices import backend_for, layout_of
 
 from .blas import COMPUTE_32F, COMPUTE_32F_FAST_TF32, COMPUTE_64F

@@ -72,7 +72,7 @@ def test_idle_memory_is_bounded_and_can_be_released(monkeypatch):
 def test_other_libraries_get_their_memory_back():
     code = """
 import numpy as np, minigrad as mg
-from tests.backend.test_memory import resident
+from tests.runtime.test_memory import resident
 mg.ones(1 << 20).exp()
 before = resident()
 last = [np.ones(5 << 20) for _ in range(10)][-1]

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -12,14 +12,15 @@ from ...ops.functors.functor import Functor
 from ...engine.mode import Observer, observing
 from ..grad import Tensors, as_tuple
 from .report import CoverageWarning, Failure, GradcheckError, KinkWarning
+from ..._types import UserFunction
 
 _KINK = "met a kink or jump. No derivative exists there, so these elements are not checked."
 _GAP = "passed, but left something out. For a functor, leave out the inputs to have every branch checked."
 
 
 def gradcheck(
-    func: Callable[..., Any],
-    inputs: Any = None,
+    func: UserFunction,
+    inputs: object = None,
     *,
     eps: float | None = None,
     atol: float = 0.0,
@@ -37,8 +38,8 @@ def gradcheck(
 
 
 def gradgradcheck(
-    func: Callable[..., Any],
-    inputs: Any = None,
+    func: UserFunction,
+    inputs: object = None,
     grad_outputs: Tensors | None = None,
     *,
     eps: float | None = None,
@@ -54,8 +55,8 @@ def gradgradcheck(
 
 def _check(
     order: int,
-    func: Callable[..., Any],
-    inputs: Any,
+    func: UserFunction,
+    inputs: object,
     upstream: tuple[Tensor, ...] | None,
     settings: tuple[float | None, float, float | None, bool | None],
     raise_exception: bool,
@@ -103,7 +104,7 @@ def _check(
     return True
 
 
-def _variants(func: Callable[..., Any]) -> Iterator[tuple[str, Any]]:
+def _variants(func: UserFunction) -> Iterator[tuple[str, Any]]:
     """The function with its name; for a functor, a copy for each gradient form."""
     if isinstance(func, Functor) and func.forms():
         for form in func.forms():

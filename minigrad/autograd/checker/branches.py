@@ -11,7 +11,7 @@ import numpy as np
 
 from ... import ops
 from ...engine.mode import Observer, mode, observing
-from ...engine.node import Differentiable, Node
+from ...engine.node import Arg, Differentiable, Node
 from ...engine.op import layout_of_arg
 from ...formula.formula import Formula
 from ...formula.primitives import ALONG_ROWS, PRIMITIVES
@@ -56,7 +56,7 @@ class Piece(NamedTuple):
 class Branches:
     """An op's formula and its written gradients. Each outcome of each comparison in them is a numbered branch."""
 
-    def __init__(self, op: Fused, args: Sequence[Any], free: Sequence[int]) -> None:
+    def __init__(self, op: Fused, args: Sequence[Arg], free: Sequence[int]) -> None:
         """Only the arguments at the positions `free` are varied, and other tensors stand for their first element."""
         self.name, self.args, self.free, self._closed = op.name, args, free, _SMOOTH - {op.name}
         inputs = [Symbol(x.shape, x.dtype, x.backend is None) for x in map(layout_of_arg, args)]
@@ -97,7 +97,7 @@ class Branches:
                 flags[0] &= (x.args[0].abs() < 1e6) | (~here & (name == "floor"))  # `sign` holds an idle floor
         return flags
 
-    def taken(self, args: Sequence[Any]) -> set[int]:
+    def taken(self, args: Sequence[Arg]) -> set[int]:
         """The branches that any element takes."""
         return {branch for branch, flag in enumerate(self.op(*args)[1:]) if host(flag).any()}
 
@@ -178,7 +178,7 @@ class Coverage(Observer):
     def __init__(self) -> None:
         self.seen: dict[object, tuple[str, Branches, set[int]]] = {}
 
-    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+    def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         if not isinstance(op, Fused) or not (op.origin or op.name in PRIMITIVES) or op.name in _SMOOTH:
             return
         inside = in_function() or isinstance(getattr(mode.differentiating, "op", None), Call)

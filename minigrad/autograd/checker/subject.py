@@ -32,7 +32,7 @@ def host(x: Tensor) -> np.ndarray:
     return np.asarray(x.numpy(force=True), float64)
 
 
-def example(x: Any) -> Any:
+def example(x: object) -> Any:
     """An op's argument, detached. One from inside `vmap` gives its first example."""
     while isinstance(x, Tensor) and x._layout.batched:
         x = leave(x.detach(), max(x._array.strides))[0]
@@ -51,7 +51,7 @@ class Subject:
     the contents and not the tensors also reaches those that the function captures.
     """
 
-    def __init__(self, call: Callable[[], Any], variables: dict[str, Tensor], roots: Any) -> None:
+    def __init__(self, call: Callable[[], Any], variables: dict[str, Tensor], roots: object) -> None:
         self.call, self.variables, self.roots = call, variables, roots
         self.values = {name: host(x).copy() for name, x in variables.items()}
         self._paths = Reach(StaticCoverage(), {"": [roots, variables, default_generator]}, lenient=True).found
@@ -65,7 +65,7 @@ class Subject:
         self._copies: dict[int, Tensor] = {}
 
     @classmethod
-    def of(cls, func: Callable[..., Any], args: Sequence[Any]) -> Subject:
+    def of(cls, func: Callable[..., object], args: Sequence[object]) -> Subject:
         """`func(*args)` as a function of the arguments and parameters that require grad."""
         named = [pair for label, arg in zip(_labels(func, len(args)), args) for pair in tensors_in(arg, label)]
         if _is_module(func):
@@ -163,7 +163,7 @@ class Subject:
                 vars(module).update(before)
 
 
-def _is_module(x: Any) -> bool:
+def _is_module(x: object) -> bool:
     return hasattr(type(x), "named_parameters")
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...engine.mode import Observer, mode, observing
-from ...engine.node import Differentiable, Memory, Node
+from ...engine.node import Arg, Differentiable, Memory, Node
 from ...runtime.callers import Site, call_site, frames
 from ...runtime.dtypes import finfo, float64
 from ...tensors.tensor import Tensor
@@ -30,8 +30,8 @@ class Applied(NamedTuple):
     """One recorded op."""
 
     op: Any
-    args: list[Any]
-    results: list[Any]
+    args: list[Arg]
+    results: list[Arg]
     site: Site
 
 
@@ -50,7 +50,7 @@ class Trace(Observer):
         self.first_nan: Applied | None = None
         self._tracked: set[Memory] = set()
 
-    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+    def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         inputs, outputs = (
             [x for x in values if isinstance(x, Tensor) and x.is_floating_point()] for values in (args, results)
         )
@@ -66,7 +66,7 @@ class Trace(Observer):
         if node is not None:
             self.steps[node] = Applied(op, _detached(args), _detached(results), call_site())
 
-    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
+    def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
         if node in self.steps:
             pairs = zip(grads, self.steps[node].results)
             with observing(instead=True):
@@ -77,5 +77,5 @@ class Trace(Observer):
                     self.first_nan = self.steps[node]
 
 
-def _detached(values: Sequence[Any]) -> list[Any]:
+def _detached(values: Sequence[Arg]) -> list[Arg]:
     return [x.detach() if isinstance(x, Tensor) else x for x in values]

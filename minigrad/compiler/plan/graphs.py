@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from ...kernels.copies import copier
 from ...kernels.cuda import product as cuda_product
-from ...ops.shape import copier
 from ...runtime import cublas
 from ...runtime.arrays import Array, Launch, Layout
 from ...runtime.cuda import CudaBackend

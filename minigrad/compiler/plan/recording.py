@@ -13,7 +13,7 @@ from ...autograd.function import Call
 from ...engine.guards.guard import address
 from ...engine.guards.rules import Unreplayable, is_plain, spelled
 from ...engine.mode import Observer
-from ...engine.node import Differentiable, Memory, Node
+from ...engine.node import Arg, Differentiable, Memory, Node
 from ...engine.op import Op
 from ...engine.operand import Operand, wrap
 from ...runtime.arrays import NUMBER_LAYOUTS, Layout
@@ -43,8 +43,8 @@ class Fixed:
     value: Any = field(compare=False)
 
     @staticmethod
-    def of(value: Any) -> Fixed:
-        def key(x: Any) -> object:
+    def of(value: object) -> Fixed:
+        def key(x: object) -> object:
             return spelled(x) if is_plain(x) else tuple(map(key, x)) if type(x) is tuple else id(x)
 
         return Fixed(key(value), value)
@@ -86,7 +86,7 @@ def numbers_in(result: Any) -> list[Any]:
     return found + level
 
 
-def _renewed(result: Any) -> Any:
+def _renewed(result: object) -> Any:
     """An equal value whose floats are new objects, so that they can be told from all others."""
     return tuple(map(_renewed, result)) if type(result) is tuple else result * 1.0 if type(result) is float else result
 
@@ -121,8 +121,8 @@ class Recorder(Observer):
         self._launched: Site | None = None  # the line of the op that is running
         #: The buffers that `replayed` functions read, which they do before any step of a replay has written them.
         self.consulted: set[int | None] = set()
-        #: Whether the call has so far changed what one of these objects holds.
-        self.has_changed: Callable[[Sequence[object]], bool] = lambda owners: False
+        #: Whether the call has so far changed what one of these objects, given by identity, holds.
+        self.has_changed: Callable[[set[int]], bool] = lambda owners: False
         self.lines: dict[int, Site] = {}
         self.fault: Unreplayable | None = None
         self.age, self._strict = Node.of(None).age, strict
@@ -154,11 +154,11 @@ class Recorder(Observer):
             self.constants[index], self.lines[index] = copied(x._array), call_site()
             self.foreign.update([index] * x._memory.foreign)
 
-    def calling(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def calling(self, function: Callable[..., object]) -> Callable[..., Any]:
         return function if self._calling else lambda *args: self._call(function, args)
 
-    def _call(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if self.has_changed(args):  # a replay makes its stores last
+    def _call(self, function: Callable[..., object], args: tuple[object, ...]) -> Any:
+        if self.has_changed(set(map(id, args))):  # a replay makes its stores last
             self.refuse("an optimizer's setting is changed before its step", "set it outside")
         self.steps.append(Step(function, tuple(map(self.argument, args)), (), call_site()))
         # What it reads and changes, it reads and changes again on each replay.
@@ -182,7 +182,7 @@ class Recorder(Observer):
         if self._launched and not self.fault:
             self.fault = Unreplayable(self._launched, "an op's error is caught", "catch it outside")
 
-    def applied(self, op: Differentiable, args: Sequence[Any], results: Sequence[Any], node: Node | None) -> None:
+    def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         line, self._launched = self._launched, None
         if self._calling:
             self._consult(args)
@@ -196,11 +196,11 @@ class Recorder(Observer):
                     self._add(y)
             self.steps.append(Step(op, taken, tuple(map(self.ref, results)), line))
 
-    def differentiated(self, node: Node, grads: Sequence[Any], results: Sequence[Any]) -> None:
+    def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
         if any(each.op and each.age > self.age for each in (node, *node.parents())):
             self.refuse("backward reaches ops that ran before the call", "call backward outside, or detach")
 
-    def _consult(self, args: Sequence[Any]) -> None:
+    def _consult(self, args: Sequence[object]) -> None:
         self.consulted.update(self.buffer(x._memory) for x in args if isinstance(x, Operand))
 
     def _add(self, x: Operand) -> int:
@@ -227,7 +227,7 @@ class Recorder(Observer):
         """The run-time value that this very object is."""
         return Given(self._given[id(value)]) if id(value) in self._given else None
 
-    def argument(self, value: Any) -> Argument:
+    def argument(self, value: object) -> Argument:
         """What stands for a value in a step."""
         return self.ref(value) if isinstance(value, Operand) else self.given(value) or Fixed.of(value)
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...engine.guards.guard import Found, Guard
-from ...engine.guards.reach import Reach, Write, changes, place_on_tape
+from ...engine.guards.reach import Reach
+from ...engine.guards.reads import Write, changes, place_on_tape
 from ...engine.guards.rules import Unreplayable
 from ...engine.node import Memory
 from ...engine.operand import Origin, wrap
@@ -89,9 +90,7 @@ class Recording:
         #: How many of the given values are the guard's objects. The numbers follow.
         self.objects = len(objects)
         self._reads = reads = [read for read in reach.reads if not isinstance(read.args[0], Tensor) or read.write]
-        recorder.has_changed = lambda owners: any(
-            changes(x for x in reads if any(x.args[0] is each for each in owners))
-        )
+        recorder.has_changed = lambda owners: any(changes(read for read in reads if id(read.args[0]) in owners))
         self._before = list(map(_Before.of, tensors))
         numbered = {id(x): index for index, x in enumerate(tensors)}
         #: For each input that has a gradient, that one's number.
@@ -133,7 +132,7 @@ class Recording:
 
     def _note_changes(self) -> None:
         self.stores: list[_Store] = []
-        for path, write, *args in changes(self._reads):
+        for path, write, args in changes(self._reads):
             if write and isinstance(args[-1], Tensor | bool | None):
                 holes = [Fixed.of(x) if (hole := self._hole(x)) is None else hole for x in args]
                 self.stores.append(_Store(write, tuple(holes)))
@@ -267,28 +266,21 @@ class Replay:
         numbered = list(enumerate(call.made, self.inputs))
         self._leaves = [index for index, x in numbered if x.is_leaf]
         returned = call.result.holes if isinstance(call.result, Template) else [call.result]
-        mentioned: set[object] = {
-            *(x for x in returned if type(x) is int),
-            *(x for store in call.stores for x in store.args),
-        }
-        mentioned.update(
-            *call.grads, *call.data, *call.tracked, *call.aliases, *(view[:2] for view in call.views), schedule.used
-        )
+        mentioned: set[object] = {x for x in returned if type(x) is int} | schedule.used
+        mentioned.update(*call.grads, *call.data, *call.tracked, *call.aliases)
+        mentioned.update(*(store.args for store in call.stores), *(view[:2] for view in call.views))
         mentioned.update(*(part.sources + part.tensors for part in call.parts))
         self._unused = [index for index in range(self.inputs) if index not in mentioned]
         # If a check may fail, a gradient goes early only where the eager call drops it unread before any check.
         first = next((index for index, step in enumerate(recorder.steps) if step.can_raise), 0)
         dropped = {grad for grad, time in call.freed.items() if time <= first and grad not in mentioned}
-        self._cleared = [
-            index
-            for index, _ in call.grads
-            if index in call.old_grads and (not schedule.checked or call.old_grads[index] in dropped)
-        ]
+        early = {index for index, grad in call.old_grads.items() if grad in dropped or not schedule.checked}
+        self._cleared = [index for index, _ in call.grads if index in early]
         self._at_risk = [index for index, buffer in enumerate(recorder.buffers) if buffer in schedule.at_risk]
         self._kept = {position for position, *_ in self._made}.union(*(part.kept for part in call.parts))
         recorder.steps.clear()
         if schedule.sizes[1] >= SMALLEST:
-            empty_cache()  # what the plain calls left lies in pieces, and the plan needs its memory in one
+            empty_cache()  # what the eager calls left lies in pieces, and the plan needs its memory in one
 
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
         """Whether it is safe for these inputs."""
@@ -356,13 +348,9 @@ class Replay:
             tensors[index].data = tensors[value]
 
         def fill(hole: Any) -> object:
-            return (
-                tensors[hole]
-                if type(hole) is int
-                else values[schedule.numbers + hole.number]
-                if type(hole) is Given
-                else hole.value
-            )
+            if type(hole) is int:
+                return tensors[hole]
+            return values[schedule.numbers + hole.number] if type(hole) is Given else hole.value
 
         for write, args in call.stores:
             write(*map(fill, args))

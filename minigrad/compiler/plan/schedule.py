@@ -177,7 +177,7 @@ class Schedule:
                 else:
                     stretch.native.append(Jobs(list(run)).launch)
 
-    def run(self, values: list[Any], numbers: Sequence[Any]) -> None:
+    def run(self, values: list[Any], numbers: Sequence[object]) -> None:
         """`values` begins as the inputs' arrays, and ends as the whole list."""
         if not self._arenas:
             return self._run(values, numbers)
@@ -186,7 +186,7 @@ class Schedule:
                 stack.enter_context(gpu.lock)
             self._run(values, numbers)
 
-    def _run(self, values: list[Any], numbers: Sequence[Any]) -> None:
+    def _run(self, values: list[Any], numbers: Sequence[object]) -> None:
         values += [make() for make in self._makers]
         values += self._fixed
         values += numbers

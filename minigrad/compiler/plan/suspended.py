@@ -140,7 +140,7 @@ class Suspended:
             if x._layout.backend is not None:
                 refs[id(x._array.first if x._layout.batched else x._array)] = recording.ref(x)
 
-        def hole(value: Any) -> object:
+        def hole(value: object) -> object:
             if type(value) is tuple and len(value) == 2 and type(value[0]) is Node:
                 return _Boundary(positions.get(value)) if value in positions or value[0] not in part.nodes else None
             if type(value) is tuple and len(value) == 5 and isinstance(value[3], Memory):  # what a node has saved
@@ -151,7 +151,7 @@ class Suspended:
                 return _Memory(buffer, value.version)
             return _Tensor(inputs[id(value)]) if id(value) in inputs else recording.given(value)
 
-        def reduce(value: Any) -> Any:
+        def reduce(value: object) -> Any:
             if isinstance(value, Operand):
                 note(value)
                 return (
@@ -186,7 +186,7 @@ class Suspended:
             self.compiled = compile(self.backward, self.template.shared)
 
     def record(
-        self, tensors: Sequence[Operand], values: Sequence[Any], memories: Mapping[int, Memory], first: int
+        self, tensors: Sequence[Operand], values: Sequence[object], memories: Mapping[int, Memory], first: int
     ) -> None:
         """Put the node of one replay on the tape. The given numbers start at `values[first]`."""
         edges = [tensors[source]._current_edge() for source in self.sources]
@@ -206,7 +206,12 @@ class Suspended:
             tensors[output]._edge = node, result
 
     def backward(
-        self, kept: Sequence[Operand], own: Sequence[Tree], grads: Sequence[Operand | None], needs: Needs, *numbers: Any
+        self,
+        kept: Sequence[Operand],
+        own: Sequence[Tree],
+        grads: Sequence[Operand | None],
+        needs: Needs,
+        *numbers: object,
     ) -> list[Operand | None]:
         """The gradients of the sources that `needs` marks."""
         return self.walk(kept, own, grads, needs, numbers)[0]

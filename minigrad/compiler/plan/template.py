@@ -29,7 +29,7 @@ class _Writer(pickle.Pickler):
         self.holes: list[object] = []
         self.namespaces: set[int] = set()
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: object) -> int | None:
         hole = self.hole(value)
         if hole is None:
             if isinstance(value, type) and is_users(value.__module__):  # any other would be a hole
@@ -42,7 +42,7 @@ class _Writer(pickle.Pickler):
         self.holes.append(hole)
         return len(self.holes) - 1
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, types.FunctionType):
             self.namespaces.add(id(value.__globals__))
             parts = value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__
@@ -69,13 +69,13 @@ class Template:
 
     def __init__(
         self,
-        value: Any,
+        value: object,
         existing: Container[object],
         hole: Callable[[Any], object],
         reduce: Callable[[Any], Any] = lambda value: None,
     ) -> None:
         class Writer(_Writer):
-            def reducer_override(self, value: Any) -> Any:
+            def reducer_override(self, value: object) -> Any:
                 return reduce(value) or super().reducer_override(value)
 
         file = io.BytesIO()
@@ -96,7 +96,7 @@ class Template:
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, text: bytes, values: Sequence[Any]) -> None:
+    def __init__(self, text: bytes, values: Sequence[object]) -> None:
         super().__init__(io.BytesIO(text))
         self.values = values
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from ...runtime.callers import Site, call_site, is_ours, is_users
 from ..mode import Observer, observing
@@ -24,13 +24,6 @@ _STATEFUL = tuple(
 _CLEANUP = {("weakref", "remove"), ("_weakrefset", "_remove")}
 
 
-class Global(NamedTuple):
-    """A global that code names, with the attributes that it takes of it."""
-
-    namespace: Namespace
-    chain: str
-
-
 class Coverage(Observer):
     """The names on all the lines that have run under `taking`. It only grows.
 
@@ -40,7 +33,8 @@ class Coverage(Observer):
     stays, needs_ops = True, False
 
     def __init__(self, attributes: Iterable[str] = ()) -> None:
-        self.globals: dict[tuple[int, str], Global] = {}
+        #: Each global with its namespace, and with the attributes that are taken of it, as in "np.random.rand".
+        self.globals: dict[tuple[int, str], tuple[Namespace, str]] = {}
         #: Whether the code reads attributes that it does not name, so that any may matter.
         self.reflects = False
         #: Something that the code did, and a replay could not.
@@ -72,7 +66,7 @@ class Coverage(Observer):
         """Whether a function mentions this variable of its closure."""
         return (Use.CELL, name, id(code)) in self._names
 
-    def was_handed(self, kind: type, name: str) -> bool:
+    def was_handed(self, kind: type | None, name: str) -> bool:
         """Whether minigrad has read this attribute on behalf of the code: see `Observer.reading_attribute`."""
         return (Use.REFLECTION, name, id(kind)) in self._names
 
@@ -177,7 +171,7 @@ class Coverage(Observer):
             self._add(use, name, id(code) if use is Use.CELL else None)
 
     def _add_global(self, namespace: Namespace, chain: str) -> None:
-        self.globals[id(namespace), chain] = Global(namespace, chain)
+        self.globals[id(namespace), chain] = namespace, chain
         self._add(Use.GLOBAL, chain, id(namespace))
 
     def _add(self, use: Use, name: str, scope: int | None = None) -> None:

@@ -15,8 +15,9 @@ from types import CodeType
 from typing import TypeAlias
 
 from ..operand import Operand
-from .reach import HELPERS, Reach, Read, Thing
-from .rules import is_pinned, is_plain, same
+from .reach import Reach
+from .reads import HELPERS, Read
+from .rules import UserObject, is_pinned, is_plain
 
 _FUNCTION = """def check(roots, report=id):
     try:
@@ -28,7 +29,7 @@ _MEMORY = operator.attrgetter("_memory")
 
 
 #: The distinct tensors, with their gradients, and the other mutable objects, in an order that the guard fixes.
-Found: TypeAlias = tuple[list[Thing], list[Thing]]
+Found: TypeAlias = tuple[list[UserObject], list[UserObject]]
 
 
 class Guard:
@@ -39,12 +40,12 @@ class Guard:
         self.source, self._paths = _FUNCTION.format("\n        ".join(source.lines)), source.paths
         #: The identities of the objects that it holds.
         self.pinned = set(map(id, source.constants.values()))
-        namespace: dict[str, Thing] = HELPERS | source.constants | {"same": same, "sharing": _sharing}
+        namespace: dict[str, UserObject] = HELPERS | source.constants | {"sharing": _sharing}
         exec(_compiled(self.source), namespace)
         #: Takes a list of roots, and gives what they lead to if the state is the same.
         self.check: Callable[..., Found | None] = namespace.pop("check")
 
-    def difference(self, roots: list[Thing]) -> str | None:
+    def difference(self, roots: list[UserObject]) -> str | None:
         """The name of the first thing that is no longer the same."""
         lines: list[int] = []
         return None if self.check(roots, lines.append) else self._paths[lines[0] - 3]
@@ -63,7 +64,7 @@ class _Source:
         self.constants: dict[str, object] = {}
         self._namespaces = reach.namespaces
         self._variables = {id(reach.roots): "roots"}
-        self._found: list[Thing] = []
+        self._found: list[UserObject] = []
         for read in reach.reads:
             self._read(read)
         tensors = [x for x in self._found if issubclass(type(x), Operand)]
@@ -98,7 +99,7 @@ class _Source:
     def _read(self, read: Read) -> None:
         names = [self._variables.get(id(x)) or self._constant(x) for x in read.args]
         expression, self._path = read.how.format(*names), read.path
-        if not read.several:
+        if read.keys is None:
             self._value(f"({expression})", read.values[0])
         elif not read.values:
             self._add(f"[] = {expression}")
@@ -112,7 +113,7 @@ class _Source:
                 self._path = read.path_of(index)
                 self._value(f"item{index}", value)
 
-    def _value(self, expression: str, value: Thing) -> None:
+    def _value(self, expression: str, value: UserObject) -> None:
         if id(value) in self._variables:
             self._add(f"assert {expression} is {self._variables[id(value)]}")
         elif value is None or type(value) is bool or id(value) in self._namespaces or is_pinned(value):

@@ -1,128 +1,56 @@
 """All the Python state that some code can read, found by following the names that it mentions."""
 
-from __future__ import annotations
-
 import builtins
 import copyreg
-import gc
 import operator
 import sys
 import threading
 import types
-from abc import get_cache_token
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from abc import ABCMeta, get_cache_token
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ...runtime.callers import is_ours, is_users
+from ...runtime.callers import is_ours
 from ..operand import Operand
 from . import rules
-from .coverage import Coverage, Global
-from .rules import MISSING, Unreplayable, is_pinned, is_plain
+from .coverage import Coverage, Namespace
+from .reads import Keys, Read, Write, reader, slot
+from .rules import MISSING, Unreplayable, UserObject, is_patch, is_pinned, is_plain
 
-#: Any object of a user's program.
-Thing: TypeAlias = Any
-Write: TypeAlias = Callable[[Thing, Thing, Thing], object]
 _MOST_VALUES, _MOST_ARRAY_BYTES = 200_000, 1 << 20
+_ITEM, _ITEM_IS, _OWN_DICT = "{0}[{1}]", "{0}[{1}] is {2}", "{1}.__getattribute__({0}, '__dict__')"
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 _slot_names: Callable[[type], list[str]] = copyreg._slotnames  # type: ignore[attr-defined]
-
-
-def place_on_tape(x: Operand) -> object:
-    """None without a gradient, True for a result, and for a leaf the tuple of its hooks."""
-    edge = x._edge if x._origin is None else x._current_edge()
-    return edge and (
-        tuple(edge[0].hooks) if edge[0].op is None and edge[0].owners and edge[0].owners[0][1]() is x else True
-    )
-
-
-def _slot(owner: object, name: str) -> object:
-    try:
-        return object.__getattribute__(owner, name)
-    except (AttributeError, ValueError):  # the latter of an empty cell
-        return MISSING
-
-
-def _referents(owner: object) -> list[object]:
-    own = getattr(owner, "__dict__", None)
-    return [x for x in gc.get_referents(owner) if x is not own]
-
-
-#: What the expressions of reads may use.
-HELPERS = {
-    "__name__": __name__,  # so that `Coverage` takes the generated code for minigrad's
-    "MISSING": MISSING, "place_on_tape": place_on_tape, "slot": _slot, "referents": _referents,
-    "abc_version": get_cache_token,
-}  # fmt: skip
-
-
-@cache
-def _reader(how: str) -> Callable[..., Thing]:
-    return eval(f"lambda *args: {how.format(*(f'args[{index}]' for index in range(3)))}", dict(HELPERS))
-
-
-class Read(NamedTuple):
-    """One look at an object. `how` is an expression of `args`, the first of which is that object."""
-
-    how: str
-    args: tuple[Thing, ...]
-    path: str
-    #: Whether the expression gives an iterable, and not one value.
-    several: bool
-    values: tuple[Thing, ...]
-    #: If a replay can store there: how, and under which key for each value.
-    write: Write | None
-    keys: Sequence[Thing]
-
-    def path_of(self, index: int) -> str:
-        """What messages call one of the values."""
-        key = self.keys[index] if self.several and self.keys else MISSING
-        return f"{self.path}[{key!r}]" if self.path and is_plain(key) else self.path
-
-
-class Change(NamedTuple):
-    """A place that holds another value than before. `write` is None if a replay cannot store there."""
-
-    path: str
-    write: Write | None = None
-    owner: Thing = None
-    key: Thing = None
-    value: Thing = None
-
-
-def changes(reads: Iterable[Read]) -> Iterator[Change]:
-    """Make the reads again, and tell what differs."""
-    for read in reads:
-        try:
-            now = _reader(read.how)(*read.args)
-        except KeyError:
-            now = MISSING
-        now = tuple(now) if read.several else (now,)
-        if len(now) != len(read.values):
-            yield Change(read.path)
-            continue
-        for index, value in enumerate(now):
-            if not rules.same(value, read.values[index]):
-                yield Change(read.path_of(index), read.write, read.args[0], read.write and read.keys[index], value)
 
 
 class Reach:
     """Walks from `roots`, given by their names, and from the globals. Raises `Unreplayable`, unless it is `lenient`.
 
-    A class may name attributes that are mere caches in `_unguarded`. In `_guarded_loosely` it may name dicts and lists
-    of whose numbers only the truth matters, unless the code has been handed them. If minigrad reads of a
-    user's direct subclasses only the attributes of certain classes, it lists those in `_member_classes`.
+    One of minigrad's classes may set:
+    - `_unguarded`: its attributes that are mere caches.
+    - `_guarded_loosely`: its dicts and lists whose numbers matter only by being zero or not, unless it hands them out.
+    - `_member_classes`: that it reads of a user's direct subclass only the attributes of these classes.
     """
 
-    def __init__(self, coverage: Coverage, roots: Mapping[str, Thing], lenient: bool = False) -> None:
-        self.coverage, self.lenient, self.roots = coverage, lenient, list(roots.values())
-        #: The coverage's size, which the walk itself may increase.
+    def __init__(self, coverage: Coverage, roots: Mapping[str, UserObject], lenient: bool = False) -> None:
+        self.coverage, self.roots = coverage, list(roots.values())
+        #: The coverage's size. If the walk meets reflection, that grows and the walk starts again.
         self.size = -1
         while self.size != coverage.size:
-            self.size = coverage.size
-            self._walk(roots)
+            self.size, self._count = coverage.size, 0
+            self.reads: list[Read] = []
+            #: Each object that is no plain value, with its path, by its identity.
+            self.found: dict[int, tuple[str, UserObject]] = {}
+            #: The identities of the modules' dicts.
+            self.namespaces: set[int] = set()
+            self._queue: list[tuple[str, UserObject, bool]] = []
+            self._done: set[object] = set()
+            for index, name in enumerate(roots):
+                self._read(name, _ITEM, self.roots, index)
+            for namespace, chain in list(coverage.globals.values()):
+                self._global(namespace, chain)
+            self._walk(lenient)
 
     def has_users_code(self) -> bool:
         """Whether any function or class was found that is not minigrad's, NumPy's or native."""
@@ -135,240 +63,199 @@ class Reach:
             values += x if type(x) is tuple else ()
         return [x for x in values if issubclass(type(x), (int, float, np.number)) and type(x) is not bool]
 
-    def _walk(self, roots: Mapping[str, Thing]) -> None:
-        self.reads: list[Read] = []
-        #: Each object that is no plain value, with its path, by its identity.
-        self.found: dict[int, tuple[str, Thing]] = {}
-        #: The identities of the globals' dicts.
-        self.namespaces: set[int] = set()
-        self._queue: list[tuple[Thing, str, bool]] = []
-        self._done: set[object] = set()
-        self._count = 0
-        for index, name in enumerate(roots):
-            self._read("{0}[{1}]", self.roots, index, path=name)
-        for each in list(self.coverage.globals.values()):
-            self._global(each)
-        for value, path, loose in self._queue:
+    def _walk(self, lenient: bool) -> None:
+        for path, value, loose in self._queue:
             try:
-                self._visit(value, path, loose)
+                self._visit(path, value, loose)
             except Exception as error:  # an object's own code may run here
-                if not self.lenient:
+                if not lenient:
                     is_refusal = isinstance(error, Unreplayable)
-                    raise error if is_refusal else self._refusal(path, f"cannot be inspected ({error!r})") from None
+                    raise error if is_refusal else self._refusal(path, f"cannot be inspected: {error!r}") from None
 
     def _refusal(self, path: str, why: str, remedy: str = "use it outside the function") -> Unreplayable:
         return Unreplayable(self.coverage.site_of(path), f"the code uses {path or 'an object'} ({why})", remedy)
 
-    def _read(
-        self,
-        how: str,
-        *args: Thing,
-        path: str,
-        several: bool = False,
-        write: Write | None = None,
-        keys: Sequence[Thing] = (),
-        follow: bool = True,
-        loose: bool = False,
-    ) -> Thing:
-        """Note a read, and go on to what it gives."""
-        result = _reader(how)(*args)
-        read = Read(
-            how, args, path, several, tuple(result) if several else (result,), write, keys if several else args[1:]
-        )
+    def _read(self, path: str, how: str, *args: object, write: Write | None = None, follow: bool = True) -> UserObject:
+        """Note a read of one value, and go on to that."""
+        value = reader(how)(*args)
+        self.reads.append(Read(path, how, args, (value,), None, write))
+        if follow:
+            self._meet(path, value)
+        return value
+
+    def _read_all(
+        self, path: str, how: str, *args: object, keys: Keys = (), write: Write | None = None, loose: bool = False
+    ) -> tuple[UserObject, ...]:
+        """Note a read of an iterable, and go on to its items."""
+        read = Read(path, how, args, tuple(reader(how)(*args)), keys, write)
         self._count += len(read.values)
         if self._count > _MOST_VALUES:
             raise self._refusal(path, f"it leads to over {_MOST_VALUES:,} values", "pass only what is needed")
         self.reads.append(read)
-        for index, value in enumerate(read.values if follow else ()):
-            if not is_plain(value):
-                self._meet(value, read.path_of(index), loose)
-        return result
+        for index, value in enumerate(read.values):
+            self._meet(read.path_of(index), value, loose)
+        return read.values
 
-    def _meet(self, value: Thing, path: str, loose: bool = False) -> None:
-        if self._is_new(id(value), loose):
+    def _meet(self, path: str, value: object, loose: bool = False) -> None:
+        if not is_plain(value) and self._is_new(id(value), loose):
             self.found.setdefault(id(value), (path, value))
-            self._queue.append((value, path, loose))
+            self._queue.append((path, value, loose))
 
     def _is_new(self, *key: object) -> bool:
         is_new = key not in self._done
         self._done.add(key)
         return is_new
 
-    def _global(self, mentioned: Global) -> None:
+    def _global(self, namespace: Namespace, chain: str) -> None:
         """The binding of a global, and of the attributes that follow for as long as they are taken of modules."""
-        namespace, chain = mentioned
-        names, by_minigrad = (
-            [chain] if namespace is sys.modules else chain.split("."),
-            is_ours(namespace.get("__name__")),
-        )
+        names = [chain] if namespace is sys.modules else chain.split(".")
+        by_minigrad = is_ours(namespace.get("__name__"))
         for count, name in enumerate(names, 1):
-            value: Thing = namespace.get(name, MISSING)
-            path = ".".join(names[:count])
-            goes_on = type(value) is types.ModuleType and count < len(names)
+            value, path = namespace.get(name, MISSING), ".".join(names[:count])
+            is_last = type(value) is not types.ModuleType or count == len(names)
             self.namespaces.add(id(namespace))
-            if not by_minigrad or _is_patch(value):
-                if self._is_new(id(namespace), name, goes_on):
-                    self._read(
-                        "{0}.get({1}, MISSING)", namespace, name, path=path, write=dict.__setitem__, follow=not goes_on
-                    )
-                    if value is MISSING and count == 1 and name in vars(builtins):
-                        self._read("{0}[{1}]", vars(builtins), name, path=path)
-                    elif value is MISSING:
-                        self._read("{0}.get('__getattr__')", namespace, path=path)
-            elif value is not MISSING and not goes_on and (count > 1 or not callable(value)):  # a setting, or `F.relu`
-                self._read("{0}[{1}] is {2}", namespace, name, value, path=path)
-            if not goes_on:
+            if by_minigrad and not is_patch(value):
+                if value is not MISSING and is_last and (count > 1 or not callable(value)):  # `F.relu`, or a setting
+                    self._read(path, _ITEM_IS, namespace, name, value)
+            elif self._is_new(id(namespace), name, is_last):
+                self._read(path, "{0}.get({1}, MISSING)", namespace, name, write=dict.__setitem__, follow=is_last)
+                if value is MISSING:
+                    fallback = (vars(builtins), name) if count == 1 else (namespace, "__getattr__")
+                    self._read(path, "{0}.get({1})", *fallback)
+            if is_last:
                 return
             namespace = value.__dict__
 
-    def _visit(self, value: Thing, path: str, loose: bool) -> None:
+    def _visit(self, path: str, value: UserObject, loose: bool) -> None:
         kind = type(value)
         if is_pinned(value):
-            self._pinned(value, path)
-        elif issubclass(kind, type):
-            self._read("type({0})", value, path=path)
-            self._read("{0}.__bases__", value, path=path, several=True)
-            self._class(value, None, path)
+            return self._pinned(path, value)
+        self._read(path, "type({0})", value, follow=not rules.is_native(kind))
+        if issubclass(kind, type):
+            self._read_all(path, "{0}.__bases__", value)
+            self._class(value, None)
         else:
-            self._read("type({0})", value, path=path, follow=not rules.is_native(kind))
-            self._class(kind, kind, path)
-            self._contents(value, path, loose)
-            self._attributes(value, path)
+            self._class(kind, kind)
+            self._contents(path, value, loose)
+            self._attributes(path or "self", value)
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
-            if (
-                issubclass(kind, (types.FunctionType, type))
-                and self.coverage.reads(None, name)
-                and not is_pinned(value)
-            ):
-                self._read(f"{{0}}.{name}", value, path=path)
+            if issubclass(kind, (types.FunctionType, type)) and self.coverage.reads(None, name):
+                self._read(path, f"{{0}}.{name}", value)
 
-    def _pinned(self, value: Thing, path: str) -> None:
+    def _pinned(self, path: str, value: UserObject) -> None:
         if not rules.is_allowed(value):
             raise self._refusal(path, "it may have side effects, or read state that cannot be checked")
         if isinstance(value, types.ModuleType):
-            self.namespaces.add(id(vars(value)))
-            self._read("{0}", vars(value), path=path, several=True)
-            for name, found in list(vars(value).items()):
-                if not (self._is_named(type(value), name, found) or name == "__getattr__"):
-                    continue
-                if is_ours(value.__name__) and not (_is_patch(found) or self.coverage.reads(None, name, True)):
-                    self._read(
-                        "{0}[{1}] is {2}", vars(value), name, found, path=f"{path}.{name}"
-                    )  # for `getattr(F, name)`
-                else:
-                    self._read("{0}[{1}]", vars(value), name, path=f"{path}.{name}", write=dict.__setitem__)
-        elif callable(value) and not is_ours(getattr(value, "__module__", None)):
-            self._reflection(value)
-            if getattr(value, "__module__", None) == "_abc":  # `isinstance` depends on what has been registered
-                self._read("abc_version() == {0}", get_cache_token(), path=path)
-        elif isinstance(value, type):
-            self._class(value, None, path)
+            self._module(path, vars(value))
+        elif value is ABCMeta:  # `isinstance` depends on what has been registered
+            self._read(path, "get_cache_token() == {0}", get_cache_token())
+        elif isinstance(value, type) and is_ours(value.__module__):
+            self._class(value, None)
+        elif callable(value) and value is not format:
+            self._native_function(getattr(value, "__name__", ""))
 
-    def _reflection(self, function: Thing) -> None:
-        name = getattr(function, "__name__", "")
+    def _native_function(self, name: str) -> None:
         if name in rules.ESCAPES:
             raise self._refusal(name, "it leads to state that cannot be checked")
-        if name in rules.REFLECTION and function is not format:
+        if name in rules.REFLECTION:
             self.coverage.reflect(name)
 
-    def _contents(self, value: Thing, path: str, loose: bool) -> None:
+    def _module(self, path: str, namespace: Namespace) -> None:
+        self.namespaces.add(id(namespace))
+        self._read_all(path, "{0}", namespace)
+        for name, value in list(namespace.items()):
+            if not (self._is_named(None, name, value) or name == "__getattr__"):
+                continue
+            if is_ours(namespace.get("__name__")) and not (is_patch(value) or self.coverage.reads(None, name, True)):
+                self._read(f"{path}.{name}", _ITEM_IS, namespace, name, value)  # for `getattr(F, name)`
+            else:
+                self._read(f"{path}.{name}", _ITEM, namespace, name, write=dict.__setitem__)
+
+    def _contents(self, path: str, value: UserObject, loose: bool) -> None:
         """What an object holds other than in attributes."""
-        base = rules.native_base(type(value))
-        if base.__name__ == "_lru_list_elem":  # its key and result are among the referents of its cache
-            return
-        if base not in rules.CONTENTS:
-            is_random = "random" in base.__module__
-            remedy = "draw random numbers with minigrad.rand" if is_random else "use it outside the function"
-            raise self._refusal(path, f"a {type(value).__name__}, whose state cannot be checked", remedy)
+        kind, base = type(value), rules.native_base(type(value))
+        if base not in rules.CONTENTS and base.__name__ != "_lru_list_elem":  # whose cache gives its key and result
+            remedy = ["draw random numbers with minigrad.rand"] * ("random" in base.__module__)
+            raise self._refusal(path, f"a {kind.__name__}, whose state cannot be checked", *remedy)
         if base is np.ndarray and (value.nbytes > _MOST_ARRAY_BYTES or value.dtype.hasobject):
             raise self._refusal(path, "a NumPy array that is large or holds objects", "use a tensor or a list")
+        if how := rules.CONTENTS.get(base):
+            self._read_all(path, how, value, base)
         if base in (types.BuiltinMethodType, types.MethodWrapperType, operator.attrgetter, operator.methodcaller):
-            self._reflection(value if hasattr(value, "__name__") else base)
-        if type(value) is tuple:
-            self._read("{0}", value, path=path, several=True, keys=range(len(value)))
-        elif rules.CONTENTS[base]:
-            self._read(rules.CONTENTS[base], value, base, path=path, several=True)
-        if issubclass(base, dict):
-            self._dict(value, base, path, loose)
-        elif base is list:
-            how, keys = "{0}" if type(value) is list else "list.__iter__({0})", range(list.__len__(value))
-            self._read(how, value, path=path, several=True, write=list.__setitem__, keys=keys, loose=loose)
+            self._native_function(getattr(value, "__name__", str(base.__name__)))
+        elif issubclass(base, dict):
+            self._dict(path, value, base, loose)
+        elif base in (list, tuple):
+            how, write = "{0}" if kind is base else "{1}.__iter__({0})", list.__setitem__ if base is list else None
+            keys = range(reader("{1}.__len__({0})")(value, base))
+            self._read_all(path, how, value, base, keys=keys, write=write, loose=loose)
         elif base is types.CellType:
-            self._read("slot({0}, {1})", value, "cell_contents", path=path, write=setattr)
+            self._read(path, "slot({0}, {1})", value, "cell_contents", write=setattr)
         elif base is types.FunctionType:
-            self._function(value, path)
+            self._function(path, value)
         elif base.__name__ == "partial":
-            self._named("{0}.keywords", value, list(value.keywords), path)
-        elif issubclass(type(value), Operand):
-            self._read("{0}._layout", value, path=path, follow=False)
-            self._read("{0}._grad", value, path=f"{path}.grad")
-            self._read("({0}._edge or {0}._origin) and place_on_tape({0})", value, path=f"a hook of {path}")
+            self._arguments(path, "{0}.keywords", value)
+        elif issubclass(kind, Operand):
+            self._read(path, "{0}._layout", value, follow=False)
+            self._read(f"{path}.grad", "{0}._grad", value)
+            self._read(f"a hook of {path}", "({0}._edge or {0}._origin) and place_on_tape({0})", value)
 
-    def _dict(self, value: Thing, base: type[dict[Thing, Thing]], path: str, loose: bool) -> None:
+    def _dict(self, path: str, value: UserObject, base: type, loose: bool) -> None:
         is_exact = type(value) is base
-        keys = list(self._read("{0}" if is_exact else "{1}.keys({0})", value, base, path=path, several=True))
-        if not loose or not all(map(is_plain, keys)):
+        keys = self._read_all(path, "{0}" if is_exact else "{1}.keys({0})", value, base)
+        if not (loose and is_plain(keys)):
             how = "{0}.values()" if is_exact else "{1}.values({0})"
-            self._read(how, value, base, path=path, several=True, write=dict.__setitem__, keys=keys, loose=loose)
-            return
-        for key in keys:
+            self._read_all(path, how, value, base, keys=keys, write=dict.__setitem__, loose=loose)
+        for key in keys if loose and is_plain(keys) else ():
             is_number = isinstance(value[key], int | float | np.floating | tuple) and is_plain(value[key])
-            how, write = ("not {0}[{1}]", None) if is_number else ("{0}[{1}]", dict.__setitem__)
-            self._read(how, value, key, path=f"{path}[{key!r}]", write=write)
+            how, write = ("not {0}[{1}]", None) if is_number else (_ITEM, dict.__setitem__)
+            self._read(f"{path}[{key!r}]", how, value, key, write=write)
 
-    def _named(self, how: str, owner: Thing, names: Sequence[str], path: str) -> None:
+    def _arguments(self, path: str, how: str, function: object, names: Sequence[str] = ()) -> None:
         """Default or bound arguments, which messages call by the names of their parameters."""
-        given = self._read(how, owner, path=path) or ()
-        for name, value in zip(reversed(names), reversed(given.values() if isinstance(given, dict) else given)):
-            if not is_plain(value):
-                self._meet(value, name)
+        given = self._read(path, how, function) or ()
+        for name, value in given.items() if isinstance(given, dict) else zip(reversed(names), reversed(given)):
+            self._meet(name, value)
 
-    def _function(self, function: types.FunctionType, path: str) -> None:
-        code, coverage = function.__code__, self.coverage
-        self._read("{0}.__code__", function, path=path, follow=False)
+    def _function(self, path: str, function: types.FunctionType) -> None:
+        code, coverage, is_own = function.__code__, self.coverage, is_ours(function.__globals__.get("__name__"))
+        self._read(path, "{0}.__code__", function, follow=False)
         coverage.reached(function)
-        by_minigrad = is_ours(function.__globals__.get("__name__"))
-        if coverage.ran(code) and not by_minigrad:
-            self._read("id({0}.__globals__) == {1}", function, id(function.__globals__), path=path)
-        if (coverage.ran(code) or coverage.reflects) and not by_minigrad:
-            self._named("{0}.__defaults__", function, code.co_varnames[: code.co_argcount], path)
-            self._named("{0}.__kwdefaults__", function, list(function.__kwdefaults__ or ()), path)
+        if (coverage.ran(code) or coverage.reflects) and not is_own:
+            self._read(path, "id({0}.__globals__) == {1}", function, id(function.__globals__))
+            self._arguments(path, "{0}.__defaults__", function, code.co_varnames[: code.co_argcount])
+            self._arguments(path, "{0}.__kwdefaults__", function)
         for index, name in enumerate(code.co_freevars):
-            if by_minigrad or coverage.reads_cell(code, name) or coverage.reads(None, "__closure__"):
-                self._read("{0}.__closure__[{1}]", function, index, path=name)
+            if is_own or coverage.reads_cell(code, name) or coverage.reads(None, "__closure__"):
+                self._read(name, "{0}.__closure__[{1}]", function, index)
 
     def _is_named(self, kind: type | None, name: str, value: object) -> bool:
-        coverage = self.coverage
-        if coverage.reads(kind, name, _is_callable(value)) or (kind is not None and coverage.was_handed(kind, name)):
+        if self.coverage.reads(kind, name, _is_callable(value)) or self.coverage.was_handed(kind, name):
             return True
-        return coverage.reflects and not str(name).startswith("__")
+        return self.coverage.reflects and not str(name).startswith("__")
 
-    def _class(self, cls: type, kind: type | None, path: str) -> None:
+    def _class(self, cls: type, kind: type | None) -> None:
         """The entries that a class finds in itself and its bases, or that its objects do if it is their `kind`."""
-        if not self._is_new(id(cls), kind is None, "class"):
-            return
-        extends_ours = bool(_our_bases(cls))
-        for position, base in enumerate(cls.__mro__):
+        ours = _our_bases(cls)
+        for position, base in enumerate(cls.__mro__ if self._is_new(id(cls), kind is None, "class") else ()):
             _slot_names(base)  # which adds an entry that pickling would add later
-            if is_ours(base.__module__) and is_pinned(base):
+            if base in ours:
                 self._our_class(base, kind)
             elif not rules.is_native(base):
                 how = f"{{0}}.__mro__[{position}].__dict__"
                 if self._is_new(id(base), None):
-                    self._read(how, cls, path=f"the attributes of {base.__name__}", several=True)
+                    self._read_all(f"the attributes of {base.__name__}", how, cls)
                 for name, entry in list(vars(base).items()):
-                    if self._is_used(kind, name, entry, extends_ours) and self._is_new(id(base), name):
-                        self._read(how + "[{1}]", cls, name, path=f"{base.__name__}.{name}")
+                    if self._is_used(kind, name, entry, bool(ours)) and self._is_new(id(base), name):
+                        self._read(f"{base.__name__}.{name}", how + "[{1}]", cls, name)
 
-    def _is_used(self, kind: type | None, name: str, entry: Thing, extends_ours: bool) -> bool:
+    def _is_used(self, kind: type | None, name: str, entry: object, extends_ours: bool) -> bool:
         """Whether the code may use an entry of a class, by its name or as Python and minigrad do implicitly."""
         if function := _function_of(entry):
             self.coverage.reached(function)
             return self.coverage.ran(function.__code__) or self._is_named(kind, name, entry)
-        if isinstance(entry, _SLOTS):
-            return False
         is_implicit = _is_callable(entry) if name.startswith("__") else extends_ours
-        return is_implicit or self._is_named(kind, name, entry)
+        return (is_implicit or self._is_named(kind, name, entry)) and not isinstance(entry, _SLOTS)
 
     def _our_class(self, cls: type, kind: type | None) -> None:
         """Only a patch changes one of minigrad's classes."""
@@ -376,71 +263,55 @@ class Reach:
         for name, entry in list(entries.items()):
             function = _function_of(entry)
             is_used = coverage.reads(kind, name, True) or (function and coverage.ran(function.__code__))
-            if (is_used or _is_patch(function)) and not isinstance(entry, _SLOTS) and self._is_new(id(cls), name):
-                if function and not _is_patch(function):
-                    methods.append(name)
+            if (is_used or is_patch(function)) and not isinstance(entry, _SLOTS) and self._is_new(id(cls), name):
+                if not function or is_patch(function):
+                    self._read(f"{cls.__name__}.{name}", _ITEM, entries, name)
+                elif name == "__call__":  # which the profiler replaces
+                    self._read(f"{cls.__name__}.{name}", "is_patch({0}[{1}])", entries, name)
                 else:
-                    self._read("{0}[{1}]", entries, name, path=f"{cls.__name__}.{name}")
+                    methods.append(name)
         if self._is_new(id(cls), None):
-            self._read("len({0}) == {1}", entries, len(entries), path=f"the attributes of {cls.__name__}")
+            self._read(f"the attributes of {cls.__name__}", "len({0}) == {1}", entries, len(entries))
         if methods:
             get = operator.itemgetter(*methods)
-            self._read("{1}({0}) == {2}", entries, get, get(entries), path=f"the methods of {cls.__name__}")
+            self._read(f"the methods of {cls.__name__}", "{1}({0}) == {2}", entries, get, get(entries))
 
-    def _attributes(self, value: Thing, path: str) -> None:
-        kind, prefix = type(value), path or "self"
-        base, ours, is_tensor = rules.native_base(kind), _our_bases(kind), issubclass(kind, Operand)
+    def _attributes(self, path: str, value: UserObject) -> None:
+        kind, base, ours = type(value), rules.native_base(type(value)), _our_bases(type(value))
         members = vars(ours[0]).get("_member_classes", ()) if ours else ()
         # minigrad may read any attribute of its own objects, as `==` and `repr` do of a namespace.
-        is_whole = (bool(ours) and not members) or base is types.SimpleNamespace
+        is_whole = (ours and not members) or base is types.SimpleNamespace
         for name in _slot_names(kind):
-            if not (is_tensor and name in Operand.__slots__) and (
-                is_whole or self._is_named(kind, name, _slot(value, name))
-            ):
-                self._read("slot({0}, {1})", value, name, path=f"{prefix}.{name}", write=object.__setattr__)
-        if is_tensor and not vars(value):
-            self._read("not {0}.__dict__", value, path=f"the attributes of {prefix}")
-        elif kind.__dictoffset__ or base is threading.local:
-            how = (
-                "{0}.__dict__"
-                if kind.__getattribute__ is base.__getattribute__
-                else "{1}.__getattribute__({0}, '__dict__')"
-            )
-            own = self._read(how, value, base, path=path, follow=False)
-            self._read("{0}", own, path=f"the attributes of {prefix}", several=True)  # a name may be missing as yet
-            unguarded, loose = (getattr(kind, each, ()) if ours else () for each in ("_unguarded", "_guarded_loosely"))
-            for name, found in ((name, found) for name, found in list(own.items()) if name not in unguarded):
-                path = f"{prefix}.{name}"
-                if (
-                    is_whole
-                    or self._is_named(kind, name, found)
-                    or issubclass(type(found), members)
-                    or (members and name == "_buffers")
-                ):
-                    is_handed = self.coverage.was_handed(kind, name) or self.coverage.reads(kind, "__dict__")
-                    self._read(
-                        "{0}[{1}]", own, name, path=path, write=dict.__setitem__, loose=name in loose and not is_handed
-                    )
-                elif members:
-                    self._read("isinstance({0}[{1}], {2})", own, name, members, path=path)
+            is_internal = Operand in ours and name in Operand.__slots__
+            if not is_internal and (is_whole or self._is_named(kind, name, slot(value, name))):
+                self._read(f"{path}.{name}", "slot({0}, {1})", value, name, write=object.__setattr__)
+        if Operand in ours and not vars(value):
+            self._read(f"the attributes of {path}", "not {0}.__dict__", value)
+        if (Operand in ours and not vars(value)) or not (kind.__dictoffset__ or base is threading.local):
+            return
+        how = "{0}.__dict__" if kind.__getattribute__ is base.__getattribute__ else _OWN_DICT
+        own = self._read(path, how, value, base, follow=False)
+        self._read_all(f"the attributes of {path}", "{0}", own)  # a name that is read may be missing as yet
+        unguarded, loose = (getattr(kind, each, ()) if ours else () for each in ("_unguarded", "_guarded_loosely"))
+        for name, found in [(name, found) for name, found in own.items() if name not in unguarded]:
+            is_member = members and (issubclass(type(found), members) or name == "_buffers")
+            if is_whole or is_member or self._is_named(kind, name, found):
+                is_handed = self.coverage.was_handed(kind, name) or self.coverage.reads(kind, "__dict__")
+                self._read(f"{path}.{name}", _ITEM, own, name, write=dict.__setitem__, follow=False)
+                self._meet(f"{path}.{name}", found, loose=name in loose and not is_handed)
+            elif members:
+                self._read(f"{path}.{name}", "isinstance({0}[{1}], {2})", own, name, members)
 
 
 def _our_bases(cls: type) -> list[type]:
     return [base for base in cls.__mro__ if is_ours(base.__module__) and is_pinned(base)]
 
 
-def _function_of(entry: Thing) -> types.FunctionType | None:
+def _function_of(entry: UserObject) -> types.FunctionType | None:
     """The function behind a method or a property."""
     if type(entry) in (staticmethod, classmethod, property):
         entry = entry.fget if type(entry) is property else entry.__func__
     return entry if type(entry) is types.FunctionType else None
-
-
-def _is_patch(entry: object) -> bool:
-    """Whether an entry of one of minigrad's modules or classes is a function of a user's, or wraps one."""
-    return type(entry) is types.FunctionType and (
-        is_users(entry.__module__) or is_users(entry.__globals__.get("__name__"))
-    )
 
 
 def _is_callable(value: object) -> bool:

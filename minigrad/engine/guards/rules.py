@@ -15,7 +15,7 @@ from abc import ABC
 import numpy as np
 
 from ...runtime.arrays import Backend, Layout
-from ...runtime.callers import DEPENDENCIES, Site, is_ours, package_of
+from ...runtime.callers import DEPENDENCIES, Site, is_ours, is_users, package_of
 from ...runtime.naming import device
 from ..op import Op
 from ..random import Generator
@@ -28,6 +28,8 @@ class Unreplayable(RuntimeError):
         super().__init__(f"compile: at {line}, {cause}, which cannot be replayed; {remedy}")
 
 
+#: Any object of a user's program.
+UserObject: typing.TypeAlias = typing.Any
 #: Stands for an entry that is not there.
 MISSING = object()
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, device, type(...), type(NotImplemented)}
@@ -35,6 +37,7 @@ _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, device, type
 _PINNED = (Op, Layout, Backend, Generator, re.Pattern, types.CodeType, np.finfo, np.iinfo)
 _DESCRIPTORS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType)
 _DICTS: tuple[dict[None, None], ...] = {}, collections.OrderedDict()
+_OPAQUE = ("abc", "importlib._bootstrap", "importlib._bootstrap_external", "_frozen_importlib")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 # fmt: off
@@ -75,13 +78,13 @@ EFFECTS = re.compile(
 )
 
 #: For each native class whose objects can be compared, an expression for all that one holds besides its attributes.
-#: Lists and dicts are left to `Reach`, since a replay can store into them.
+#: Where it is empty, there is nothing, or `Reach` knows more about it.
 CONTENTS: dict[type, str] = {
-    **dict.fromkeys([object, list, dict, collections.OrderedDict, types.SimpleNamespace, threading.local], ""),
+    **dict.fromkeys([object, tuple, list, dict, collections.OrderedDict, types.SimpleNamespace, threading.local], ""),
     **dict.fromkeys([types.FunctionType, types.CellType, types.ModuleType], ""),
     **dict.fromkeys([types.MemberDescriptorType, types.GetSetDescriptorType], ""),
     **dict.fromkeys([type(vars(ABC)["_abc_impl"]), type(vars(Site)["line"])], ""),  # the latter a namedtuple's field
-    **dict.fromkeys([tuple, set, frozenset], "{1}.__iter__({0})"),
+    **dict.fromkeys([set, frozenset], "{1}.__iter__({0})"),
     **dict.fromkeys([int, float, complex, str, bytes, bytearray, array.array], "({1}.__repr__({0}),)"),
     **dict.fromkeys([staticmethod, classmethod], "({0}.__func__,)"),
     **dict.fromkeys([types.BuiltinMethodType, types.MethodWrapperType], "({0}.__self__, {0}.__name__)"),
@@ -143,25 +146,32 @@ def native_base(cls: type) -> type:
 
 def is_opaque(module: object) -> bool:
     """Whether the Python code of a module of this name is treated like native code."""
-    return package_of(module) in DEPENDENCIES or "_bootstrap" in str(module) or "_frozen_importlib" in str(module)
+    return package_of(module) in DEPENDENCIES or module in _OPAQUE
 
 
-def is_pinned(value: typing.Any) -> bool:
+def is_patch(entry: UserObject) -> bool:
+    """Whether an entry of one of minigrad's modules or classes is a function of a user's, or wraps one."""
+    is_function = type(entry) is types.FunctionType
+    return is_function and (is_users(entry.__module__) or is_users(entry.__globals__.get("__name__")))
+
+
+def is_pinned(value: UserObject) -> bool:
     """Whether a guard compares a value by identity, and so keeps it alive."""
     kind = type(value)
     if kind is types.FunctionType:
         module = value.__globals__.get("__name__")
         return is_opaque(module) or (is_ours(module) and not value.__closure__)
     if issubclass(kind, type):
-        home = sys.modules.get(value.__module__) if is_ours(value.__module__) else None
-        return is_native(value) or is_opaque(value.__module__) or getattr(home, value.__name__, None) is value
+        # A class that is made by calling `type` takes the `__module__` of its metaclass's code.
+        home = sys.modules.get(value.__module__) if is_ours(value.__module__) or is_opaque(value.__module__) else None
+        return is_native(value) or getattr(home, value.__name__, None) is value
     if kind is types.BuiltinFunctionType:
         return isinstance(value.__self__, types.ModuleType | None)
-    is_routine = kind in _DESCRIPTORS or (is_opaque(kind.__module__) and callable(value))
+    is_routine = kind in _DESCRIPTORS or (is_opaque(kind.__module__) and callable(value) and is_pinned(kind))
     return is_routine or value is MISSING or kind is types.ModuleType or issubclass(kind, _PINNED)
 
 
-def is_allowed(value: typing.Any) -> bool:
+def is_allowed(value: UserObject) -> bool:
     """Whether a pinned value has no effect, and reads nothing but its arguments and what a guard compares."""
     if not callable(value) or isinstance(value, Op):
         return True

@@ -209,7 +209,7 @@ class _Plan(bytes):
     fields: Sequence[Any]  # code is freed when nothing holds it
 
 
-def as_plan(fields: Sequence[Any]) -> bytes:
+def as_plan(fields: Sequence[object]) -> bytes:
     """A job's plan. A field that is a tuple of words is put at the end, and stands for its offset in the plan."""
     head, tail = [], list[int]()
     for field in fields:

@@ -123,10 +123,8 @@ class _Pooling:
         _check_input(f"pool{count}d", x, count)
         self.axes, self.sizes = tuple(range(x.ndim - count, x.ndim)), for_each_axis("kernel_size", size, count)
         self.strides = self.sizes if stride in (None, (), []) else for_each_axis("stride", stride, count)
-        self.dilations, margins = (
-            for_each_axis("dilation", dilation, count),
-            for_each_axis("padding", padding, count, 0),
-        )
+        self.dilations = for_each_axis("dilation", dilation, count)
+        margins = for_each_axis("padding", padding, count, 0)
         #: As `pad` takes them: the margins asked for, and what the last windows of `ceil_mode` need beyond those.
         self.margins: list[int] = []
         self.beyond: list[int] = []
@@ -166,10 +164,8 @@ def _max_pool(x: Tensor, pooling: _Pooling, return_indices: bool) -> Any:
     lowest = -math.inf if x.is_floating_point() else False if x.dtype == bool_ else np.iinfo(x.dtype).min
     if not return_indices:
         return pooling.reduced(pooling.padded(x, lowest), first_maximum, lambda windows: windows.max(-1).values)
-    image, windows = (
-        x.shape[pooling.axes[0] :],
-        Windows(pooling.axes, pooling.sizes, pooling.strides, pooling.dilations),
-    )
+    image = x.shape[pooling.axes[0] :]
+    windows = Windows(pooling.axes, pooling.sizes, pooling.strides, pooling.dilations)
     values, chosen = windows(pooling.padded(x, lowest)).flatten(x.ndim).max(-1, True)
     positions = pooling.padded(arange(math.prod(image), device=x.device).view(image).expand(x.shape), 0)
     return values.squeeze(-1), windows(positions).flatten(x.ndim).gather(-1, chosen).squeeze(-1)

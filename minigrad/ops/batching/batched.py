@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from ...engine.mode import mode
-from ...engine.node import Differentiable, Edge, Kept, Memory, Needs, Node, new_node
+from ...engine.node import Arg, Differentiable, Edge, Kept, Memory, Needs, Node, new_node
 from ...engine.op import Inputs, Op, apply, check_fit, layout_of_arg, save, tape_plan
 from ...engine.operand import Operand, wrap
 from ...runtime.arrays import NUMBER_LAYOUTS, Array, Layout, make_layout
@@ -29,7 +29,7 @@ class Level(NamedTuple):
     size: int
     randomness: str
 
-    def drawn(self, number: Any) -> Any:
+    def drawn(self, number: Arg) -> Arg:
         """A random key or seed as this level takes it: if each example is to have its own, it counts as batched."""
         if self.randomness == "error":
             raise RuntimeError(
@@ -56,17 +56,17 @@ class Batch(NamedTuple):
         )
 
     @staticmethod
-    def spread(x: Operand, others: Sequence[Operand]) -> Any:
+    def spread(x: Operand, others: Sequence[Operand]) -> Arg:
         """`x`, as if each example of the others' levels had its own. They all share its memory."""
         return _spread(x, [level for other in others for level in _strides(other)])
 
     @staticmethod
-    def on_tape(op: Differentiable, args: Sequence[Any], results: Sequence[Any]) -> Differentiable:
+    def on_tape(op: Differentiable, args: Sequence[Arg], results: Sequence[Arg]) -> Differentiable:
         """The op as the node for these tensors must have it."""
         return Mapped(op, *(tuple([frozenset(_strides(x)) for x in each]) for each in (args, results)))
 
     @staticmethod
-    def looped(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    def looped(function: Callable[..., Arg], args: Sequence[Arg]) -> Arg:
         """What a function that must read its arguments gives, from a call for each example of the latest level."""
         level = max(level for x in args for level in _strides(x))
         columns = [
@@ -74,13 +74,13 @@ class Batch(NamedTuple):
         ]
         rows = [function(*example) for example in zip(*columns)]
 
-        def joined(*ys: Any) -> Any:
+        def joined(*ys: Arg) -> Arg:
             return enter(Cat(0)(*(y.unsqueeze(0) for y in ys)), level) if isinstance(ys[0], Operand) else ys[0]
 
         return tuple(map(joined, *rows)) if isinstance(rows[0], tuple | list) else joined(*rows)
 
     @staticmethod
-    def apply(op: Op, args: Sequence[Any], out: Sequence[Operand]) -> Any:
+    def apply(op: Op, args: Sequence[Arg], out: Sequence[Operand]) -> Arg:
         """What `apply` does with batched tensors: it takes off the latest level, which leaves ordinary ops."""
         recording, inputs = mode.recording, tuple(map(layout_of_arg, args))
         edges = [x._current_edge() if recording and isinstance(x, Operand) else None for x in args]
@@ -130,17 +130,17 @@ def _flagged(layout: Layout) -> Layout:
     return replace(layout, batched=True)
 
 
-def _strides(x: Any) -> dict[Level, int]:
+def _strides(x: Arg) -> dict[Level, int]:
     return x._array.strides if isinstance(x, Operand) and x._layout.batched else {}
 
 
-def _first(x: Any) -> tuple[Array, Layout]:
+def _first(x: Arg) -> tuple[Array, Layout]:
     if not isinstance(x, Operand):
         return x, NUMBER_LAYOUTS[type(x)]
     return x._array[:2] if x._layout.batched else (x._array, x._layout)
 
 
-def _with(x: Any, strides: dict[Level, int], edge: Edge | None, first: tuple[Array, Layout] | None = None) -> Any:
+def _with(x: Arg, strides: dict[Level, int], edge: Edge | None, first: tuple[Array, Layout] | None = None) -> Arg:
     """A tensor over the memory of `x` with these levels, and perhaps another first example."""
     array, layout = first or _first(x)
     memory = x._memory if isinstance(x, Operand) else Memory()
@@ -149,7 +149,7 @@ def _with(x: Any, strides: dict[Level, int], edge: Edge | None, first: tuple[Arr
     return array if layout.backend is None else wrap(array, layout, memory, edge)
 
 
-def _opened(x: Operand, level: Level, edge: Edge | None) -> Any:
+def _opened(x: Operand, level: Level, edge: Edge | None) -> Arg:
     """All of a level's examples, along a new first axis."""
     (first, layout), others = _first(x), dict(_strides(x))
     stride = others.pop(level, 0)
@@ -161,7 +161,7 @@ def _opened(x: Operand, level: Level, edge: Edge | None) -> Any:
     return _with(x, others, edge, (first, layout))
 
 
-def _closed(x: Operand, level: Level, edge: Edge | None) -> Any:
+def _closed(x: Operand, level: Level, edge: Edge | None) -> Arg:
     """The first axis as a level's examples."""
     array, whole = _first(x)
     layout = make_layout(whole.shape[1:], whole.dtype, whole.strides[1:], whole.backend, whole.writeable)
@@ -173,19 +173,19 @@ def _edge_through(op: Differentiable, x: Operand) -> Edge | None:
     return edge and (Node.of(op, [x._layout], [edge]), 0)
 
 
-def enter(x: Operand, level: Level, is_argument: bool = False) -> Any:
+def enter(x: Operand, level: Level, is_argument: bool = False) -> Arg:
     """One example of a tensor whose first axis is the batch."""
     return _closed(x, level, _edge_through(_Enter(level, is_argument), x))
 
 
-def leave(x: Operand, level: Level) -> Any:
+def leave(x: Operand, level: Level) -> Arg:
     """The whole batch of a tensor, be it batched or the same for all."""
     if level not in _strides(x):
         return x.expand(level.size, *x.shape)  # type: ignore[attr-defined]
     return _opened(x, level, _edge_through(_Leave(level), x))
 
 
-def _spread(x: Operand, levels: Collection[Level]) -> Any:
+def _spread(x: Operand, levels: Collection[Level]) -> Arg:
     own = _strides(x)
     if all(level in own for level in levels):
         return x
@@ -235,7 +235,7 @@ class Mapped(Op, eq=False):
     def name(self) -> str:
         return self.op.name
 
-    def vjp(self, grad: Any, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
+    def vjp(self, grad: Arg, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Arg]:
         if type(grad) is tuple:
             grad = tuple([each if each is None else _spread(each, levels) for each, levels in zip(grad, self.made)])
         else:
@@ -250,7 +250,7 @@ class Mapped(Op, eq=False):
                 grads[position] = grads[position] if level in own else leave(grads[position], level).sum(0)
         return grads
 
-    def _at_once(self, level: Level, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
+    def _at_once(self, level: Level, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Arg]:
         """The gradients of the same op on the whole batch, which never holds a weight's gradient for each example."""
         mapped = [level in each for each in self.given]
         rest = Mapped(self.op, *(tuple(each - {level} for each in side) for side in (self.given, self.made)))

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, singledispatch
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ...engine.node import Arg
 from ...engine.op import Inputs, Op
 from ...formula.formula import SymbolFunction
 from ...formula.symbol import Symbol
@@ -29,20 +30,20 @@ class Call(NamedTuple):
     A mapped number is a random key from which each example is to draw something else.
     """
 
-    args: Sequence[Any]
+    args: Sequence[Arg]
     mapped: tuple[bool, ...]
     size: int
     inputs: Inputs
     outputs: Inputs
 
-    def padded(self, position: int, ndim: int) -> Any:
+    def padded(self, position: int, ndim: int) -> Arg:
         """An argument that broadcasts with others of `ndim` axes after the batch."""
         x, layout = self.args[position], self.inputs[position]
         if not self.mapped[position] or layout.backend is None or layout.ndim == ndim:
             return x
         return reshape(x, (self.size, *_padded(layout.shape, ndim)))
 
-    def whole(self, position: int) -> Any:
+    def whole(self, position: int) -> Arg:
         """A tensor with the batch axis, whether it is mapped or not."""
         x = self.args[position]
         return x if self.mapped[position] else x.expand(self.size, *x.shape)
@@ -56,7 +57,7 @@ def _padded(shape: Shape, ndim: int) -> Shape:
     return (1,) * (ndim - len(shape)) + shape
 
 
-def run_batched(op: Op, call: Call) -> list[Any]:
+def run_batched(op: Op, call: Call) -> list[Arg]:
     """The results, each with the batch as its first axis."""
     results = _rule(op, call)
     shapes = [(call.size, *y.shape) for y in call.outputs]
@@ -71,10 +72,10 @@ def keeps_its_form(op: object, mapped: Sequence[bool], inputs: Inputs) -> bool:
     return isinstance(op, Take) and op.axes == (0,) and mapped[1] and not mapped[0]
 
 
-def loop(op: Op, call: Call) -> list[Any]:
+def loop(op: Op, call: Call) -> list[Arg]:
     """The op on each example in turn."""
 
-    def example(x: Any, index: int) -> Any:
+    def example(x: Arg, index: int) -> Arg:
         return x + index if isinstance(x, int | float) else x[index]
 
     rows = [
@@ -85,46 +86,46 @@ def loop(op: Op, call: Call) -> list[Any]:
 
 
 @singledispatch
-def _rule(op: Op, call: Call) -> Any:
+def _rule(op: Op, call: Call) -> Arg:
     return loop(op, call)
 
 
 @_rule.register
-def _as_it_is(op: Copy | Move | CheckRange | Refuse | Argsort, call: Call) -> Any:
+def _as_it_is(op: Copy | Move | CheckRange | Refuse | Argsort, call: Call) -> Arg:
     return op(*map(call.whole, range(len(call.args))))
 
 
 @_rule.register
-def _along_axis(op: Cat | Cumsum | Position, call: Call) -> Any:
+def _along_axis(op: Cat | Cumsum | Position, call: Call) -> Arg:
     return replace(op, axis=op.axis + 1)(*map(call.whole, range(len(call.args))))
 
 
 @_rule.register
-def _sum(op: Sum, call: Call) -> Any:
+def _sum(op: Sum, call: Call) -> Arg:
     kept = (call.size, *_padded(op.kept, call.inputs[0].ndim))
     return replace(op, kept=kept, result=(call.size, *op.result))(*call.args)
 
 
 @_rule.register
-def _unslice(op: Unslice, call: Call) -> Any:
+def _unslice(op: Unslice, call: Call) -> Arg:
     return Unslice(Slice((ALL, *op.read.key)), (call.size, *op.shape))(*call.args)
 
 
 @_rule.register
-def _fold(op: Fold, call: Call) -> Any:
+def _fold(op: Fold, call: Call) -> Arg:
     windows = replace(op.windows, axes=tuple(axis + 1 for axis in op.windows.axes))
     return Fold(windows, (call.size, *op.shape))(*call.args)
 
 
 @_rule.register
-def _draw(op: Draw, call: Call) -> Any:
+def _draw(op: Draw, call: Call) -> Arg:
     if any(x.backend for x in call.inputs) or op.name == "permutation":
         return loop(op, call)
     return replace(op, layout=op.layout.like((call.size, *op.layout.shape)))(*call.args)
 
 
 @_rule.register
-def _fused(op: Fused, call: Call) -> Any:
+def _fused(op: Fused, call: Call) -> Arg:
     batched, ndim, is_random = _over_batch(op, call.inputs, call.mapped, call.size)
     # A random number depends on its place in the kernel's domain, so equal masks take a kernel each.
     if is_random and not call.draws_anew:
@@ -148,14 +149,14 @@ def _over_batch(op: Fused, inputs: Inputs, mapped: tuple[bool, ...], size: int) 
 def _with_scalars(function: SymbolFunction, scalars: tuple[bool, ...]) -> SymbolFunction:
     """A batch of 0-d tensors must have no more say in the dtype than each of them has."""
 
-    def call(*args: Symbol) -> Any:
+    def call(*args: Symbol) -> Arg:
         return function(*(x._call("scalar", (x,)) if is_scalar else x for x, is_scalar in zip(args, scalars)))
 
     return call
 
 
 @_rule.register
-def _matmul(op: Matmul, call: Call) -> Any:
+def _matmul(op: Matmul, call: Call) -> Arg:
     if keeps_its_form(op, call.mapped, call.inputs):
         return op(*call.args)
     (a, b, *bias), (out,), product = call.inputs, call.outputs, Matmul(op.transpose_a, op.transpose_b)
@@ -168,7 +169,7 @@ def _matmul(op: Matmul, call: Call) -> Any:
 
 
 @_rule.register
-def _attention(op: Attention, call: Call) -> Any:
+def _attention(op: Attention, call: Call) -> Arg:
     if op.drops and not call.draws_anew:
         return loop(op, call)
     ndim, mask = call.inputs[0].ndim, 3
@@ -176,7 +177,7 @@ def _attention(op: Attention, call: Call) -> Any:
 
 
 @_rule.register
-def _indexed(op: Take | AddAt | Put, call: Call) -> Any:
+def _indexed(op: Take | AddAt | Put, call: Call) -> Arg:
     """The batch gets an index of its own. That puts the indices' axes first, wherever one example has them."""
     if keeps_its_form(op, call.mapped, call.inputs):
         return op(*call.args)

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from ...engine.guards.coverage import Coverage
 from ...engine.guards.guard import Guard
-from ...engine.guards.reach import Reach, changes
+from ...engine.guards.reach import Reach
+from ...engine.guards.reads import changes
 from ...engine.guards.rules import Unreplayable, is_plain, spelled
 from ...engine.mode import mode
+from ...engine.node import Arg
 from ...engine.op import apply, as_operands, layout_of_arg
 from ...engine.operand import Operand
 from ...engine.random import default_generator
@@ -52,7 +54,7 @@ class Functor:
     """
 
     #: The formula. It takes as many inputs as the subclass likes.
-    forward: Callable[..., Any]
+    forward: Callable[..., Arg]
     #: What the tape keeps, and so which form runs: "x", "out" or "x_and_out". None chooses for you.
     saves: str | None = None
     _label: ClassVar[str] = "Functor"
@@ -65,23 +67,23 @@ class Functor:
             if writer is not cls and getattr(writer, "forward", None) not in (None, getattr(cls, "forward", None)):
                 setattr(cls, method, vars(Functor)[method])
 
-    def use_x(self, x: Any) -> Any:
+    def use_x(self, x: Arg) -> Arg:
         """dy/dx from the input."""
         return self.use_out(self.forward(x)) if "out" in self.forms() else _Slope(self, "x")(x)
 
-    def use_out(self, out: Any) -> Any:
+    def use_out(self, out: Arg) -> Arg:
         """dy/dx from the output."""
         raise NotImplementedError(f"{self._name} has no use_out: {self._why_no_use_out()}")
 
-    def use_x_and_out(self, x: Any, out: Any) -> Any:
+    def use_x_and_out(self, x: Arg, out: Arg) -> Arg:
         """dy/dx from the input and the output."""
         return self.use_x(x)
 
-    def dx(self, x: Any, y: Any) -> Any:
+    def dx(self, x: Arg, y: Arg) -> Arg:
         """The derivative by the first of two inputs."""
         return _Slope(self, "x")(x, y)
 
-    def dy(self, x: Any, y: Any) -> Any:
+    def dy(self, x: Arg, y: Arg) -> Arg:
         """The derivative by the second of two inputs."""
         return _Slope(self, "y")(x, y)
 
@@ -90,9 +92,9 @@ class Functor:
         forms = [form for form, method in _FORMS.items() if method in self._written()]
         return tuple(form for form in forms if form != "out" or self._ambiguity() is None)
 
-    def __call__(self, x: V, *others: Any, inplace: bool = False) -> V:
+    def __call__(self, x: V, *others: Arg, inplace: bool = False) -> V:
         """Apply the formula. With `inplace=True` the result overwrites `x`, which needs `use_out`."""
-        args: Sequence[Any] = (x, *others)
+        args: Sequence[Arg] = (x, *others)
         if inplace:
             if others or "out" not in self.forms():
                 reason = "it has several inputs" if others else self._why_no_use_out()
@@ -116,7 +118,7 @@ class Functor:
             return reshape(results, results.shape[:-1])
         return tuple(reshape(y, y.shape[:-1]) if i in dropped else y for i, y in enumerate(results))  # type: ignore[return-value]
 
-    def _on_arrays(self, args: Sequence[Any], inplace: bool) -> Any:
+    def _on_arrays(self, args: Sequence[Arg], inplace: bool) -> Arg:
         """Arrays count as tensors beside tensors, and alone they give an array."""
         result = self(*as_operands(self._name, args), inplace=inplace)
         return (
@@ -162,7 +164,7 @@ class Functor:
         ranked = ("x", "out", "x_and_out") if rounded else ("out", "x", "x_and_out")
         return next((form for form in ranked if form in forms), None)
 
-    def _slopes(self, args: Sequence[Operand], out: Operand, form: str | None) -> Sequence[Any]:
+    def _slopes(self, args: Sequence[Operand], out: Operand, form: str | None) -> Sequence[Arg]:
         if form is None:
             slopes = [self.dx(*args), self.dy(*args)]
         elif len(args) != 1:
@@ -175,7 +177,7 @@ class Functor:
 
     # Tracing
 
-    def _bind(self, args: Sequence[Any], inplace: bool, signature: Sequence[object]) -> Binding:
+    def _bind(self, args: Sequence[Arg], inplace: bool, signature: Sequence[object]) -> Binding:
         """The op for these arguments. The formula is traced again only if something that it can read has changed."""
         key = (type(self), *signature, *map(_outline, vars(self).values()))
         traces = _traces.get(key)
@@ -194,7 +196,7 @@ class Functor:
             return binding._replace(extra=tuple(vars(self)[x] if type(x) is str else x for x in binding.extra))
         return binding
 
-    def _settled(self, args: Sequence[Any]) -> Binding:
+    def _settled(self, args: Sequence[Arg]) -> Binding:
         """The op that calls with such arguments come to use, after the first."""
         signature = [(type(x), layout_of_arg(x)) for x in args]
         self._bind(args, False, signature)
@@ -207,7 +209,7 @@ class Functor:
             traces.coverage = None
             return None
 
-    def _trace_and_keep(self, traces: _Traces, args: Sequence[Any], inplace: bool) -> Binding:
+    def _trace_and_keep(self, traces: _Traces, args: Sequence[Arg], inplace: bool) -> Binding:
         """A user's code is traced twice: first to learn what it reads, and then with that under watch."""
         trace, reach = Trace(self._name, args), self._reach(traces)
         if reach is None:
@@ -228,7 +230,7 @@ class Functor:
             traces.variants = [(guard, binding), *traces.variants[: _MOST_VARIANTS - 1]]
         return binding or self._trace(Trace(self._name, args), args, inplace)
 
-    def _trace_copy(self, trace: Trace, args: Sequence[Any], inplace: bool) -> Binding | None:
+    def _trace_copy(self, trace: Trace, args: Sequence[Arg], inplace: bool) -> Binding | None:
         """Trace a copy whose own tensors are stand-ins too. None if that fails, as for `self.weight[0]`."""
         own = {name: trace.input(x, name) for name, x in vars(self).items() if isinstance(x, Operand)}
         if not own:
@@ -244,7 +246,7 @@ class Functor:
         vars(default_generator).update(random_state)
         return None
 
-    def _trace(self, trace: Trace, args: Sequence[Any], inplace: bool) -> Binding:
+    def _trace(self, trace: Trace, args: Sequence[Arg], inplace: bool) -> Binding:
         if not hasattr(self, "forward"):
             raise TypeError(f"{self._name} must define forward")
         first, written = layout_of_arg(args[0]), None
@@ -284,7 +286,7 @@ def _outline(value: object) -> object:
     return tuple(map(_outline, value)) if type(value) is tuple else spelled(value) if is_plain(value) else id(value)
 
 
-def _reads_attributes(coverage: Coverage, args: Sequence[Any]) -> bool:
+def _reads_attributes(coverage: Coverage, args: Sequence[Arg]) -> bool:
     """Whether a formula may read an attribute that was set on one of its arguments, which no guard compares."""
     names = [name for x in args if isinstance(x, Operand) for name in vars(x)]
     return bool(names) and (coverage.reflects or any(coverage.reads(None, name, True) for name in names))
@@ -297,7 +299,7 @@ def forget_traces() -> None:
             traces.variants = []
 
 
-def setting(name: str, value: Any) -> float:
+def setting(name: str, value: Arg) -> float:
     """A built-in's fixed number."""
     if isinstance(value, Operand) and (value._layout.traced or value.requires_grad):
         raise TypeError(f"{name} is a fixed number and would get no gradient; to learn it, use prelu or mg.fuse")

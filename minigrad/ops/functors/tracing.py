@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from types import CodeType
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from ...engine.mode import Observer, mode, observing
-from ...engine.node import Memory
+from ...engine.node import Arg, Memory
 from ...engine.op import Op, as_operands, check_fit, layout_of_arg
 from ...engine.operand import Operand, wrap
 from ...formula.derive import chain, gradients
@@ -56,7 +56,7 @@ class Binding(NamedTuple):
     op: Fused
     #: The op's arguments after the given ones: the tensors, then the numbers, that the code mentioned.
     #: A tensor that was given a name is listed by that.
-    extra: tuple[Any, ...]
+    extra: tuple[Arg, ...]
     #: The results that lose their last axis, which a kernel keeps even where a reduction did not.
     dropped: tuple[int, ...]
 
@@ -64,7 +64,7 @@ class Binding(NamedTuple):
 class Trace(Observer):
     """One run of some code on stand-ins."""
 
-    def __init__(self, name: str, args: Sequence[Any]) -> None:
+    def __init__(self, name: str, args: Sequence[Arg]) -> None:
         self.name, self.recording = name, mode.recording
         #: Whether the code has read numbers other than its literals, which may be others next time.
         self.has_numbers: Callable[[], bool] = lambda: True
@@ -96,7 +96,7 @@ class Trace(Observer):
         self.repeatable = False  # random numbers are drawn
         return function
 
-    def stand_in(self, symbol: Symbol, shape: Shape | None = None, view_of: Operand | None = None) -> Any:
+    def stand_in(self, symbol: Symbol, shape: Shape | None = None, view_of: Operand | None = None) -> Arg:
         """A tensor for a symbol. Its shape may lack the symbol's last axis."""
         shape, backend = symbol.shape if shape is None else shape, None if symbol.say == NUMBER else self.backend
         layout = _traced_layout(shape, symbol.dtype, backend)
@@ -104,7 +104,7 @@ class Trace(Observer):
         editable = view_of is None or (self._owns(view_of) and view_of._array.editable)
         return wrap(_Held(self, symbol, memory.version, editable), layout, memory, None)
 
-    def input(self, arg: Operand | float, name: str | None = None) -> Any:
+    def input(self, arg: Operand | float, name: str | None = None) -> Arg:
         """A stand-in for a tensor or a number: the next argument, or else one with a name."""
         layout = layout_of_arg(arg)
         symbol = Symbol(layout.shape, layout.dtype, layout.backend is None)
@@ -119,10 +119,10 @@ class Trace(Observer):
             if type(arg) is not type(x):
                 with suppress(TypeError):  # a subclass with slots of its own
                     x.__class__ = type(arg)
-            vars(x).update(vars(arg))
+            x.__dict__.update(vars(arg))
         return x
 
-    def symbol(self, x: Any) -> Symbol:
+    def symbol(self, x: Arg) -> Symbol:
         """The symbol for a stand-in, a real tensor or a number."""
         if not isinstance(x, Operand):
             (x,) = as_operands(self.name, [x])
@@ -138,10 +138,10 @@ class Trace(Observer):
     def _owns(self, x: Operand) -> bool:
         return x._layout.traced and x._array.trace is self
 
-    def _is_dropped(self, x: Any) -> bool:
+    def _is_dropped(self, x: Arg) -> bool:
         return isinstance(x, Operand) and self._owns(x) and x.shape != x._array.symbol.shape
 
-    def apply(self, op: Op, args: Sequence[Any], out: Sequence[Operand]) -> Any:
+    def apply(self, op: Op, args: Sequence[Arg], out: Sequence[Operand]) -> Arg:
         """What `apply` does with stand-ins."""
         symbols = [self.symbol(x) for x in args]
         if self.recording and not mode.recording:
@@ -165,7 +165,7 @@ class Trace(Observer):
             self._overwrite(op.name, x, value)
         return tuple(values) if isinstance(result, tuple) else values[0]
 
-    def _reshaped(self, x: Operand, symbol: Symbol, shape: Shape) -> Any:
+    def _reshaped(self, x: Operand, symbol: Symbol, shape: Shape) -> Arg:
         """Only a last axis of length one can go, and come back."""
         if shape in (x.shape, symbol.shape) or (shape and symbol.shape == (*shape, 1)):
             return self.stand_in(symbol, shape, x)
@@ -184,7 +184,7 @@ class Trace(Observer):
         x._memory.version += 1
         x._array = _Held(self, value._array.symbol.to(x.dtype), x._memory.version, editable=True)
 
-    def results(self, returned: Any, args: Sequence[Operand]) -> Operand | tuple[Operand, ...]:
+    def results(self, returned: Arg, args: Sequence[Operand]) -> Operand | tuple[Operand, ...]:
         """What the code returned, as stand-ins. A lone number counts for each element of the arguments."""
         if returned is None:
             raise TypeError(f"{self.name}.forward returned None")
@@ -197,10 +197,10 @@ class Trace(Observer):
             symbol = symbol.spread(self.symbol(x))
         return self.stand_in(symbol)
 
-    def _result(self, x: Any) -> Operand:
+    def _result(self, x: Arg) -> Operand:
         return self.stand_in(self.symbol(x), x.shape if isinstance(x, Operand) else ())
 
-    def slope(self, function: Callable[..., Any], args: Sequence[Operand], position: int) -> Operand:
+    def slope(self, function: Callable[..., Arg], args: Sequence[Operand], position: int) -> Operand:
         """The derivative of an elementwise function by one argument, derived from its steps."""
         xs = [self.symbol(x) for x in args]
         everywhere = sum(xs[1:], xs[0])._real()
@@ -224,7 +224,7 @@ class Trace(Observer):
         if any(x._memory.version != version for x, version, _ in self.read.values()):
             untraceable("an in-place edit of a tensor that the formula reads", "make the edit outside the formula")
         unclaimed = {id(x) for x in nodes} - {id(x) for x in self.inputs}
-        extra: list[tuple[Any, Symbol]] = [
+        extra: list[tuple[Arg, Symbol]] = [
             (self.names.get(id(symbol), x), symbol) for x, _, symbol in self.read.values() if id(symbol) in unclaimed
         ]
         # A number that may change is an argument, so that a new value compiles nothing.

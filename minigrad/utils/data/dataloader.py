@@ -166,7 +166,7 @@ class DataLoader(Generic[_Sample]):
         # A generator, unlike `map`, does not take a dataset's stray StopIteration for the end.
         return itertools.takewhile(lambda batch: batch is not Exhausted, (fetch(task) for task in tasks))
 
-    def _in_workers(self, order: Iterable[Any]) -> Iterator[Any]:
+    def _in_workers(self, order: Iterable[object]) -> Iterator[Any]:
         source = self.generator or default_generator
         before, tasks = source.get_state(), iter(order)
         first = list(itertools.islice(tasks, 1))

@@ -115,9 +115,6 @@ def test_every_vector_width_gives_the_same_numbers_here(name, monkeypatch):
     assert_targets_agree(mg.fuse(block), *inputs)
 
 
-OURS = {("minigrad", "kernels"), ("minigrad", "backend")}
-
-
 def python_files_run_by(function):
     files = set()
     sys.setprofile(lambda frame, event, _: files.add(Path(frame.f_code.co_filename)) if event == "call" else None)
@@ -132,7 +129,8 @@ def test_a_small_kernel_is_launched_without_python():
     def launching(size):
         x = mg.ones(size)
         x * x
-        return {path.name for path in python_files_run_by(lambda: x * x) if path.parts[-3:-1] in OURS}
+        folders = [Path(mg.__file__).with_name(name) for name in ("kernels", "runtime")]
+        return {path.name for path in python_files_run_by(lambda: x * x) if any(map(path.is_relative_to, folders))}
 
     with cpu_target("llvm"):
         assert launching(16) == set()

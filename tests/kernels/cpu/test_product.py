@@ -11,10 +11,11 @@ import pytest
 import minigrad as mg
 from minigrad.kernels.cpu import product
 from minigrad.kernels.kernel import cpu_target
+from minigrad.kernels.products import is_generated
 from minigrad.nn import functional as F
 from minigrad.ops import layers
 from minigrad.ops.fused import fused
-from minigrad.ops.matmul import LINEAR, Matmul, is_generated
+from minigrad.ops.matmul import LINEAR, Matmul
 from minigrad.runtime.devices import layout_of
 from minigrad.runtime.jobs import Jobs
 from tests.guarded import DTYPES, HOST, Guarded, processor  # noqa: F401
@@ -106,7 +107,7 @@ def test_numpy_keeps_the_products_that_it_is_better_at(monkeypatch):
         return [dtype for dtype, x in layouts.items() if isinstance(LINEAR.prepare(HOST, (x, x), (x,)), Jobs)]
 
     assert generated() == DTYPES
-    monkeypatch.setattr(sys.modules[Matmul.__module__], "_ACCELERATE", True)
+    monkeypatch.setattr(sys.modules[is_generated.__module__], "_ACCELERATE", True)
     assert generated() == [mg.bfloat16, mg.float16]
 
 

@@ -1,19 +1,22 @@
 """Attention where it is not one native job: the launches of products and kernels, tile by tile."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ..runtime.arrays import NUMBER_LAYOUTS, Backend, Launch, Layout, Shape, dense
-from ..runtime.cuda import CudaBackend
-from ..runtime.dtypes import DType, compute_dtype, float32
+from ..runtime.dtypes import HALVES, DType, compute_dtype, float32
+from ..runtime.host import HOST
 from ..runtime.jobs import Dispatch, Piece
-from .fused import Fused
-from .indexing import Arange
-from .matmul import by_cublas
+from .copies import counter
+from .products import Product, suits
+
+#: Prepares a kernel for a backend and the layouts of its arguments and results.
+Prepare = Callable[[Backend, tuple[Layout, ...], tuple[Layout, ...]], Launch]
 
 #: After q, k and v come the places of the mask, of the numbers, and of the rest: backward's gradient, and the results.
 MASK, NUMBERS, REST = 3, range(4, 9), 9
@@ -43,6 +46,24 @@ def tiles_of(rows: Shape, width: int, most: int) -> Iterator[Tile]:
         offset += (stop - start) * size
 
 
+def is_in_place(x: Layout, q: Layout, k: Layout) -> bool:
+    """Whether the tiles' products can use an operand where it lies."""
+    assert q.backend is not None
+    return suits(x, min(math.prod(q.shape[:-1]) * k.shape[-2], q.backend.tile_size) * q.shape[-1])
+
+
+def tiled_layouts(layouts: Sequence[Layout], widened: Collection[int]) -> list[Layout]:
+    """What the tiles work on. NumPy has no products for halves, and a GPU needs float32 at the positions `widened`."""
+    taken = list(layouts)
+    for position in (*range(MASK), *range(REST, len(layouts))):
+        x = layouts[position]
+        if x.dtype in HALVES and (x.backend is HOST or position in widened):
+            taken[position] = x.like(dtype=float32)
+        elif not is_in_place(x, *layouts[:2]):
+            taken[position] = x.like()
+    return taken
+
+
 class Steps:
     """Collects the launches for all tiles, which share their scratch memory."""
 
@@ -52,9 +73,9 @@ class Steps:
         self.scratch: dict[str, Layout] = {}
         self.positions = self.buffer("positions", (layouts[0].shape[-2], 1), float32) if causal else None
         if self.positions:
-            layout = self.positions.layout
-            self.steps.append((Arange(layout).prepare(backend, (), (layout,)), [self.positions.position]))
-        self.product, self.kernel = cache(self._product), cache(lambda op, *layouts: op.prepare(backend, *layouts))
+            self.steps.append((counter(backend, self.positions.layout), [self.positions.position]))
+        self.product = cache(Product().by_library)
+        self.kernel = cache(lambda prepare, *layouts: prepare(backend, *layouts))
 
     def buffer(self, name: str, shape: Shape, dtype: DType) -> Piece:
         """The first tile, which is the largest, gives it its size."""
@@ -66,14 +87,10 @@ class Steps:
         """Where a kernel leaves what it makes of some scores, for a product in `dtype`."""
         return scores if dtype == scores.layout.dtype else self.buffer(name, scores.layout.shape, dtype)
 
-    def _product(self, a: Layout, b: Layout, out: Layout, accumulate: bool) -> Launch:
-        backend = self.backend
-        if isinstance(backend, CudaBackend):
-            return by_cublas(backend, a, b, out, accumulate, self.coarse)
-        return lambda arrays: backend.matmul(arrays[0], arrays[1], arrays[2], accumulate)
-
     def multiply(self, a: Piece, b: Piece, out: Piece, accumulate: bool = False) -> None:
-        self.steps.append((self.product(a.layout, b.layout, out.layout, accumulate), (a, b, out)))
+        self.steps.append(
+            (self.product(self.backend, a.layout, b.layout, out.layout, accumulate, self.coarse), (a, b, out))
+        )
 
     def by_rows(self, name: str, a: Piece, b: Piece) -> Piece:
         """a · bᵀ, never in halves."""
@@ -81,7 +98,7 @@ class Steps:
         self.multiply(a, b.viewed(np.matrix_transpose), out)
         return out
 
-    def weigh(self, op: Fused, tile: Tile, scores: Sequence[Piece], outs: Sequence[Piece]) -> None:
+    def weigh(self, prepare: Prepare, tile: Tile, scores: Sequence[Piece], outs: Sequence[Piece]) -> None:
         """Run one of attention's formulas."""
         q, k, _, mask = self.layouts[: MASK + 1]
         whole = (*q.shape[:-1], k.shape[-2])
@@ -94,4 +111,4 @@ class Steps:
             x.layout if isinstance(x, Piece) else self.layouts[x] if isinstance(x, int) else NUMBER_LAYOUTS[float]
             for x in args
         )
-        self.steps.append((self.kernel(op, inputs, tuple(y.layout for y in outs)), (*args, *outs)))
+        self.steps.append((self.kernel(prepare, inputs, tuple(y.layout for y in outs)), (*args, *outs)))
