@@ -18,10 +18,12 @@ def children(tree: Tree) -> Mapping[Tree, Tree] | None:
     """What a container holds, by index, key or field name; None for a leaf. A field that is None counts as absent."""
     if isinstance(tree, Operand):  # the usual leaf
         return None
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))
-    if isinstance(tree, Mapping):
+    if isinstance(tree, (dict, Mapping)):
         return tree
+    if tree is None or type(tree) is int:  # as in `in_dims`
+        return None
     if isinstance(tree, SimpleNamespace):
         names = list(vars(tree))
     elif dataclasses.is_dataclass(tree) and not callable(tree):
@@ -36,7 +38,9 @@ def children(tree: Tree) -> Mapping[Tree, Tree] | None:
 
 def with_children(tree: Tree, values: Mapping[Tree, Tree]) -> Tree:
     """A container like `tree`, with other values under the keys that `children` gives."""
-    if isinstance(tree, tuple | list):
+    if type(tree) is dict:
+        return dict(values)
+    if isinstance(tree, (tuple, list)):
         return type(tree)(*values.values()) if hasattr(tree, "_fields") else type(tree)(values.values())
     is_mapping = isinstance(tree, Mapping)
     if is_mapping and not isinstance(tree, MutableMapping):
@@ -51,7 +55,8 @@ def with_children(tree: Tree, values: Mapping[Tree, Tree]) -> Tree:
 
 def leaves(tree: Tree) -> list[Tree]:
     """All that is no container, in order."""
-    return [leaf for _, leaf in leaves_with_paths(tree)]
+    found = children(tree)
+    return [tree] if found is None else [leaf for child in found.values() for leaf in leaves(child)]
 
 
 def leaves_with_paths(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:

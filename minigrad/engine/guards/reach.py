@@ -162,7 +162,10 @@ class Reach:
 
     def _module(self, path: str, namespace: Namespace) -> None:
         self.namespaces.add(id(namespace))
-        self._read_all(path, "{0}", namespace)
+        if is_ours(namespace.get("__name__")):  # which has hundreds of names
+            self._read(path, "len({0}) == {1}", namespace, len(namespace))
+        else:
+            self._read_all(path, "{0}", namespace)
         for name, value in list(namespace.items()):
             if not (self._is_named(None, name, value) or name == "__getattr__"):
                 continue

@@ -160,7 +160,8 @@ def is_pinned(value: UserObject) -> bool:
     kind = type(value)
     if kind is types.FunctionType:
         module = value.__globals__.get("__name__")
-        return is_opaque(module) or (is_ours(module) and not value.__closure__)
+        is_constant = not value.__closure__ or value.__globals__.get(value.__name__) is value
+        return is_opaque(module) or (is_ours(module) and is_constant)
     if issubclass(kind, type):
         # A class that is made by calling `type` takes the `__module__` of its metaclass's code.
         home = sys.modules.get(value.__module__) if is_ours(value.__module__) or is_opaque(value.__module__) else None
