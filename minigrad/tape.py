@@ -146,8 +146,8 @@ def gradients(
         raise ValueError(f"backward: {len(outputs)} outputs but {len(grads)} gradients for them")
     roots = [edge_of(f"backward: output {index}", output) for index, output in enumerate(outputs)]
     retain = create_graph if retain_graph is None else retain_graph
-    before = mode.recording, mode.differentiating, mode.then
-    mode.recording, mode.then = bool(create_graph), then
+    before = mode.recording, mode.differentiating, mode.retaining, mode.then
+    mode.recording, mode.retaining, mode.then = bool(create_graph), retain, then
     try:
         seeds = list(map(_seed, outputs, grads))
         found = walk(roots, seeds, None if targets is None else set(targets), retain)
@@ -157,7 +157,7 @@ def gradients(
             if create_graph or not (is_ours and grad._layout.contiguous):
                 found[edge] = apply(_CLONE, (grad,))
     finally:
-        mode.recording, mode.differentiating, mode.then = before
+        mode.recording, mode.differentiating, mode.retaining, mode.then = before
     return found
 
 

@@ -61,6 +61,8 @@ class _Mode(threading.local):
         self.observers: tuple[Observer, ...] = ()
         #: For observers: the node whose backward is running.
         self.differentiating: Node | None = None
+        #: Whether the running backward pass keeps the graph for another.
+        self.retaining = False
         #: What to call when the running backward pass has filled `.grad`.
         self.then: dict[Callable[[], object], None] | None = None
         #: The `vmap` calls that are running, outermost first.

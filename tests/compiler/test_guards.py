@@ -594,3 +594,26 @@ def test_plans_keep_no_model_or_optimizer_alive(inside, replays):
     del model, optimizer, loss, returned
     gc.collect()
     assert len(replays) >= 9 and [each() for each in references] == [None] * 15
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_what_backward_leaves_on_ctx_is_there_for_the_next_pass(create_graph, replays):
+    class Counting(mg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.passes = 0
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.passes += 1
+            return grad * ctx.passes
+
+    function, x = mg.compile(lambda x: Counting.apply(x).sum(), fullgraph=True), mg.ones(1, requires_grad=True)
+    for _ in range(6):
+        y = function(x)
+        grads = [
+            mg.autograd.grad(y, x, retain_graph=keep, create_graph=create_graph)[0] for keep in (True, True, False)
+        ]
+        assert mg.cat(grads).tolist() == [1, 2, 3]
+    assert replays

@@ -43,6 +43,17 @@ class _Boundary(NamedTuple):
     position: int | None
 
 
+class _Graph(NamedTuple):
+    """The nodes of a part, from the edges of its outputs to the leaves that stand for its sources."""
+
+    roots: list[Edge]
+    stubs: list[Node]
+
+    def walk(self, grads: Sequence[Operand | None], needs: Needs, retain: bool) -> list[Operand | None]:
+        found = tape.walk(self.roots, grads, {(stub, 0) for stub, need in zip(self.stubs, needs) if need}, retain)
+        return [found.get((stub, 0)) for stub in self.stubs]
+
+
 @dataclass(eq=False)
 class Part:
     """The nodes between the tensors `outputs` and the tensors `sources`. Both are given by their numbers."""
@@ -196,7 +207,7 @@ class Suspended:
         else:
             numbers = [values[first + index] for index in self.numbers]
             own = [tensors[index] for index in self.tensors] + [values[first + index] for index in self.objects]
-            node = Node.of(_Backward(self, edges, own, numbers), (), [*edges, *[None] * len(self.kept)])
+            node = Node.of(_Backward(self, edges, own, numbers, []), (), [*edges, *[None] * len(self.kept)])
             saved: list[Saved] = []
             for position, at in enumerate(self.kept, len(edges)):
                 saved.append((position, values[at], layout_of(values[at]), memories[at], memories[at].version))
@@ -214,17 +225,10 @@ class Suspended:
         *numbers: object,
     ) -> list[Operand | None]:
         """The gradients of the sources that `needs` marks."""
-        return self.walk(kept, own, grads, needs, numbers)[0]
+        return self.rebuilt(kept, own, numbers).walk(grads, needs, retain=False)
 
-    def walk(
-        self,
-        kept: Sequence[Operand],
-        own: Sequence[Tree],
-        grads: Sequence[Operand | None],
-        needs: Needs,
-        numbers: Sequence[Any],
-    ) -> tuple[list[Operand | None], list[Node]]:
-        """The gradients, and the leaves that stood for the sources."""
+    def rebuilt(self, kept: Sequence[Operand], own: Sequence[Tree], numbers: Sequence[Tree]) -> _Graph:
+        """The recorded nodes, around the arrays of one replay."""
         assert self.template is not None
         holders, stubs = dict(zip(self.kept, kept)), [Node.of(None) for _ in self.sources]
         known = dict(zip(self.tensors, own))
@@ -248,9 +252,7 @@ class Suspended:
         nodes, roots = self.template.filled(fill)
         for node in nodes:
             node.age = Node.of(None).age
-        targets = {(stub, 0) for stub, need in zip(stubs, needs) if need}
-        found = tape.walk(list(map(tuple, roots)), grads, targets, retain=mode.recording)
-        return [found.get((stub, 0)) for stub in stubs], stubs
+        return _Graph(list(map(tuple, roots)), stubs)
 
 
 def _set_slots(x: Operand, state: tuple[None, dict[str, Any]]) -> None:
@@ -264,7 +266,9 @@ class _Backward(Op, eq=False):
     edges: Sequence[Edge | None]
     #: The tensors and objects that the recorded nodes refer to.
     own: Sequence[Tree]
-    numbers: Sequence[Any]
+    numbers: Sequence[Tree]
+    #: The graph, if one is kept: a `Function` or a hook may leave something in it for the next backward pass.
+    retained: list[_Graph]
 
     @property
     def name(self) -> str:
@@ -272,11 +276,14 @@ class _Backward(Op, eq=False):
 
     def vjp(self, grad: Sequence[Operand | None], kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Any]:
         part, arrays, rest = self.part, tuple(kept.values()), [None] * len(kept)
-        if not mode.recording:
+        if part.runs_users_code and mode.retaining and not self.retained:
+            self.retained.append(part.rebuilt(arrays, self.own, self.numbers))
+        if not (mode.recording or self.retained):
             return [*part.compiled((arrays, self.own, grad, needs), {}, self.numbers), *rest]
+        graph = self.retained[0] if self.retained else part.rebuilt(arrays, self.own, self.numbers)
+        grads = graph.walk(grad, needs, mode.recording or mode.retaining)
         # For a higher derivative the nodes themselves are needed, and they must lead on to the real sources.
-        grads, stubs = part.walk(arrays, self.own, grad, needs, self.numbers)
-        for stub, edge in zip(stubs, self.edges):
+        for stub, edge in zip(graph.stubs, self.edges if mode.recording else ()):
             stub.op, stub.edges, stub.needs = Same(), [edge], (True,)
         return [*grads, *rest]
 
