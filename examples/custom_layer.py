@@ -6,18 +6,22 @@ import math
 import minigrad as mg
 from minigrad import nn
 from minigrad.nn import functional as F
-from minigrad.ops import Functor
 from minigrad.profiler import profile
 
 
 # Write it.
-# 1. A functor: an elementwise formula and its derivative. Each compiles to one kernel.
-class Softsign(Functor):
+# 1. A functor: an elementwise formula and its derivative. Each compiles to one kernel. This one has parameters: it is
+# a softsign whose width is learned for each channel. The gradient of the width is derived from `forward`.
+class Softsign(nn.Functor):
+    def __init__(self, channels):
+        super().__init__()
+        self.log_width = nn.Parameter(mg.zeros(channels))
+
     def forward(self, x):
-        return x / (1 + x.abs())
+        return x / (self.log_width.exp() + x.abs())
 
     def use_out(self, out):
-        return (1 - out.abs()) ** 2
+        return (1 - out.abs()) ** 2 / self.log_width.exp()
 
 
 # 2. A fused function: elementwise maths and reductions along the last axis. Its gradient is derived.
@@ -46,7 +50,7 @@ class Block(nn.Module):
         self.gain = nn.Parameter(mg.ones(width))
         self.down = nn.Parameter(mg.randn(width, rank) / math.sqrt(width))
         self.up = nn.Parameter(mg.randn(rank, width) / math.sqrt(rank))
-        self.activation = Softsign()
+        self.activation = Softsign(width)
 
     def forward(self, x):
         return x + self.activation(LowRank.apply(scale_norm(x, self.gain), self.down, self.up))
@@ -77,7 +81,7 @@ def main(argv=None):
     model = nn.Sequential(nn.Linear(2, 32), Block(32, 8), Block(32, 8), Block(32, 8), nn.Linear(32, 2)).to(args.device)
 
     # Check it. For a functor the checker picks the inputs, from its formula.
-    mg.autograd.gradcheck(Softsign())
+    mg.autograd.gradcheck(Softsign(2))
     mg.autograd.gradcheck(model, points[:8])
     print(f"the gradients of all {len(list(model.parameters()))} parameters are right")
 
@@ -106,6 +110,8 @@ def main(argv=None):
 
     points, labels = spirals(1000, args.device)
     with mg.no_grad():
+        widths = model[1].activation.log_width.exp()
+        print(f"the first activation's widths went from 1 to between {widths.min():.2f} and {widths.max():.2f}")
         print(f"accuracy on new points: {(model(points).argmax(1) == labels).float().mean():.1%}")
 
 

@@ -38,7 +38,7 @@ def _transform(
             variables = dict(zip(positions, chosen))
             return func(*(variables.get(position, x) for position, x in enumerate(args)), **kwargs)
 
-        return finish(Pullback(name, function, [args[position] for position in positions], has_aux))
+        return finish(Pullback(name, function, [args[position] for position in positions], has_aux, name == "jacfwd"))
 
     return transformed
 

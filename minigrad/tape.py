@@ -9,6 +9,7 @@ from heapq import heappop, heappush
 from operator import attrgetter
 from typing import Self, TypeVar
 
+from .engine.exposure import is_unchanged
 from .engine.mode import mode
 from .engine.node import Arg, Edge, Kept, Needs, Node
 from .engine.op import apply, described
@@ -33,7 +34,7 @@ def walk(roots: Sequence[Edge], seeds: Sequence[Arg], targets: set[Edge] | None,
     pending: dict[int, list[Arg]] = {}  # for each age, the gradient of each result so far, and then the node
     edges: Sequence[Edge | None] = roots
     results: Sequence[Arg] = seeds
-    observers, recording = mode.observers, mode.recording
+    observers = mode.observers
     while True:
         position = 0  # `zip` would cost a tenth of a small op's time
         for edge in edges:
@@ -67,7 +68,7 @@ def walk(roots: Sequence[Edge], seeds: Sequence[Arg], targets: set[Edge] | None,
         needs = node.needs if useful is None else useful.get(node)
         if needs and node.op is not None:
             grad = tuple(grads) if node.results else grads[0]
-            kept = {} if node.saved == () else _unpack(node, recording, retain)
+            kept = {} if node.saved == () else _unpack(node, retain)
             edges, results = node.edges, node.op.vjp(grad, kept, needs, node.inputs)
             del kept
             if useful is not None:  # an op may give more than it was asked for, but no hook must hear of that
@@ -77,8 +78,8 @@ def walk(roots: Sequence[Edge], seeds: Sequence[Arg], targets: set[Edge] | None,
                     observer.differentiated(node, grads, results)
 
 
-def _unpack(node: Node, recording: bool, retain: bool) -> Kept:
-    """What a node kept, if it is still there and unchanged. If `recording`, the tensors have their old edges."""
+def _unpack(node: Node, retain: bool) -> Kept:
+    """What a node kept, if it is still there and unchanged. The tensors have their old edges."""
     saved, kept = node.saved, {}
     if saved is None:
         raise RuntimeError(
@@ -89,14 +90,13 @@ def _unpack(node: Node, recording: bool, retain: bool) -> Kept:
         if memory is None:
             kept[position] = array
             continue
-        if memory.version != version:
+        if (memory.version != version or memory.exposed) and not is_unchanged(memory, array, version):
             what = "result" if position < 0 else f"input {position}"
             raise RuntimeError(
                 f"the {what} of {node.name()} is needed for its gradient, but was modified by an in-place "
-                "operation; edit a .clone(), or make the edit after backward"
+                f"operation{' or through NumPy' * memory.exposed}; edit a .clone(), or make the edit after backward"
             )
-        edge = None if not recording else (node, ~position) if position < 0 else node.edges[position]
-        kept[position] = wrap(array, layout, memory, edge)
+        kept[position] = wrap(array, layout, memory, (node, ~position) if position < 0 else node.edges[position])
         if not retain:
             node.saved = None
     return kept
@@ -137,17 +137,18 @@ def gradients(
     retain_graph: bool | None,
     create_graph: bool,
     then: dict[Callable[[], object], None] | None = None,
+    pushing: str | None = None,
 ) -> dict[Edge, Arg]:
     """Walk the tape, and return the gradients as tensors that share memory with nothing.
 
-    `then` collects what `after_backward` is given meanwhile.
+    `then` collects what `after_backward` is given meanwhile. `pushing` names a forward-mode transform that asks.
     """
     if len(outputs) != len(grads):
         raise ValueError(f"backward: {len(outputs)} outputs but {len(grads)} gradients for them")
     roots = [edge_of(f"backward: output {index}", output) for index, output in enumerate(outputs)]
     retain = create_graph if retain_graph is None else retain_graph
-    before = mode.recording, mode.differentiating, mode.retaining, mode.then
-    mode.recording, mode.retaining, mode.then = bool(create_graph), retain, then
+    before = mode.recording, mode.differentiating, mode.retaining, mode.then, mode.pushing
+    mode.recording, mode.retaining, mode.then, mode.pushing = bool(create_graph), retain, then, pushing
     try:
         seeds = list(map(_seed, outputs, grads))
         found = walk(roots, seeds, None if targets is None else set(targets), retain)
@@ -157,7 +158,7 @@ def gradients(
             if create_graph or not (is_ours and grad._layout.contiguous):
                 found[edge] = apply(_CLONE, (grad,))
     finally:
-        mode.recording, mode.differentiating, mode.retaining, mode.then = before
+        mode.recording, mode.differentiating, mode.retaining, mode.then, mode.pushing = before
     return found
 
 

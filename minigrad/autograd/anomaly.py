@@ -60,7 +60,7 @@ def _count_nans(values: Iterable[Arg]) -> int:
 def _summary(x: Arg) -> str:
     if not isinstance(x, Tensor):
         return repr(x)
-    values = x.numpy(force=True).astype(float)
+    values = x._on_host().astype(float)
     return f"{x.dtype}, shape {x.shape}" + (f", from {values.min():.6g} to {values.max():.6g}" if values.size else "")
 
 

@@ -2,117 +2,181 @@
 
 from __future__ import annotations
 
+import enum
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar, cast
+import inspect
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from .._types import UserFunction
+from ..engine.guards.rules import is_plain
 from ..engine.mode import mode
-from ..engine.node import OUT, Edge, Kept, Needs, Node
-from ..engine.op import Inputs, Op, save
+from ..engine.node import OUT, Edge, Node
+from ..engine.op import save
+from ..engine.trees import Tree, leaves, matched, rebuilt, with_children
+from ..ops.batching.batched import Level, enter, leave
 from ..ops.inplace import check_editable, overlap, rewrite_history
-from ..ops.shape import Full
-from ..runtime.arrays import Layout, Shape
-from ..runtime.checks import BatchedReadError, InplaceError, ShapeError
-from ..tape import accepted
+from ..runtime.arrays import Layout
+from ..runtime.checks import InplaceError, ShapeError
+from ..runtime.dtypes import FLOATS
 from ..tensors.grad_mode import no_grad
 from ..tensors.tensor import Tensor
+from .call import Call, FunctionCtx, or_looped
+from .dependence import INPUTS, Dependence
 
 _F = TypeVar("_F", bound=UserFunction)
-
-
-class FunctionCtx:
-    """What one call of a `Function` passes from `forward` to `backward`. It takes attributes of your own too."""
-
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        #: For each argument, whether it wants a gradient.
-        self.needs_input_grad = needs_input_grad
-        self._to_save: tuple[Tensor | None, ...] = ()
-        self._saved: tuple[Tensor | None, ...] | None = None
-        self._constant: tuple[Tensor, ...] = ()
-        self._dirty: tuple[Tensor, ...] = ()
-        self._materialize = True
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
-        """Keep tensors on the tape, which frees them after backward and notices if they are edited."""
-        for x in tensors:
-            if not isinstance(x, Tensor | None):
-                raise TypeError(f"save_for_backward takes tensors, not {type(x).__name__}; set an attribute of ctx")
-        self._to_save = tensors
-
-    @property
-    def saved_tensors(self) -> tuple[Any, ...]:
-        """What `save_for_backward` was given."""
-        if self._saved is None:
-            raise RuntimeError("ctx.saved_tensors can only be read in backward")
-        return self._saved
-
-    def mark_non_differentiable(self, *outputs: Tensor) -> None:
-        """Declare outputs that are to have no gradient."""
-        self._constant = outputs
-
-    def mark_dirty(self, *inputs: Tensor) -> None:
-        """Declare inputs that `forward` edited in place. It must return them."""
-        self._dirty = inputs
-
-    def set_materialize_grads(self, value: bool) -> None:
-        """With False, `backward` gets None and not zeros for an output that was not used."""
-        self._materialize = value
+_CONSTANTS = (type, enum.Enum, slice, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
 
 class Function:
     """Subclass it with static `forward(ctx, *args)` and `backward(ctx, *grads)`, and call `apply`.
 
     Alternatively `forward(*args)` takes no ctx, and a static `setup_context(ctx, inputs, output)` fills it.
+    A static `jvp(ctx, *tangents)` or `vmap(info, in_dims, *args)` replaces the rule that would be derived.
     """
 
     forward: UserFunction
     backward: UserFunction
     setup_context: Callable[..., None]
+    jvp: UserFunction
+    vmap: UserFunction
+    #: Whether `backward` takes its gradients as one list.
+    boxed_grads_call = False
+
+    def __init_subclass__(cls, **keywords: object) -> None:
+        super().__init_subclass__(**keywords)
+        if unused := sorted(vars(cls).keys() & {"use_x", "use_out", "use_x_and_out", "dx", "dy"}):
+            raise TypeError(f"{cls.__name__} defines {unused[0]}, which only a Functor uses; define backward")
+        if "vjp" in vars(cls):
+            if "backward" in vars(cls):
+                raise TypeError(f"{cls.__name__} defines both backward and vjp, which are two names for one method")
+            cls.backward = vars(cls)["vjp"]
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         raise TypeError(f"a Function is not instantiated; call {type(self).__name__}.apply(...)")
 
     @classmethod
-    def apply(cls, *args: object) -> Any:
+    def apply(cls, *args: object, **kwargs: object) -> Any:
         """Run `forward` without recording, and put the call on the tape as one node."""
-        return _or_looped(cls._apply, args)
+        if kwargs or hasattr(cls, "setup_context"):
+            args = _by_position(cls, args, kwargs)
+        return or_looped(cls._apply, args)
 
     @classmethod
     def _apply(cls, *args: Any) -> Any:
         edges = [_edge_of(cls, arg) for arg in args]
         ctx = FunctionCtx(tuple(edge is not None for edge in edges))
         versions = [(i, x, x._memory.version) for i, x in enumerate(args) if edges[i]]
-        with no_grad():
-            if hasattr(cls, "setup_context"):
-                output = cls.forward(*args)
-                cls.setup_context(ctx, args, output)
+        dependence = Dependence((x, INPUTS) for _, x, _ in versions)
+        with _unrecorded(dependence if versions else None):
+            if hasattr(cls, "vmap") and any(isinstance(x, Tensor) and x._layout.batched for x in args):
+                output = _by_vmap_rule(cls, args)
             else:
-                output = cls.forward(ctx, *args)
+                output = cls.forward(*args) if hasattr(cls, "setup_context") else cls.forward(ctx, *args)
+            if hasattr(cls, "setup_context"):
+                cls.setup_context(ctx, args, output)
         for position, x, version in versions:
             if x._memory.version != version and _position(x, ctx._dirty) is None:
                 raise InplaceError(
                     f"{cls.__name__}.forward edited input {position} in place; "
                     "edit a .clone(), or call ctx.mark_dirty on it and return it"
                 )
-        several = isinstance(output, tuple)
-        results = _record(cls, ctx, args, edges, output if several else (output,))
-        return tuple(results) if several else results[0]
+        outputs = output if isinstance(output, tuple) else (output,)
+        if versions and any(map(_holds_floats, outputs)):
+            raise TypeError(f"{cls.__name__}.forward: tensors in a container would get no gradient; return one tuple")
+        results = _record(cls, ctx, args, edges, outputs, bool(versions) and _hides(ctx, args, outputs, dependence))
+        return with_children(output, dict(enumerate(results))) if isinstance(output, tuple) else results[0]
 
 
-def _or_looped(function: UserFunction, args: Sequence[object]) -> Any:
-    """Under `vmap`, code that reads values, as NumPy's does, runs for one example after another."""
+def _by_position(function: type[Function], args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, ...]:
+    """All of `forward`'s arguments, with the defaults."""
+    ctx = () if hasattr(function, "setup_context") else (None,)
+    bound = _signature(function.forward).bind(*ctx, *args, **kwargs)
+    bound.apply_defaults()
+    if passed := bound.kwargs.keys() & kwargs.keys():
+        raise TypeError(f"{function.__name__}.apply: backward could not name the keyword-only argument {min(passed)}")
+    return bound.args[len(ctx) :]
+
+
+_signature = functools.lru_cache(maxsize=128)(inspect.signature)
+
+
+@contextmanager
+def _unrecorded(dependence: Dependence | None) -> Iterator[None]:
+    before = mode.recording, mode.observers
     try:
-        return function(*args)
-    except BatchedReadError:
-        batch = next((x._array for x in args if isinstance(x, Tensor) and x._layout.batched), None)
-        if batch is None:
-            raise
-    return batch.looped(lambda *example: _or_looped(function, example), args)
+        mode.recording = False
+        mode.observers = (*[each for each in before[1] if each.enters_functions], *filter(None, [dependence]))
+        yield
+    finally:
+        mode.recording, mode.observers = before
+
+
+class VmapInfo(NamedTuple):
+    """What a `Function`'s `vmap` rule is told about the batch."""
+
+    batch_size: int
+    randomness: str
+
+
+def _by_vmap_rule(function: type[Function], args: Sequence[Tree]) -> Tree:
+    """`forward` for all the examples of the latest `vmap` at once."""
+    if not hasattr(function, "setup_context"):
+        raise TypeError(f"{function.__name__}.vmap takes no ctx, so the class must define setup_context too")
+    levels: list[Collection[Level]] = [
+        x._array.strides if isinstance(x, Tensor) and x._layout.batched else {} for x in args
+    ]
+    level, before = max(each for found in levels for each in found), mode.levels
+    whole = [leave(x, level) if level in found else x for x, found in zip(args, levels)]
+    try:
+        mode.levels = tuple(each for each in before if each != level)
+        returned = function.vmap(
+            VmapInfo(level.size, level.randomness), tuple(0 if level in found else None for found in levels), *whole
+        )
+    finally:
+        mode.levels = before
+    if not (isinstance(returned, tuple) and len(returned) == 2):
+        raise TypeError(f"{function.__name__}.vmap must return the pair (output, out_dims)")
+    output, dims = returned[0], matched(f"{function.__name__}.vmap: out_dims", returned[1], returned[0])
+    for y, dim in zip(leaves(output), dims):
+        if dim is not None and y.size(dim) != level.size:
+            raise ShapeError(f"{function.__name__}.vmap: dim {dim} of shape {y.shape} is no batch of {level.size}")
+    return rebuilt(
+        output, [y if dim is None else enter(y.movedim(dim, 0), level) for y, dim in zip(leaves(output), dims)]
+    )
+
+
+def _hides(ctx: FunctionCtx, args: Sequence[Tree], outputs: Sequence[Tree], dependence: Dependence) -> bool:
+    """Whether ctx may hold something that varies with the inputs, and that the tape does not know to."""
+    saved = [x for x in (*ctx._to_save, *ctx._for_forward) if _position(x, outputs) is None]
+    held = [x for x in (*saved, *ctx._attributes()) if x is not None and _position(x, args) is None]
+    given = set(map(id, leaves(args))) if held else set()
+    for x in leaves(held):
+        if id(x) in given:
+            continue
+        if isinstance(x, Tensor):
+            is_suspect = bool(dependence.missed(x))
+        elif is_plain(x) or isinstance(x, np.ndarray):
+            is_suspect = (isinstance(x, float) or getattr(x, "dtype", None) in FLOATS) and dependence.has_read()
+        else:  # any other object could hold an intermediate
+            is_suspect = not isinstance(x, _CONSTANTS) or bool(getattr(x, "__closure__", None))
+        if is_suspect:
+            return True
+    return False
+
+
+def _holds_floats(output: Tree) -> bool:
+    found = () if isinstance(output, Tensor) else leaves(output)
+    return any(isinstance(x, Tensor) and x.is_floating_point() for x in found)
 
 
 def once_differentiable(backward: _F) -> _F:
-    """Mark a `backward` that the tape cannot follow, so that a second derivative is an error and not wrong."""
+    """Mark a `backward` that the tape cannot follow, so that any second derivative through it is an error."""
 
     @functools.wraps(backward)
     def call(*args: object) -> Any:
@@ -123,26 +187,28 @@ def once_differentiable(backward: _F) -> _F:
     return cast(_F, call)
 
 
-class MisfitGradient(ShapeError):
-    """A `backward` returned the wrong number of gradients, or one of the wrong shape."""
-
-    function: type[Function]
-
-
 def _record(
-    function: type[Function], ctx: FunctionCtx, args: Sequence[Any], edges: list[Edge | None], outputs: Sequence[Any]
+    function: type[Function],
+    ctx: FunctionCtx,
+    args: Sequence[Any],
+    edges: list[Edge | None],
+    outputs: Sequence[Any],
+    hides: bool,
 ) -> list[Any]:
     """The outputs as results of a new node."""
     if any(_position(x, args) is None or _position(x, outputs) is None for x in ctx._dirty):
         raise InplaceError(f"{function.__name__}: a tensor given to mark_dirty must be both an input and an output")
     # Saved inputs and outputs are kept under their own positions, anything else as a further, constant input.
     slots: list[int | None] = []
-    for index, x in enumerate(ctx._to_save):
+    to_save = (*ctx._to_save, *ctx._for_forward)
+    for index, x in enumerate(to_save):
         result, position = _position(x, outputs), _position(x, args)
         if result is not None and (position is None or _position(x, ctx._dirty) is not None):
             position = OUT - result
         slots.append(None if x is None else len(args) + index if position is None else position)
-    op = Call(function, ctx, tuple(edges), tuple(map(_layout, args)), tuple(map(_layout, outputs)), tuple(slots))
+    originals = {slot: weakref.ref(args[slot]) for slot in slots if slot is not None and 0 <= slot < len(args)}
+    taken, made, count = tuple(map(_layout, args)), tuple(map(_layout, outputs)), len(ctx._to_save)
+    op = Call(function, ctx, tuple(edges), taken, made, tuple(slots[:count]), tuple(slots[count:]), originals, hides)
     batched = [x._array for x in (*args, *outputs) if isinstance(x, Tensor) and x._layout.batched]
     node = (
         Node.of(batched[0].on_tape(op, args, outputs) if batched else op, (), edges + [None] * len(slots))
@@ -157,8 +223,8 @@ def _record(
         results.append(x)
     if node is not None:
         node.results = len(outputs)
-        node.saved = save([slot for slot in dict.fromkeys(slots) if slot is not None], [*args, *ctx._to_save], results)
-    ctx._to_save = ctx._constant = ctx._dirty = ()
+        node.saved = save([slot for slot in dict.fromkeys(slots) if slot is not None], [*args, *to_save], results)
+    ctx._to_save = ctx._for_forward = ctx._constant = ctx._dirty = ()
     for observer in mode.observers:
         observer.applied(op, args, results, node)
     return results
@@ -178,88 +244,6 @@ def _result(op: Call, x: Tensor, edge: Edge | None, others: Sequence[object]) ->
     return x._alias(edge)
 
 
-class Call(Op, eq=False):
-    """One call of a `Function` on the tape. The ops of its `forward` have been applied by then, unrecorded."""
-
-    function: type[Function]
-    ctx: FunctionCtx
-    edges: tuple[Edge | None, ...]
-    #: The layouts of the arguments and results that are tensors.
-    inputs: tuple[Layout | None, ...]
-    outputs: tuple[Layout | None, ...]
-    #: Where the node keeps each saved tensor.
-    slots: tuple[int | None, ...]
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__
-
-    def vjp(self, grad: Sequence[Tensor | None], kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Tensor | None]:
-        if not hasattr(self.function, "backward"):
-            raise NotImplementedError(f"{self.name} does not define backward")
-        ctx, upstream = self.ctx, [*map(self._upstream, grad, self.outputs)]
-
-        def backward(*tensors: Tensor | None) -> Any:
-            ctx._saved = tensors[len(upstream) :]
-            return self.function.backward(ctx, *tensors[: len(upstream)])
-
-        try:
-            grads = self._validated(_or_looped(backward, upstream + [kept.get(slot) for slot in self.slots]))  # type: ignore[arg-type]
-        finally:
-            ctx._saved = None  # a saved output points back at this node
-        if mode.recording and getattr(self.function.backward, "_once", False):
-            edges = [*self.edges, *(each._current_edge() for each in grad if each is not None)]
-            refusal = Node.of(_Refusal(self.name), (), edges), 0
-            grads = [None if each is None else each._alias(refusal) for each in grads]
-        return grads + [None] * len(self.slots)
-
-    def _upstream(self, grad: Tensor | None, layout: Layout | None) -> Tensor | None:
-        """A gradient that the user may edit: one array may be the gradient of several tensors."""
-        if grad is not None:
-            return grad.clone()
-        return Full(layout.like())(0) if layout is not None and self.ctx._materialize else None
-
-    def _validated(self, returned: object) -> list[Tensor | None]:
-        grads, count = list(returned) if isinstance(returned, tuple | list) else [returned], len(self.inputs)
-        if len(grads) < count or any(each is not None for each in grads[count:]):
-            raise self._misfit(
-                f"{len(grads)} gradient{'s' * (len(grads) != 1)}, but forward took {count} "
-                f"argument{'s' * (count != 1)}; return one for each, None where there is none"
-            )
-        return [self._fitted(position, each) for position, each in enumerate(grads[:count])]
-
-    def _fitted(self, position: int, grad: object) -> Tensor | None:
-        if grad is None:
-            return None
-        layout = self.inputs[position]
-        if layout is None:
-            raise self._misfit(f"a gradient for input {position}, which is not a tensor; return None for it")
-        if not isinstance(grad, Tensor):
-            raise TypeError(
-                f"{self.name}.backward returned a {type(grad).__name__} for input {position}, not a tensor or None"
-            )
-        if self.edges[position] is None:
-            return None
-        if grad.shape != layout.shape:
-            hint = _shape_hint(grad.shape, layout.shape)
-            raise self._misfit(f"shape {grad.shape} for input {position}, which has shape {layout.shape}{hint}")
-        return accepted(f"{self.name}.backward, for input {position}", grad.to(layout.dtype), layout)
-
-    def _misfit(self, what: str) -> MisfitGradient:
-        error = MisfitGradient(f"{self.name}.backward returned {what}")
-        error.function = self.function
-        return error
-
-
-class _Refusal(Op):
-    """Stands between a `once_differentiable` backward's results and all that they depend on."""
-
-    function: str
-
-    def vjp(self, grad: Tensor, kept: Kept, needs: Needs, inputs: Inputs) -> NoReturn:
-        raise RuntimeError(f"{self.function}.backward is marked once_differentiable, so it has no second derivative")
-
-
 def _edge_of(function: type[Function], arg: object) -> Edge | None:
     if isinstance(arg, Tensor):
         arg._refuse_in_formula(
@@ -267,9 +251,13 @@ def _edge_of(function: type[Function], arg: object) -> Edge | None:
         )
     if not mode.recording:
         return None
-    if isinstance(arg, list | tuple) and any(isinstance(x, Tensor) and x.requires_grad for x in arg):
-        raise TypeError(f"{function.__name__}.apply: tensors in a list would get no gradient; pass them one by one")
-    return arg._current_edge() if isinstance(arg, Tensor) else None
+    if isinstance(arg, Tensor):
+        return arg._current_edge()
+    if any(isinstance(x, Tensor) and x.requires_grad for x in leaves(arg)):
+        raise TypeError(
+            f"{function.__name__}.apply: tensors in a {type(arg).__name__} would get no gradient; pass them one by one"
+        )
+    return None
 
 
 def _position(x: object, among: Sequence[object]) -> int | None:
@@ -278,11 +266,3 @@ def _position(x: object, among: Sequence[object]) -> int | None:
 
 def _layout(x: object) -> Layout | None:
     return x._layout if isinstance(x, Tensor) else None
-
-
-def _shape_hint(got: Shape, wanted: Shape) -> str:
-    padded = (1,) * (len(got) - len(wanted)) + wanted
-    if len(padded) == len(got) and all(size in (1, other) for size, other in zip(padded, got)):
-        axes = tuple(axis for axis, size in enumerate(padded) if size != got[axis])
-        return f": a missing broadcast sum; sum it over dim {axes[0] if len(axes) == 1 else axes}" if axes else ""
-    return ": it looks transposed" if got == wanted[::-1] else ""

@@ -100,7 +100,7 @@ def explain(formula: UserFunction, *args: object, backward: bool = False, **kwar
         formula, tensors = _Call.of(formula._function if isinstance(formula, fuse) else formula, args, kwargs)
         args = tuple(tensors)
     operands = as_operands("explain", args)
-    op, extra, _ = formula._settled(operands)
+    op, extra, _ = formula._settled(operands).taken_from(operands, vars(formula))
     inputs = tuple(map(layout_of_arg, (*operands, *extra)))
     if backward:
         needs, results = tuple(x.backend is not None and x.dtype in FLOATS for x in inputs), results_of(op, inputs)

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from .._types import UserFunction
-from ..engine.mode import Observer, mode, observing
-from ..engine.node import Arg, Edge, Node
+from ..engine.mode import mode, observing
+from ..engine.node import Edge, Node
 from ..engine.op import described
 from ..engine.trees import Tree, leaves, map_leaves, matched, rebuilt
-from ..ops.checks import Refuse
 from ..runtime.checks import DTypeError, ShapeError
-from ..runtime.dtypes import finfo
 from ..tape import edge_of, gradients
 from ..tensors.creation import eye
 from ..tensors.functions import stack
 from ..tensors.grad_mode import enable_grad
 from ..tensors.tensor import Tensor
-from .function import Call
+from .forward_mode import ForwardMode, WithoutHooks
 from .vmap import vmap
 
 #: A Jacobian, by output and then by variable.
@@ -50,12 +49,16 @@ class Pullback:
     Its results are on the ordinary tape only if they depend on something that was on it before.
     """
 
-    def __init__(self, name: str, function: UserFunction, primals: Sequence[Tree], has_aux: bool = False) -> None:
+    def __init__(
+        self, name: str, function: UserFunction, primals: Sequence[Tree], has_aux: bool = False, forward: bool = False
+    ) -> None:
+        """With `forward` it is for forward derivatives, which `no_grad` does not stop."""
         self.name, self.primals, self._recording = name, tuple(primals), mode.recording
         with enable_grad():
             self.variables = [self._variable(x) for x in leaves(self.primals)]
             self._targets = [edge_of(name, x) for x in self.variables]
-            result = function(*rebuilt(self.primals, self.variables))
+            with observing(ForwardMode(name, self._targets)) if forward else nullcontext():
+                result = function(*rebuilt(self.primals, self.variables))
         _retire(self.variables)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise ValueError(f"{name}: with has_aux=True the function must return a pair (output, aux)")
@@ -96,14 +99,11 @@ class Pullback:
         if strict and not all(y.requires_grad for y in self.outputs):
             raise RuntimeError(f"{self.name}: an output does not depend on the inputs; pass strict=False for zeros")
         create_graph = _is_needed([*self.outputs, *tangents])
-        with enable_grad(), observing(functions := _Traceable(self.name)):
-            dummies = [y.new_ones(y.shape).requires_grad_() if y.requires_grad else y for y in self.outputs]
-            pulled = self.pull(dummies, create_graph=True)
+        dummies = [y.new_ones(y.shape).requires_grad_() if y.requires_grad else y for y in self.outputs]
+        with observing(WithoutHooks()):
+            pulled = _gradients(self.outputs, dummies, self.variables, self._targets, True, True, self.name)
         _retire(dummies)
-        changes = _gradients(pulled, tangents, dummies, [x._current_edge() for x in dummies], True, create_graph)
-        if functions.names:
-            self._check_linear([a.detach() * b.detach() for a, b in zip(pulled, tangents)], changes, functions.names)
-        return changes
+        return _gradients(pulled, tangents, dummies, [x._current_edge() for x in dummies], True, create_graph)
 
     def jacobian(self, vectorize: bool = True, chunk_size: int | None = None, forward: bool = False) -> Blocks:
         """For each output and variable, the derivatives in the shape `output.shape + variable.shape`.
@@ -130,14 +130,6 @@ class Pullback:
         rows = [_gradients([each], [None], self.variables, self._targets, True, create_graph) for each in elements]
         return [stack(column) for column in zip(*rows)] or [x.new_zeros(0) for x in self.variables]
 
-    def _check_linear(self, products: Sequence[Tensor], changes: Sequence[Tensor], names: set[str]) -> None:
-        """If `pull` is linear, both lists sum to the product of the dummies, the Jacobian and the tangents."""
-        terms = [x.detach().double() for x in (*products, *(-y for y in changes if y.is_floating_point()))]
-        eps = max(finfo(x.dtype).eps for x in (*products, *self.outputs) if x.is_floating_point())
-        error, scale = sum(x.sum() for x in terms), sum(x.abs().sum() for x in terms)
-        message = f"{self.name}: the backward of {' or '.join(sorted(names))} is not linear in its gradient"
-        Refuse(RuntimeError, message)(abs(error) > scale * eps**0.5 + eps)
-
 
 def _basis(tensors: Sequence[Tensor]) -> list[Tensor]:
     """For each tensor a batch, with one entry for each element of them all, in which just that element is 1."""
@@ -153,33 +145,14 @@ def _gradients(
     targets: Sequence[Edge | None],
     retain_graph: bool,
     create_graph: bool,
+    pushing: str | None = None,
 ) -> list[Tensor]:
     """Gradients of `outputs` with respect to `targets`; zeros for a target that they do not depend on."""
     roots = [index for index, y in enumerate(outputs) if y.requires_grad]
     wanted = [edge for edge in targets if edge is not None]
-    found = gradients(
-        [outputs[i] for i in roots], [grads[i] for i in roots], wanted, retain_graph or create_graph, create_graph
-    )
+    taken, seeds = [outputs[i] for i in roots], [grads[i] for i in roots]
+    found = gradients(taken, seeds, wanted, retain_graph or create_graph, create_graph, pushing=pushing)
     return [found[edge] if edge in found else x.new_zeros(x.shape) for x, edge in zip(inputs, targets)]
-
-
-class _Traceable(Observer):
-    """A `backward` that the tape cannot follow would add nothing to a forward derivative, without a word."""
-
-    def __init__(self, name: str) -> None:
-        self.name, self.names = name, set[str]()
-
-    def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
-        if node.hooks:
-            raise RuntimeError(
-                f"{self.name}: the result of {node.name()} has a hook, which would change the derivative"
-            )
-        if isinstance(getattr(node.op, "op", node.op), Call):
-            self.names.add(node.name())
-            for result in results:
-                if result is not None and not result.requires_grad:
-                    message = f"{self.name}: {node.name()}.backward must be made of tensor ops on its gradient"
-                    Refuse(RuntimeError, message)(result != 0)
 
 
 def vjp(func: UserFunction, *primals: Tree, has_aux: bool = False) -> tuple[Tree, ...]:
@@ -201,6 +174,6 @@ def jvp(
     """`func(*primals)`, and its derivative in the direction `tangents`; then any aux."""
     if not isinstance(primals, tuple):
         raise TypeError(f"jvp: primals must be a tuple of the function's arguments, not {type(primals).__name__}")
-    call = Pullback("jvp", func, primals, has_aux)
+    call = Pullback("jvp", func, primals, has_aux, forward=True)
     changes = rebuilt(call.result, call.push(matched("jvp: tangents", tangents, primals, exact=True), strict))
     return (call.output, changes, call.aux) if has_aux else (call.output, changes)

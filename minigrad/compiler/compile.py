@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from ..autograd.decorator import Decorator, P, R
+from ..nn.functor import Functor
 from ..nn.module import Module
 from .capture.cache import Cache, Options
 from .capture.signature import signature_of
@@ -97,7 +98,7 @@ def compile(
         return functools.partial(compile, fullgraph=fullgraph, dynamic=dynamic, mode=mode, disable=disable)
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"compile: expected a function or a module, got {model!r}")
-    if disable:
+    if disable or isinstance(model, Functor):  # which is one kernel already
         return model
     options = Options(strict=fullgraph, graphs=mode == "reduce-overhead")
     return _compiled_module(model, options) if isinstance(model, Module) else Compiled(model, options)

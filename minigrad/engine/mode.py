@@ -6,9 +6,10 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar, TypeVarTuple
+from typing import Any, NamedTuple, NoReturn, TypeVar, TypeVarTuple
 
 from ..formula.symbol import untraceable
+from ..runtime.dtypes import FLOATS, DType, float64
 from .node import Arg, Differentiable, Node
 
 _Args = TypeVarTuple("_Args")
@@ -22,6 +23,10 @@ class Observer:
     stays = False
     #: If False, a compiled function may be replayed while it watches, and then counts as one op.
     needs_ops = True
+    #: If False, it sees a `Function` as one op, and not the ops of its `forward`.
+    enters_functions = True
+    #: Whether it makes sure that no gradient is lost where NumPy is given a tensor that requires grad.
+    follows_reads = False
 
     def preparing(self, op: Differentiable) -> None:
         """Called before an op is checked and compiled for layouts that it has not met."""
@@ -44,6 +49,12 @@ class Observer:
     def reading_attribute(self, owner: object, name: str) -> None:
         """Called when minigrad reads an attribute on behalf of its caller, whose code need not name it."""
 
+    def assigning(self, module: object, name: str) -> None:
+        """Called before an attribute of a module is set."""
+
+    def detaching(self, x: Arg) -> None:
+        """Called with what `detach` is about to return for a tensor that requires grad."""
+
     def calling(self, function: Callable[..., _R]) -> Callable[..., _R]:
         """Called before a `replayed` function. What it returns is called instead."""
         return function
@@ -51,6 +62,15 @@ class Observer:
 
 def _left_over(*call: object) -> NoReturn:
     untraceable("a value left over from another call", "do not store a formula's inputs or results")
+
+
+class Checking(NamedTuple):
+    """How the gradient checker runs a function."""
+
+    #: Whether float64 takes the place of the narrower floats.
+    lifts: bool
+    #: Whether detached values stay those of the first call.
+    holds: bool
 
 
 class _Mode(threading.local):
@@ -63,8 +83,11 @@ class _Mode(threading.local):
         self.differentiating: Node | None = None
         #: Whether the running backward pass keeps the graph for another.
         self.retaining = False
+        #: The name of the forward-mode transform, such as `jvp`, on whose behalf the running backward pass is made.
+        self.pushing: str | None = None
         #: What to call when the running backward pass has filled `.grad`.
         self.then: dict[Callable[[], object], None] | None = None
+        self.checking: Checking | None = None
         #: The `vmap` calls that are running, outermost first.
         self.levels: tuple[Any, ...] = ()
         #: Takes over the ops on tensors that only stand for a formula's values.
@@ -72,6 +95,11 @@ class _Mode(threading.local):
 
 
 mode = _Mode()
+
+
+def lifted(dtype: DType) -> DType:
+    """The dtype to make or cast a tensor in, when code asks for this one."""
+    return float64 if mode.checking and mode.checking.lifts and dtype in FLOATS else dtype
 
 
 @contextmanager

@@ -12,9 +12,11 @@ from ..runtime.arrays import Array, Layout
 Arg: TypeAlias = Any
 #: One result of one node. Edges point at nodes, never at tensors, so a graph keeps no tensor alive.
 Edge: TypeAlias = "tuple[Node, int]"
+#: A memory's count of edits, with a checksum if NumPy can edit it unseen.
+Version: TypeAlias = int | tuple[int, int | None]
 #: An argument or result that a node keeps: its position, array, layout, memory and that memory's version then.
 #: A number has no memory.
-Saved: TypeAlias = "tuple[int, Array, Layout, Memory | None, int]"
+Saved: TypeAlias = "tuple[int, Array, Layout, Memory | None, Version]"
 #: For each argument of an op, whether it wants a gradient.
 Needs: TypeAlias = tuple[bool, ...]
 #: What a node kept, by position: tensors and numbers.
@@ -31,6 +33,8 @@ class Memory:
     history = 0  # counts the edits that the tape recorded
     lent = False  # whether a user handed it to a backward pass, so that it cannot become a `.grad`
     foreign = False  # whether tensors with another `Memory`, or another library's arrays, may lie in the same bytes
+    exposed = False  # whether a user may have a NumPy array over it: see `exposure.py`
+    at_exposure: tuple[Array, int] | None = None  # the whole buffer, and its checksum when it was first handed out
 
 
 class Differentiable(Protocol):

@@ -16,9 +16,10 @@ from ..runtime.checks import DTypeError, InplaceError, ShapeError
 from ..runtime.devices import common_backend
 from ..runtime.dtypes import FLOATS, bool_
 from ..runtime.jobs import Jobs
+from .exposure import stamp
 from .mode import mode
 from .node import Arg, Edge, Kept, Memory, Needs, Saved, new_node
-from .operand import Operand, Origin, wrap
+from .operand import MOST_VIEW_STEPS, Operand, Origin, wrap
 
 Inputs = tuple[Layout, ...]
 _MOST_PLANS = 8192
@@ -208,7 +209,9 @@ def save(positions: Sequence[int], args: Sequence[Arg], results: Sequence[Arg]) 
     for position in positions:
         x = args[position] if position >= 0 else results[~position]
         if isinstance(x, Operand):
-            saved.append((position, x._array, x._layout, x._memory, x._memory.version))
+            memory = x._memory
+            version = stamp(memory, x._array) if memory.exposed else memory.version
+            saved.append((position, x._array, x._layout, memory, version))
         else:
             saved.append((position, x, NUMBER_LAYOUTS[type(x)], None, 0))
     return saved
@@ -226,7 +229,9 @@ def _apply_view(op: Op, x: Operand) -> Arg:
     several = type(viewed) is tuple
     # A view knows its base and the steps from there, but not the views in between. A leaf is a base of its own.
     base, steps = (x, ()) if origin is None or (edge and edge[0].op is None) else origin[:2]
-    steps = None if steps is None or several or not recording else (steps, op, source)
+    count = steps[3] + 1 if steps else 1
+    is_lost = steps is None or several or not recording or (count > MOST_VIEW_STEPS and edge is None)
+    steps = None if is_lost else (steps, op, source, count)
     origin, results = Origin(base, steps, memory.history), []
     for index, array in enumerate(viewed if several else (viewed,)):
         writeable = source.writeable and array.size <= whole.size  # more elements must share addresses

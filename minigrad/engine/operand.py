@@ -16,12 +16,16 @@ from ..runtime.dtypes import FLOATS, DType
 from .mode import mode
 from .node import Differentiable, Edge, Memory, Node
 
+#: Without a gradient, a view remembers at most this many steps from its base, or `x = x.t()` in a loop would leak.
+MOST_VIEW_STEPS = 256
+UNTRACED_VIEWS = f"split, chunk, unbind, vmap, compile, a no_grad block or a chain of over {MOST_VIEW_STEPS} views"
+
 
 class Origin(NamedTuple):
     """Where a view comes from, so that its history can follow an edit of the memory."""
 
     base: Operand
-    #: (earlier steps, op, the layout that it was given), or () at the base. None if they cannot be taken again.
+    #: (earlier steps, op, its argument's layout, the count), or () at the base. None if they cannot be taken again.
     steps: tuple[Any, ...] | None
     #: The count of recorded edits that the view's edge reflects.
     history: int
@@ -30,7 +34,7 @@ class Origin(NamedTuple):
         """Each step from the base to the view, with the edge of its operand by the base's present history."""
         backwards, steps = [], self.steps
         while steps:
-            steps, op, source = steps
+            steps, op, source, _ = steps
             backwards.append((op, source))
         found, edge = [], self.base._current_edge()
         for op, source in reversed(backwards):
@@ -151,7 +155,10 @@ class Operand(Value):
 
     def detach(self) -> Self:
         """A tensor that shares this one's memory but has no history."""
-        return wrap(self._array.detached() if self._layout.traced else self._array, self._layout, self._memory, None)
+        x = wrap(self._array.detached() if self._layout.traced else self._array, self._layout, self._memory, None)
+        for observer in mode.observers if self._edge else ():
+            observer.detaching(x)
+        return x
 
     def _current_edge(self) -> Edge | None:
         """The edge, renewed if this is a view of memory that a recorded edit has changed since."""
@@ -162,7 +169,7 @@ class Operand(Value):
             return self._edge
         if origin.steps is None:
             raise InplaceError(
-                "this view came from split, chunk, unbind, vmap, compile or a no_grad block, and its base has since "
+                f"this view came from {UNTRACED_VIEWS}, and its base has since "
                 "been modified in place; take the view again, or .clone() it first"
             )
         op, source, edge = origin.retrace()[-1]

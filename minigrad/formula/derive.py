@@ -22,6 +22,8 @@ def chain(grad: Symbol, slope: Symbol, in_branch: bool = False) -> Symbol:
     if slope.primitive is PRIMITIVES["where"]:
         condition, yes, no = slope.args
         return where(condition, chain(grad, yes, in_branch=True), chain(grad, no, in_branch=True))
+    if inner.primitive is PRIMITIVES["zeros"]:
+        return slope.to(grad.dtype)
     if slope.number is not None and (slope.number in (0, 1) or math.isnan(slope.number)):
         return grad if slope.number == 1 else slope.to(grad.dtype)
     return where(slope == 0, 0.0, grad * slope) if slope.say == NUMBER and in_branch else grad * slope

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..kernels.program import in_order
 from ..runtime.arrays import Shape
@@ -15,6 +15,7 @@ from .symbol import Symbol, call, constant
 
 #: From symbols to a symbol, or to a tuple of them. It is hashable, and reads nothing but its arguments.
 SymbolFunction = Callable[..., Any]
+_T = TypeVar("_T")
 _SHORT_ROW, _ANY_ROW = 1 << 16, 1 << 40
 
 
@@ -67,6 +68,10 @@ class Formula:
                     steps.append(_Literal(type(x.number), text, x.shape))
         return cls(len(inputs), tuple(steps), tuple(line[id(x)] for x in listed), isinstance(outputs, tuple))
 
+    def uses(self, line: int) -> bool:
+        """Whether a line is an output, or an argument of a step."""
+        return line in self.outputs or any(line in step[1] for step in self.steps if not isinstance(step, _Literal))
+
     @cached_property
     def _hash(self) -> int:
         return hash((self.steps, self.outputs))
@@ -75,12 +80,18 @@ class Formula:
         return self._hash
 
     def __call__(self, *inputs: Symbol) -> Symbol | tuple[Symbol, ...]:
+        return self.run(inputs, call, constant)
+
+    def run(
+        self, inputs: Sequence[_T], apply: Callable[[Primitive, Sequence[_T]], _T], number: Callable[[float, Shape], _T]
+    ) -> _T | tuple[_T, ...]:
+        """Take the steps on any kind of value, given how to `apply` a primitive and how to make a `number`."""
         values = list(inputs)
         for step in self.steps:
             if isinstance(step, _Literal):
-                values.append(constant(step.kind(step.text), step.shape))
+                values.append(number(step.kind(step.text), step.shape))
             else:
-                values.append(call(step[0], [values[line] for line in step[1]]))
+                values.append(apply(step[0], [values[line] for line in step[1]]))
         return tuple(values[line] for line in self.outputs) if self.several else values[self.outputs[0]]
 
 

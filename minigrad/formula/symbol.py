@@ -13,7 +13,7 @@ from ..runtime.dtypes import DIMENSIONED, NUMBER, OF_NUMBER, ZERO_DIM, DType
 from .primitives import PRIMITIVES, Primitive, cast
 from .value import Other, Value
 
-_ALLOWED = "a formula may use elementwise maths, functors, broadcasting and reductions along the last axis"
+_ALLOWED = "a formula may use elementwise maths, functors, views of its inputs and reductions along the last axis"
 
 
 class TraceError(TypeError, RuntimeError):

@@ -13,6 +13,7 @@ from .bert import BertLayer as BertLayer
 from .bert import BertMLP as BertMLP
 from .channels import *
 from .containers import *
+from .functor import Functor as Functor
 from .layers import *
 from .losses import *
 from .module import *
@@ -21,6 +22,6 @@ from .transformer import *
 from .windows import *
 
 if not _typing.TYPE_CHECKING:  # type checkers follow the stars, but cannot read a computed list
-    __all__ = ["BertAttention", "BertLayer", "BertMLP", "functional", "init", "parallel", "utils"]
+    __all__ = ["BertAttention", "BertLayer", "BertMLP", "Functor", "functional", "init", "parallel", "utils"]
     for _part in (activations, channels, containers, layers, losses, module, resizing, transformer, windows):
         __all__ += _part.__all__

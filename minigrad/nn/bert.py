@@ -85,8 +85,9 @@ class BertAttention(Module):
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """`attention_mask` is (batch, tokens), non-zero for real tokens, or a 4-D mask as attention takes it."""
+        projections = self.self.query, self.self.key, self.self.value
         dropout = self.attention_dropout if self.training else 0.0
-        return self.output(self_attention(x, self.self.values(), self.num_heads, attention_mask, dropout), x)
+        return self.output(self_attention(x, projections, self.num_heads, attention_mask, dropout), x)
 
 
 class BertLayer(BertMLP):

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .._types import UserFunction
 from ..autograd.function import Function, FunctionCtx
 from ..engine.mode import mode
 from ..engine.trees import leaves, rebuilt
@@ -31,6 +32,10 @@ class _Tap(Function):
                 check_gradient("a backward hook's result", new, old._layout)
         return [None, *(replaced or grads)]
 
+    @staticmethod
+    def jvp(ctx: FunctionCtx, watch: None, *tangents: Tensor | None) -> Sequence[Tensor | None]:
+        return tangents
+
 
 def _tapped(values: tuple[object, ...], watch: Callable[[tuple[Any, ...]], Any]) -> tuple[Any, ...]:
     """`values`, with `watch` to be called on their gradients: None for those that have none."""
@@ -47,8 +52,8 @@ def _tapped(values: tuple[object, ...], watch: Callable[[tuple[Any, ...]], Any])
     return tuple(tapped.get(index, x) for index, x in enumerate(values))
 
 
-def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`module.forward` between its hooks."""
+def call_with_hooks(module: Any, forward: UserFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`forward` between the module's hooks."""
     hooks = list(module._hooks.values())
     backward = [hook for kind, hook in hooks if kind == "backward"]
     for kind, hook in hooks:
@@ -63,7 +68,9 @@ def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     seen: list[tuple[Any, ...]] = []
 
     def at_inputs(grads: tuple[object, ...]) -> tuple[Any, ...]:
-        grad_output = seen.pop() if seen else ()
+        if not seen:  # a second derivative comes here without having passed the outputs
+            return grads
+        grad_output = seen.pop()
         for hook in backward:
             grads = hook(module, grads, grad_output) or grads
         return grads
@@ -74,7 +81,7 @@ def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
             at_inputs((None,) * count)
 
     args = _tapped(args, at_inputs) if tapping else args
-    output = module.forward(*args, **kwargs)
+    output = forward(*args, **kwargs)
     for kind, hook in hooks:
         if kind.startswith("forward"):
             replaced = hook(module, args, output) if kind == "forward" else hook(module, args, kwargs, output)

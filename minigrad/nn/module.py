@@ -10,6 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Protocol, Self, TypeVar
 
 from .._types import Settings, StateDict, UserFunction
+from ..engine.mode import mode
+from ..engine.trees import leaves
+from ..ops.functors.functor import Functor
 from ..runtime import dtypes, naming
 from ..tape import Handle
 from ..tensors.grad_mode import no_grad
@@ -67,13 +70,18 @@ class Module:
     if TYPE_CHECKING:
         forward: UserFunction
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if issubclass(cls, Functor) and not any(base.__module__ == f"{__package__}.functor" for base in cls.__mro__):
+            raise TypeError(f"{cls.__name__} is both a Module and a Functor; subclass nn.Functor instead")
+
     def __init__(self) -> None:
         vars(self)["_buffers"] = {}
         self._hooks: dict[int, tuple[str, UserFunction]] = {}
         self.training = True
 
     def __call__(self: _Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return call_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
+        return call_with_hooks(self, self.forward, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("_modules", "_parameters"):
@@ -89,6 +97,8 @@ class Module:
             raise TypeError(f"{name} is a Parameter; assign a Parameter, or copy_ into it under no_grad")
         if isinstance(value, Buffer):
             self._persistent.setdefault(name, value.persistent)
+        for observer in mode.observers:
+            observer.assigning(self, name)
         object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -137,7 +147,7 @@ class Module:
 
     register_module = add_module
 
-    def _members(self, kind: type) -> list[tuple[str, Any]]:
+    def _members(self, kind: type | tuple[type, ...]) -> list[tuple[str, Any]]:
         """The direct children, parameters or (for `Tensor`) buffers, in order and with repeats."""
         found = [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
         return [(name, value) for name, value in found if kind is not Tensor or name in self._persistent]
@@ -163,14 +173,34 @@ class Module:
 
     def _tensors(self, kind: type, prefix: str, recurse: bool, remove_duplicate: bool) -> Iterator[tuple[str, Any]]:
         modules = self.named_modules(prefix=prefix, remove_duplicate=remove_duplicate) if recurse else [(prefix, self)]
-        found = ((_join(path, name), x) for path, module in modules for name, x in module._members(kind))
-        return _unique(found) if remove_duplicate else found
+
+        def found() -> Iterator[tuple[str, Any]]:
+            for path, module in modules:
+                for name, x in module._members(kind if kind is Tensor or not recurse else (kind, Functor)):
+                    if isinstance(x, kind):
+                        yield _join(path, name), x
+                    elif not isinstance(x, Module):
+                        module._refuse_unlisted(name, x, self)
+
+        return _unique(found()) if remove_duplicate else found()
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """The parameters with their dotted names. A tied weight comes once."""
         return self._tensors(Parameter, prefix, recurse, remove_duplicate)
+
+    def _refuse_unlisted(self, name: str, functor: Functor, root: Module) -> None:
+        """A plain functor's parameters are no members, so that nothing would train, move or save them."""
+        held = leaves(vars(functor))
+        for x in held:
+            if isinstance(x, Module | Functor):
+                held += [y for y in leaves(vars(x)) if not any(y is other for other in held)]
+            elif isinstance(x, Parameter) and not any(x is y for m in root.modules() for y in vars(m).values()):
+                raise TypeError(
+                    f"{type(self).__name__}.{name} holds a Parameter that would be neither trained nor saved, since "
+                    f"{type(functor).__name__} is no module; make it a subclass of nn.Functor"
+                )
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True

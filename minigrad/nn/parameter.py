@@ -1,5 +1,8 @@
 """The tensors that a module takes as its members."""
 
+import copy
+from typing import Self
+
 from ..tensors.tensor import Tensor
 
 
@@ -15,6 +18,13 @@ class Parameter(Tensor):
         self._share(data)
         self._edge = self._grad = self._origin = None
         self.requires_grad = requires_grad
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """As in PyTorch, a copy starts without a gradient."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        Parameter.__init__(twin, self.detach().clone(), self.requires_grad)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

@@ -80,6 +80,12 @@ class Fused(Op, eq=False):
     def depends(self, result: int, inputs: Inputs) -> Collection[int]:
         return dependence(self.function, _kinds(inputs))[result]
 
+    def is_flat(self, result: int, position: int, inputs: Inputs) -> bool:
+        """Whether a result's derivative by one argument is always zero, as that of `sign` is."""
+        needs, count = tuple(each == position for each in range(len(inputs))), len(outline_of(self, inputs).outputs)
+        formula = self._gradient(inputs, needs, tuple(each == result for each in range(count))).formula
+        return not formula.uses(formula.inputs - 1)  # the upstream gradient
+
     def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
         given = tuple(y.dtype in FLOATS for y in outline_of(self, inputs).outputs)
         return _kept(self._gradient(inputs, needs, given), len(inputs))

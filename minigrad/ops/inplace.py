@@ -6,7 +6,7 @@ from typing import TypeVar
 from ..engine.mode import mode
 from ..engine.node import Arg, Edge, Kept, Needs, Node
 from ..engine.op import Inputs, Op, apply, as_operands, layout_of_arg
-from ..engine.operand import Operand
+from ..engine.operand import UNTRACED_VIEWS, Operand
 from ..formula.value import where
 from ..runtime.checks import InplaceError
 from ..runtime.dtypes import FLOATS
@@ -22,7 +22,7 @@ def edit(x: _T, op: Op, *others: Arg) -> _T:
     if not any(each.traced for each in inputs):
         recording = mode.recording and x.dtype in FLOATS and x._layout.writeable
         needs = tuple(recording and isinstance(arg, Operand) and arg.requires_grad for arg in args)
-        if any(needs):
+        if any(needs) or (recording and x._origin is not None and x._origin.base.requires_grad):
             check_editable(op.name, x)
         kept = op.keeps(needs, inputs) if any(needs) else ()
         for position, arg in enumerate(args):
@@ -49,8 +49,8 @@ def check_editable(name: str, x: Operand) -> None:
             return
         if x._origin.steps is None:
             raise InplaceError(
-                f"in-place {name} on a view from split, chunk, unbind, vmap, compile or a no_grad block "
-                "cannot be differentiated; edit a .clone(), or a view taken by indexing"
+                f"in-place {name} on a view from {UNTRACED_VIEWS} cannot be differentiated; "
+                "edit a .clone(), or a view taken by indexing"
             )
         x = x._origin.base
     raise InplaceError(

@@ -64,6 +64,11 @@ def over(op: Fused, x: Operand, dim: Dims, keepdim: bool, *numbers: float) -> Ar
     return reshape(op(rows, *numbers), summing("sum", x.shape, axes, keepdim).result)
 
 
+# A norm's gradient at the origin, from the upstream one: zero, but with NaN for its derivative, and passing NaN on.
+# With zeros throughout, the Hessian of norm(x) ** 2 would be zero there.
+_AT_CORNER = Primitive("corner", lambda g, out, x: [where(g == 0, g, math.nan)], body=lambda x: where(x.isnan(), x, 0))
+
+
 def _p_norm(x: Symbol, p: float) -> Symbol:
     if abs(p) == math.inf:
         return x.abs().amax(-1, True).clamp(min=0) if p > 0 else x.abs().amin(-1, True)
@@ -81,7 +86,8 @@ def _p_norm(x: Symbol, p: float) -> Symbol:
         # At its corner the norm gets the gradient 0.
         flat = out == 0 if p == 2 else (out == 0) | (x == 0)
         share = where(flat, 1, x) / where(out == 0, 1, out)
-        return [where(flat, 0, g * (share if p == 2 else share.sign() * share.abs() ** (p - 1)))]
+        grad = g * share if p == 2 else where(flat, 0, g * (share.sign() * share.abs() ** (p - 1)))
+        return [where(out == 0, call(_AT_CORNER, (g.spread(x),)), grad)]
 
     return call(Primitive("norm", pullback, body=body), (x,))
 

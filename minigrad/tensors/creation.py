@@ -48,7 +48,7 @@ def tensor(
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
-    """A tensor that shares the memory of a NumPy array. The tape cannot see edits made through NumPy."""
+    """A tensor that shares the memory of a NumPy array."""
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}")
     return over_array(array.view(np.ndarray))

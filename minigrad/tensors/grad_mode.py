@@ -49,14 +49,18 @@ class _GradMode:
         @functools.wraps(function)
         def generate(*args: object, **kwargs: object) -> Any:
             # The mode holds while the generator runs, and not in its caller between two items.
-            generator, sent = function(*args, **kwargs), None
+            generator = function(*args, **kwargs)
+            resume, sent = generator.send, None
             while True:
                 try:
                     with set_grad_enabled(self._enabled):
-                        item = generator.send(sent)
+                        item = resume(sent)
                 except StopIteration as stop:
                     return stop.value
-                sent = yield item
+                try:
+                    resume, sent = generator.send, (yield item)
+                except BaseException as error:  # closing it raises one too
+                    resume, sent = generator.throw, error
 
         return cast(_F, generate if inspect.isgeneratorfunction(function) else call)
 
@@ -84,8 +88,8 @@ def inference_mode(mode: bool = True) -> _GradMode: ...
 @overload
 def inference_mode(mode: _F) -> _F: ...
 def inference_mode(mode: bool | _F = True) -> _GradMode | _F:
-    """The same as `no_grad`. With False it leaves recording as it is."""
-    return no_grad(mode) if callable(mode) else _GradMode(is_grad_enabled() and not mode)
+    """The same as `no_grad`. With False it is the same as `enable_grad`."""
+    return no_grad(mode) if callable(mode) else _GradMode(not mode)
 
 
 def is_grad_enabled() -> bool:

@@ -50,7 +50,6 @@ class Indexed(Viewed):
 
     def _parse(self, key: Index) -> tuple[Self, dict[int, Operand]]:
         """The view that a key's basic part selects, and the index tensors for its axes."""
-        self._refuse_in_formula("indexing")
         parts = []
         for part in key if isinstance(key, tuple) else (key,):
             if isinstance(part, list | tuple | range | np.ndarray | bool):

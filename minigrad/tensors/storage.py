@@ -12,6 +12,8 @@ from typing import Any, Self
 import numpy as np
 
 from .._types import Data, Index
+from ..engine.exposure import expose
+from ..engine.mode import lifted
 from ..engine.op import apply, described
 from ..engine.operand import Operand
 from ..formula.value import Other
@@ -67,14 +69,16 @@ def check_tensors(op: str, **arguments: object) -> None:
 
 def _to_host(data: Data) -> Any:
     if isinstance(data, Stored):
-        return data.detach().cpu().numpy()
+        return data._on_host()
     return [_to_host(item) for item in data] if isinstance(data, list | tuple) else data
 
 
 def over_array(array: Array) -> Any:
     """A tensor over the memory of a NumPy or CuPy array, whose dtype must be one of ours."""
     as_dtype(array.dtype)
-    return Stored._wrap(array)
+    x = Stored._wrap(array)
+    x._memory.exposed = isinstance(array, np.ndarray) and array.flags.writeable
+    return x
 
 
 def from_data(data: Data, dtype: DType | None, device: Device) -> Any:
@@ -98,13 +102,13 @@ def from_data(data: Data, dtype: DType | None, device: Device) -> Any:
         for extreme in array.min(), array.max():
             storable("tensor", extreme, as_dtype(dtype))
     with np.errstate(all="ignore"):
-        x = Stored._wrap(array.astype(as_dtype(dtype), copy=False))
+        x = Stored._wrap(array.astype(as_dtype(dtype) if array.dtype == dtype else lifted(as_dtype(dtype)), copy=False))
     return x if device is None else x.to(device=device)
 
 
 def filled(size: Sizes, value: Other | None, dtype: DType, device: Device) -> Any:
     """A new tensor full of one value, or with None not set."""
-    shape, dtype = sizes([size]), as_dtype(dtype)
+    shape, dtype = sizes([size]), lifted(as_dtype(dtype))
     if min(shape, default=0) < 0:
         raise ShapeError(f"cannot make a tensor of shape {shape}: sizes must not be negative")
     op, value = Full(dense(shape, dtype, backend_for(device))), storable("full", value, dtype)
@@ -187,13 +191,18 @@ class Stored(Operand):
         if isinstance(backend := self._backend, cuda.CudaBackend):
             self._memory.foreign = True
             backend.raise_fault()
+        else:
+            expose(self._memory, array)
         return array
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
         """The elements as a NumPy array that shares this memory. `force` also copies from a GPU."""
         if self.is_cuda and not force:
             raise TypeError(f"numpy: the tensor is on {self.device}; call .cpu() first")
-        return self._on_host()
+        array = self._on_host()
+        if not self.is_cuda:
+            expose(self._memory, array)
+        return array
 
     def tolist(self) -> Any:
         """The elements as nested lists of Python numbers."""
@@ -223,8 +232,8 @@ class Stored(Operand):
         result = self
         if device is not None and backend_for(device) is not self._backend:
             result = Move(backend_for(device))(result)
-        if dtype is not None and dtype is not self._layout.dtype and as_dtype(dtype) != self.dtype:
-            result = Copy(as_dtype(dtype))(result)
+        if dtype is not None and dtype is not self._layout.dtype and (dtype := lifted(as_dtype(dtype))) != self.dtype:
+            result = Copy(dtype)(result)
         result = self.clone() if copy and result is self else result
         return result if memory_format is None else result.contiguous(memory_format)
 

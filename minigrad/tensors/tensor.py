@@ -9,12 +9,31 @@ from typing import Any, Self
 import numpy as np
 
 from .. import tape
+from .._types import UserFunction
+from ..engine import trees
+from ..engine.mode import mode
 from ..engine.operand import Operand
+from ..engine.trees import Tree
 from ..runtime import dlpack, dtypes
+from ..runtime.callers import frames, package_of
 from ..runtime.devices import Device
 from ..runtime.dtypes import DType
 from .edits import Edited
 from .storage import from_sizes_or_data
+
+_READ_NO_VALUES = (np.shape, np.ndim, np.size, np.empty_like, np.zeros_like, np.ones_like, np.result_type)
+#: Packages that take tensors as arrays only to show, compare or copy them.
+_READERS = ("matplotlib", "mpl_toolkits", "numpy.testing", "_pytest", "minigrad")
+
+
+def _only_reads() -> bool:
+    """Whether the code that asks for an array can lose no gradient by it."""
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames())
+    callers = (name for name in modules if name not in (__name__, trees.__name__))
+    caller = next((name for name in callers if package_of(name) != "numpy" or name.startswith(_READERS)), "")
+    return f"{caller}.".startswith(tuple(f"{name}." for name in _READERS)) or any(
+        each.follows_reads for each in mode.observers
+    )
 
 
 class Tensor(Edited):
@@ -109,7 +128,22 @@ class Tensor(Edited):
     # Leaving minigrad
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if mode.recording and self._edge and not _only_reads():
+            raise RuntimeError(
+                "NumPy was given a tensor that requires grad, and no gradient could flow through its result. To train, "
+                "use the tensor's own ops or an autograd.Function; to read the values, pass tensor.detach()"
+            )
         return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __array_function__(self, function: UserFunction, types: object, args: Tree, kwargs: Tree) -> Tree:
+        # Otherwise np.sum and the like would call our methods, whose arguments and results are PyTorch's.
+        def converted(x: Tree) -> Tree:
+            if not isinstance(x, Tensor):
+                return x
+            return np.broadcast_to(x.dtype.type(0), x.shape) if function in _READ_NO_VALUES else np.asarray(x)
+
+        args, kwargs = trees.map_leaves(converted, (args, kwargs))
+        return getattr(function, "_implementation", function)(*args, **kwargs)
 
     def __dlpack__(self, **kwargs: object) -> Any:
         self._refuse_in_formula("DLPack")
@@ -139,7 +173,7 @@ class Tensor(Edited):
     def __repr__(self) -> str:
         if self._layout.traced or self._layout.batched:
             return f"tensor(<{'traced' if self._layout.traced else 'batched'}>, shape={self.shape}, dtype={self.dtype})"
-        array = self.numpy(force=True).astype(dtypes.compute_dtype(self.dtype), copy=False)
+        array = self._on_host().astype(dtypes.compute_dtype(self.dtype), copy=False)
         parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
         parts += [f"shape={self.shape}"] * (array.size == 0 or array.size > np.get_printoptions()["threshold"])
         parts += [f"dtype={self.dtype}"] * (self.dtype not in dtypes.OF_NUMBER.values())
@@ -150,7 +184,7 @@ class Tensor(Edited):
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "array": self.numpy(force=True),
+            "array": self._on_host(),
             "device": str(self.device),
             "requires_grad": self.requires_grad,
             "grad": None if self._grad is None else self._grad.detach(),

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from ..engine.mode import Observer, mode, observing
-from ..engine.node import Arg, Differentiable, Memory, Node, Saved
+from ..engine.node import Arg, Differentiable, Memory, Node, Saved, Version
 from ..engine.op import View
 from ..engine.operand import wrap
 from ..engine.random import get_rng_state, set_rng_state
@@ -27,7 +27,7 @@ from ..runtime.checks import InplaceError
 from ..runtime.dtypes import FLOATS, HALVES, DType, finfo, float64
 from ..tensors.creation import arange
 from ..tensors.functions import stack
-from ..tensors.grad_mode import enable_grad
+from ..tensors.grad_mode import enable_grad, no_grad
 from ..tensors.tensor import Tensor
 
 __all__ = ["checkpoint"]
@@ -101,6 +101,12 @@ class _Log(Observer):
         self.entries: list[_Entry] = []
         self.digests: dict[int, list[Tensor]] = {}
         self.saved: dict[int, list[Saved]] = {}
+        #: Each attribute of a module that the run has set, with its value before.
+        self.assigned: list[tuple[object, str, object]] = []
+
+    def assigning(self, module: object, name: str) -> None:
+        if name in vars(module):
+            self.assigned.append((module, name, vars(module)[name]))
 
     def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         if node is None:
@@ -135,6 +141,9 @@ class _Replay(_Log):
         #: The versions of the memory that the function reads but does not write.
         self.read = {x._memory: x._memory.version for x in given}
         self.written: set[Memory] = set()
+        #: What it edits that was there before, such as running statistics.
+        self.edited: list[Tensor] = []
+        self.created: set[Memory] = set()
         #: Whether the second run is sure to add in the same order. On a GPU a fused kernel or an atomic sum may not.
         self.is_exact = not any(observer.stays and observer.needs_ops for observer in mode.observers)  # `compile`
         #: The noise of the coarsest dtype on a GPU, and the sum of the squares of each array that it may affect.
@@ -146,7 +155,10 @@ class _Replay(_Log):
             if isinstance(x, Tensor) and x._memory not in self.written:
                 self.read.setdefault(x._memory, x._memory.version)
         if not isinstance(op, View):
+            edited = {y._memory for y in results if isinstance(y, Tensor) and y._memory.version} - self.created
+            self.edited += [x for x in args if isinstance(x, Tensor) and x._memory in edited]
             self.written.update(y._memory for y in results if isinstance(y, Tensor))
+            self.created.update(y._memory for y in results if isinstance(y, Tensor) and not y._memory.version)
         for y in results:
             if isinstance(y, Tensor) and y.is_cuda and y.dtype in FLOATS:
                 self.noise = max(self.noise, _noise(y.dtype))
@@ -160,13 +172,16 @@ class _Replay(_Log):
         node.saved = promise = _Promise(self, [(memory, version) for *_, memory, version in node.saved or ()])
         self.promises[index] = weakref.ref(promise)
 
+    def made(self, x: Tensor) -> None:
+        self.created.add(x._memory)
+
     def seal(self) -> None:
         """End the first run."""
         for x in (*self.args, *self.kwargs.values()):
             if isinstance(x, Tensor) and x._memory.version != self.read[x._memory]:
                 raise InplaceError("checkpoint: the function edits an argument in place, so it cannot be run again")
         self.read = {memory: version for memory, version in self.read.items() if memory not in self.written}
-        self.written = set()
+        self.written, self.created, self.assigned = set(), set(), []
 
     def run(self) -> None:
         """Fulfil all the promises."""
@@ -177,6 +192,8 @@ class _Replay(_Log):
             )
         log, rng_state, autocast = _Log(), get_rng_state(), autocast_state.dtypes
         others = [each for each in mode.observers if not isinstance(each, _Log) and not each.stays]
+        with observing(instead=True), no_grad():
+            contents = [x.clone() for x in self.edited]
         try:
             set_rng_state(self.rng_state or rng_state)
             autocast_state.dtypes = self.autocast
@@ -185,6 +202,12 @@ class _Replay(_Log):
         finally:
             set_rng_state(rng_state)
             autocast_state.dtypes = autocast
+            # The first run has had the side effects already.
+            with observing(instead=True), no_grad():
+                for x, content in zip(self.edited, contents):
+                    x.copy_(content)
+            for module, name, value in reversed(log.assigned):
+                vars(module)[name] = value
         for first, second in zip(self.entries, [*log.entries, "nothing"]):
             if repr(first) != repr(second):  # as text, NaN equals NaN
                 raise RuntimeError(
@@ -227,7 +250,7 @@ class _Differs:
 class _Promise:
     """Stands in for `Node.saved`. The first one to be read runs the function again."""
 
-    def __init__(self, replay: _Replay, guards: list[tuple[Memory | None, int]]) -> None:
+    def __init__(self, replay: _Replay, guards: list[tuple[Memory | None, Version]]) -> None:
         self.replay, self.guards = replay, guards
         self.saved: list[Saved] | None = None
 

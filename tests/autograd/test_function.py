@@ -94,7 +94,7 @@ def test_nothing_is_recorded_without_need():
         (lambda ctx, g: (g, None, g), RuntimeError, "Mine.backward returned 3 gradients"),
         (lambda ctx, g: (g, g), RuntimeError, "Mine.backward returned a gradient for input 1, which is not a tensor"),
         (lambda ctx, g: (g[:1], None), RuntimeError, r"Mine.backward returned shape \(1,\) for input 0, .* \(2,\)$"),
-        (lambda ctx, g: (g.expand(3, 2), None), RuntimeError, "sum it over dim 0"),
+        (lambda ctx, g: (g.expand(3, 2).T, None), RuntimeError, r"shape \(2, 3\) for input 0"),
         (lambda ctx, g: (g.numpy(), None), TypeError, "Mine.backward returned a ndarray for input 0"),
     ],
 )

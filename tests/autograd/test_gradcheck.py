@@ -43,7 +43,7 @@ AWKWARD = {
     "fast wave": (lambda x: (1e6 * x).sin(), [0.3, 1.0]),
     "sin far out": (mg.sin, [1e6, 1e9]),
     "saturated": (mg.tanh, [-30.0, 10.0, 19.0]),
-    "large offset": (lambda x: x + 1e20, [0.5, 2.0]),
+    "large offset": (lambda x: x + 1e9, [0.5, 2.0]),
     "cancelled offset": (lambda x: (x + 1e9) - 1e9, [0.3, 2.1]),
     "large mean": (lambda x: F.layer_norm(x, (3,)), [1e7, 1e7 + 1, 1e7 + 3]),
     "constant sum": (lambda x: x.softmax(0).sum(), [0.3, -1.2, 2.0]),
@@ -57,8 +57,7 @@ AWKWARD = {
     "masked outputs": (lambda x: x.masked_fill(x > 1, -math.inf), [0.3, -1.2, 2.0]),
     "masked inputs": (lambda x: x.softmax(0), [0.3, -math.inf, 2.0]),
     "in place": (lambda x: F.relu(x, inplace=True), [0.3, -1.2]),
-    "empty": (mg.exp, []),
-    "integer output": (mg.argmax, [0.3, -1.2]),
+    "integer output": (lambda x: (x.argmax(), x.exp(), x[:0]), [0.3, -1.2]),
     "own backward pass": (lambda x: mg.autograd.grad(x.sin().sum(), x, create_graph=True), [0.3, -1.2]),
 }
 
@@ -214,8 +213,8 @@ def test_given_settings_are_used():
     assert gradcheck(slightly_wrong, randn(3), rtol=1e-2)
     assert gradcheck(slightly_wrong, randn(3), atol=1e-2)
     seen = set()
-    assert gradcheck(lambda x: seen.add(x.item()) or x, leaf(1.0), eps=0.25)
-    assert seen == {0.75, 1.0, 1.25}
+    assert gradcheck(lambda x: seen.add(x[0].item()) or x, leaf([1.5, 3.0]), eps=0.25)
+    assert seen == {1.25, 1.5, 1.75}
 
 
 def test_given_grad_outputs():
@@ -236,4 +235,4 @@ def test_bad_calls():
     with pytest.raises(TypeError, match="check_forward_ad"):
         gradcheck(mg.exp, randn(2), check_forward_ad=True)
     with pytest.raises(TypeError, match="gradcheck runs in float64"):
-        gradcheck(lambda x: x @ mg.ones(2, 2), randn(2))
+        gradcheck(lambda x: x @ mg.tensor(np.ones((2, 2), "float32")), randn(2))

@@ -59,7 +59,7 @@ MISTAKES = {
     "transposed shape": (mg.exp, lambda g, x: (g * x.exp()).T, [MATRIX], "it looks transposed"),
     "weight not transposed": (mg.matmul, lambda g, x, w: (g @ w, x.T @ g), [MATRIX, SQUARE], "a missing transpose"),
     "scan not reversed": (lambda x: x.cumsum(0), lambda g, x: g.cumsum(0), [ROW], "a missing transpose"),
-    "no broadcast sum": (mg.add, lambda g, x, b: (g, g), [MATRIX, ROW], "a missing broadcast sum; sum it over dim 0"),
+    "constant": (mg.sin, lambda g, x: g * (x.cos() + 0.25), [MATRIX], "a constant added to the slope. Adding -1/4"),
     "first row only": (mg.add, lambda g, x, b: (g, g[0]), [MATRIX, ROW], "a missing broadcast sum. Backward reads one"),
     "broadcast mean": (
         mg.add,
@@ -76,7 +76,12 @@ MISTAKES = {
     "softmax of zeros": (lambda x: x.softmax(-1), lambda g, x: g * 0, [MATRIX], "no gradient"),
     "None": (mg.mul, lambda g, x, y: (g * y, None), [ROW, ROW], "no gradient"),
     "swapped": (mg.mul, lambda g, x, y: (g * x, g * y), [ROW, ROW], "gradients in the wrong order"),
-    "residual": (lambda x: x + x.sin(), lambda g, x: g * x.cos(), [MATRIX], "a missing term. Adding 1 times"),
+    "residual": (
+        lambda x: x + x.sin(),
+        lambda g, x: g * x.cos(),
+        [MATRIX],
+        "a missing term, or a constant added to the slope. Adding 1 times",
+    ),
     "branch": (F.leaky_relu, lambda g, x: g * (x > 0), [MATRIX], "one branch of the formula"),
     "other GELU": (
         lambda x: F.gelu(x, "tanh"),
@@ -90,7 +95,7 @@ MISTAKES = {
     "input for output": (mg.tanh, lambda g, x: g * (1 - x * x), [MATRIX], "the input in place of the output"),
     "output for input": (mg.sin, lambda g, x: g * x.sin().cos(), [MATRIX], "the output in place of the input"),
     "dropped row": (mg.sin, lambda g, x: (g * x.cos()).tril(), [MATRIX], "no gradient for some elements"),
-    "no pattern": (mg.sin, lambda g, x: g * x.tanh(), [MATRIX], "the formula itself"),
+    "no pattern": (mg.sin, lambda g, x: g * x.tanh(), [MATRIX], "unknown"),
 }
 
 
@@ -278,7 +283,7 @@ def test_saved_intermediate_breaks_only_the_second_derivative():
     assert gradcheck(layer, randn(3))
     text = report(layer, randn(3), gradgradcheck)
     assert "The first derivative is right" in text and "At fault: Sine.backward" in text
-    assert "an intermediate saved by forward" in text
+    assert "uses a value that the tape did not record" in text
 
 
 def test_faulty_function_inside_a_backward():

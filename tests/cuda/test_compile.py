@@ -170,7 +170,7 @@ def test_a_constant_is_uploaded_once(machine):
 def test_a_cupy_array_is_not_frozen(use, gpu):
     array = mg.ones(2, device=gpu.name)._array
     compiled = mg.compile(lambda x: x * use(array))
-    with pytest.warns(UserWarning, match="the code uses array"):
+    with pytest.warns(UserWarning, match="cannot be replayed"):
         for number in [1] * 5 + [2]:
             array.fill(number)
             assert compiled(mg.ones(2, device=gpu.name)).tolist() == [number] * 2

@@ -3,14 +3,16 @@
 import copy
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 
 from ...tensors.tensor import Tensor
 from ...ops.functors.functor import Functor
-from ...engine.mode import Observer, observing
-from ..grad import Tensors, as_tuple
+from ...engine.mode import Checking, Observer, observing
+from ...engine.trees import Tree
+from ..grad import Tensors
 from .report import CoverageWarning, Failure, GradcheckError, KinkWarning
 from ..._types import UserFunction
 
@@ -27,14 +29,17 @@ def gradcheck(
     rtol: float | None = None,
     raise_exception: bool = True,
     fast_mode: bool | None = None,
+    hold_detached: bool = False,
 ) -> Literal[True] | Failure:
     """Check the gradients of `func(*inputs)` by the inputs and parameters that require grad, in float64.
 
     A functor is checked in each of its gradient forms, and needs no inputs. Dropout is held fixed. The first step `eps`
     and the tolerance `rtol` are chosen for you, and so is `fast_mode`: random directions, not every element.
+    `hold_detached` keeps detached values constant, as straight-through estimators need. `func` may also be a function
+    or module of PyTorch, or a function of JAX, with inputs of that library.
     Returns True, or raises `GradcheckError`; with `raise_exception=False` it returns the report, which is false.
     """
-    return _check(1, func, inputs, None, (eps, atol, rtol, fast_mode), raise_exception)
+    return _check(1, func, inputs, None, (eps, atol, rtol, fast_mode), hold_detached, raise_exception)
 
 
 def gradgradcheck(
@@ -47,10 +52,11 @@ def gradgradcheck(
     rtol: float | None = None,
     raise_exception: bool = True,
     fast_mode: bool | None = None,
+    hold_detached: bool = False,
 ) -> Literal[True] | Failure:
     """`gradcheck` for first and second derivatives. `grad_outputs` are random unless given."""
-    upstream = None if grad_outputs is None else as_tuple(grad_outputs)
-    return _check(2, func, inputs, upstream, (eps, atol, rtol, fast_mode), raise_exception)
+    upstream = None if grad_outputs is None else _listed(grad_outputs)
+    return _check(2, func, inputs, upstream, (eps, atol, rtol, fast_mode), hold_detached, raise_exception)
 
 
 def _check(
@@ -59,13 +65,14 @@ def _check(
     inputs: object,
     upstream: tuple[Tensor, ...] | None,
     settings: tuple[float | None, float, float | None, bool | None],
+    holds: bool,
     raise_exception: bool,
 ) -> Literal[True] | Failure:
     # Most programs never check a gradient, and should not wait for these.
     from .branches import chosen_inputs
     from .probe import Settings
     from .subject import Subject
-    from .verdict import check
+    from .verdict import Outcome, check
 
     tool, (eps, atol, rtol, _) = "grad" * order + "check", settings
     if not ((eps is None or eps > 0) and atol >= 0 and (rtol is None or rtol >= 0)):
@@ -76,19 +83,27 @@ def _check(
         )
     if inputs is None and not isinstance(func, Functor):
         raise TypeError(f"{tool}: pass inputs; it can only choose them for a functor")
-    if not isinstance(inputs, Tensor | tuple | list | None):
+    if not (isinstance(inputs, tuple | list | None) or hasattr(inputs, "__dlpack__")) or isinstance(inputs, np.ndarray):
         raise TypeError(f"{tool}: inputs must be a tensor or a tuple of arguments, not {type(inputs).__name__}")
     variants, outcomes = dict(_variants(func)), {}
-    # Under an observer, a compiled function runs plainly.
+
+    def checked(variant: Any, lifts: bool) -> Outcome:
+        subject = Subject.of(variant, args, Checking(lifts, holds))
+        if holds and subject.conditions.framework:
+            raise ValueError(f"{tool}: hold_detached works only for minigrad's own tensors")
+        subject = subject if subject.variables else subject.captured()
+        if not subject.variables:
+            raise ValueError(f"{tool}: nothing to check; give at least one input requires_grad=True")
+        return check(subject, Settings(*settings, variant.saves if variant is not func else None), order, upstream)
+
+    # Under an observer, a compiled function runs eagerly.
     with observing(Observer(), instead=True), np.errstate(all="ignore"):
-        args = chosen_inputs([*variants.values()]) if inputs is None else as_tuple(inputs)
+        args = chosen_inputs([*variants.values()]) if inputs is None else _listed(inputs)
         for name, variant in variants.items():
-            subject = Subject.of(variant, args)
-            subject = subject if subject.variables else subject.captured()
-            if not subject.variables:
-                raise ValueError(f"{tool}: nothing to check; give at least one input requires_grad=True")
-            form = variant.saves if variant is not func else None
-            outcomes[name] = check(subject, Settings(*settings, form), order, upstream)
+            with suppress(Exception):  # the function may insist on its own dtypes; any other error comes again
+                outcomes[name] = checked(variant, lifts=True)
+            if name not in outcomes:
+                outcomes[name] = checked(variant, lifts=False)
     if failed := [name for name, outcome in outcomes.items() if not outcome.passed]:
         paragraphs = [text for name in failed for text in (f"{tool} failed for {name}", *outcomes[name].paragraphs)]
         paragraphs[0] += "".join(f"\n{tool} passed for {name}" for name in outcomes if name not in failed)
@@ -102,6 +117,10 @@ def _check(
         if name := next(filter(texts.get, texts), ""):
             warnings.warn("\n\n".join([f"{tool} of {name} {title}", *texts[name]]), category, stacklevel=3)
     return True
+
+
+def _listed(given: Tree) -> tuple[Tree, ...]:
+    return tuple(given) if isinstance(given, tuple | list) else (given,)
 
 
 def _variants(func: UserFunction) -> Iterator[tuple[str, Any]]:

@@ -18,12 +18,14 @@ from ...formula.primitives import ALONG_ROWS, PRIMITIVES
 from ...formula.symbol import Symbol, constant
 from ...formula.value import where
 from ...kernels.program import in_order
+from ...ops.functors.tracing import Part
 from ...ops.fused import Fused, fused
 from ...runtime.callers import call_site
+from ...runtime.checks import ShapeError
 from ...runtime.dtypes import float64
 from ...tensors.grad_mode import no_grad
 from ...tensors.tensor import Tensor
-from ..function import Call
+from ..call import Call
 from ..grad import as_tuple
 from .report import labelled
 from .subject import example, host
@@ -141,8 +143,11 @@ def chosen_inputs(functors: Sequence[ops.Functor]) -> list[Tensor]:
     count = sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
     if not count:
         raise TypeError(f"{first._name}.forward does not name its inputs, so pass some to check it")
-    own = [x for x in vars(first).values() if isinstance(x, Tensor)]
-    shape, device = np.broadcast_shapes(*(x.shape for x in own)), own[0].device if own else None
+    device = next((x.device for x in vars(first).values() if isinstance(x, Tensor)), None)
+    try:  # with 0-d inputs, the result has the shape that the functor's own tensors are broadcast to
+        shape = as_tuple(first.forward(*[Tensor(0.5, dtype=float64, device=device)] * count))[0].shape
+    except (IndexError, ShapeError) as error:
+        raise TypeError(f"{first._name} needs inputs of some shape, so pass some to check it") from error
 
     def tensors(points: np.ndarray) -> list[Tensor]:
         return [Tensor(np.multiply.outer(x, np.ones(shape)), dtype=float64, device=device) for x in points.T]
@@ -152,10 +157,13 @@ def chosen_inputs(functors: Sequence[ops.Functor]) -> list[Tensor]:
     seen: set[tuple[Fused, frozenset[int]]] = set()
     for functor in functors:
         args = tensors(found[0])
-        op, extra, _ = functor._settled(args)
+        binding = functor._settled(args)
+        op, extra, _ = binding.taken_from(args, vars(functor))
         branches = Branches(op, [*args, *extra], range(count))
-        if not branches.is_elementwise:
-            raise TypeError(f"{first._name} reduces along a row, so pass inputs of a shape that suits it")
+        if not branches.is_elementwise or any(type(x) is Part and x.is_of_an_argument for x in binding.extra):
+            raise TypeError(
+                f"{first._name} takes a view or reduces along a row, so pass inputs of a shape that suits it"
+            )
         for piece in itertools.islice(branches.pieces(), 500):
             if (op, piece.taken) not in seen or (count == 1 and len(found) < 32):
                 seen.add((op, piece.taken))

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ...engine.mode import observing
+from ...runtime.dtypes import float64
 from ...tensors.tensor import Tensor
 from .subject import Subject, host
 from .trace import Trace, size_of
@@ -53,19 +54,24 @@ class Reading(NamedTuple):
     verdict: Verdict
     analytic: float
     slope: Slope
+    #: By how much the two may differ and still count as the same.
+    tolerance: float = 0.0
 
 
 class Probe:
     """Compares backward with finite differences at one point, for the upstream gradient given to `weigh`."""
 
     def __init__(self, subject: Subject, settings: Settings) -> None:
-        self.subject, self.settings, self.trace = subject, settings, Trace()
+        self.subject, self.settings, framework = subject, settings, subject.conditions.framework
+        self.trace = Trace(framework.narrowest if framework else float64)
         with observing(self.trace):
             self.outputs = subject.run()
         self.centre = _flat(self.outputs)
         self.finite = np.isfinite(self.centre)
         self.rtol = max(1e-6, self.trace.precision**0.5) if settings.rtol is None else settings.rtol
         self.rng = np.random.default_rng(0)
+        #: The readings that have agreed, for each upstream gradient by its size.
+        self.agreed: dict[float, list[Reading]] = {}
 
     def random(self, shape: tuple[int, ...]) -> np.ndarray:
         """Numbers of either sign, none of them near zero."""
@@ -86,6 +92,7 @@ class Probe:
         self.upstream, self.trace.exposure = np.where(self.finite, upstream, 0), []
         with observing(self.trace):
             self.analytic = self.backward(self.upstream)
+        self._weight = float(np.abs(self.upstream).max(initial=0))
         # Outputs that are all zero tell no scale.
         self.exposure = math.hypot(*self.trace.exposure, size_of(self.upstream * self.centre) or size_of(self.upstream))
 
@@ -119,7 +126,36 @@ class Probe:
         yield from (step for step in (first * _RATIO, first * _RATIO**2) if step < scale)
 
     def read(self, name: str, direction: np.ndarray) -> Reading:
-        """Judge the gradient in one direction. More steps are tried only if the usual one disagrees."""
+        """Judge the gradient in one direction."""
+        reading = self._read(name, direction)
+        if reading.verdict == "right":
+            if reading.tolerance > self._allowed(reading.slope, 1e-3 * max(reading.slope.size, 1e-3 * self._weight)):
+                reading = self._sharpened(name, direction, reading)
+            self.agreed.setdefault(self._weight, []).append(reading)
+        return reading
+
+    def doubt(self) -> tuple[float, float]:
+        """How large an error the agreed readings could hide: as a share of the largest gradient, and as it is."""
+        doubts = []
+        for weight, readings in self.agreed.items():
+            tolerance, largest = max(x.tolerance for x in readings), max(x.slope.size for x in readings)
+            # In float64 a gradient that should be zero is known well enough even if all that was measured is noise.
+            least = 1e-3 * weight * (self.trace.narrowest == float64)
+            doubts.append((tolerance / (max(largest, least) or 1.0), tolerance / (weight or 1.0)))
+        return min(doubts, default=(0.0, 0.0))
+
+    def _sharpened(self, name: str, direction: np.ndarray, reading: Reading) -> Reading:
+        """Where rounding has made an agreement mean little, a much larger step may show a closer one."""
+        slope = self.slope(name, direction, reading.slope.step * _RATIO**2)
+        allowed = self._allowed(slope, slope.rounding)
+        return (
+            Reading("right", reading.analytic, slope, allowed)
+            if abs(reading.analytic - slope.central) <= allowed
+            else reading
+        )
+
+    def _read(self, name: str, direction: np.ndarray) -> Reading:
+        """More steps are tried only if the usual one disagrees."""
         moving = direction != 0
         analytic = float((self.analytic[name][moving] * direction[moving]).sum())
         slopes: list[Slope] = []
@@ -129,13 +165,13 @@ class Probe:
                 return Reading("wrong", analytic, slope)
             miss, usual = abs(analytic - slope.central), slopes[0]
             if slope is usual:
-                if miss <= self._allowed(slope, 4 * self.trace.precision * self.exposure / step):
-                    return Reading("right", analytic, slope)
+                if miss <= (allowed := self._allowed(slope, 4 * self.trace.precision * self.exposure / step)):
+                    return Reading("right", analytic, slope, allowed)
             # Strictly and without rounding error: a step too small to move the outputs would excuse anything.
             elif miss < self._allowed(slope, 0):
-                return Reading("right", analytic, slope)
+                return Reading("right", analytic, slope, self._allowed(slope, 0))
             elif len(slopes) == 2 and miss < math.inf and _confirms(slope, usual, miss / 100):
-                return Reading("wrong", analytic, usual)
+                return Reading("wrong", analytic, usual, allowed)
         return self._settle(analytic, slopes)
 
     def _allowed(self, slope: Slope, error: float) -> float:
@@ -159,8 +195,10 @@ class Probe:
         error, best = min([(error, s) for error, s in estimates if error < abs(s.central) / 25] or estimates)
         # Beside a kink only the smaller steps see the slope.
         rivals = [(e, s) for e, s in estimates if s.step < best.step and e < abs(analytic - best.central) / 10]
-        right = any(abs(analytic - s.central) <= self._allowed(s, e) for e, s in [(error, best), *rivals])
-        return Reading("right" if right else "wrong", analytic, best)
+        for allowed, s in sorted((self._allowed(s, e), s) for e, s in [(error, best), *rivals]):
+            if abs(analytic - s.central) <= allowed:
+                return Reading("right", analytic, s, allowed)
+        return Reading("wrong", analytic, best, self._allowed(best, error))
 
 
 def _confirms(fine: Slope, wide: Slope, error: float) -> bool:

@@ -6,15 +6,16 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...engine.guards.coverage import StaticCoverage
 from ...engine.guards.reach import Reach
+from ...engine.mode import Checking, mode, observing
 from ...engine.node import Edge, Node
 from ...engine.random import Generator, default_generator
-from ...engine.trees import Tree, leaves_with_paths
+from ...engine.trees import Tree, leaves, leaves_with_paths
 from ...kernels.program import in_order
 from ...ops.batching.batched import leave
 from ...runtime.checks import DTypeError
@@ -23,13 +24,15 @@ from ...tape import gradients
 from ...tensors.grad_mode import enable_grad
 from ...tensors.tensor import Tensor
 from ..grad import grad
+from .frameworks import Framework, framework_of
+from .holding import Holding
 
 
 def host(x: Tensor) -> np.ndarray:
     """A tensor as float64 in host memory. One from inside `vmap` gives all its examples."""
     while x._layout.batched:
         x = leave(x.detach(), max(x._array.strides))
-    return np.asarray(x.numpy(force=True), float64)
+    return np.asarray(x._on_host(), float64)
 
 
 def example(x: object) -> Any:
@@ -44,6 +47,16 @@ def tensors_in(tree: Tree, path: str = "") -> list[tuple[str, Tensor]]:
     return [(name, x) for name, x in leaves_with_paths(tree, path) if isinstance(x, Tensor) and x.is_floating_point()]
 
 
+class Conditions(NamedTuple):
+    """What a subject hands on to those that are derived from it."""
+
+    checking: Checking
+    #: Values in the place of some tensors' own, by their identity.
+    values: Mapping[int, np.ndarray] = {}
+    #: Set if the function is another framework's.
+    framework: Framework | None = None
+
+
 class Subject:
     """A function of `variables`, which are tensors by the names that a report calls them.
 
@@ -51,9 +64,14 @@ class Subject:
     the contents and not the tensors also reaches those that the function captures.
     """
 
-    def __init__(self, call: Callable[[], Any], variables: dict[str, Tensor], roots: object) -> None:
-        self.call, self.variables, self.roots = call, variables, roots
-        self.values = {name: host(x).copy() for name, x in variables.items()}
+    def __init__(
+        self, call: Callable[[], Tree], variables: dict[str, Tensor], roots: object, conditions: Conditions
+    ) -> None:
+        self.call, self.variables, self.roots, self.conditions = call, variables, roots, conditions
+        self.values = {name: conditions.values.get(id(x), host(x)).copy() for name, x in variables.items()}
+        #: What the last run returned besides tensors.
+        self.others: list[object] = []
+        self._held: dict[object, Tensor] = {}
         self._paths = Reach(StaticCoverage(), {"": [roots, variables, default_generator]}, lenient=True).found
         found = [x for _, x in self._paths.values() if type(x) not in weakref.ProxyTypes]
         self._tensors = [x for x in found if isinstance(x, Tensor)]
@@ -65,9 +83,12 @@ class Subject:
         self._copies: dict[int, Tensor] = {}
 
     @classmethod
-    def of(cls, func: Callable[..., object], args: Sequence[object]) -> Subject:
+    def of(cls, func: Callable[..., object], args: Sequence[object], checking: Checking) -> Subject:
         """`func(*args)` as a function of the arguments and parameters that require grad."""
-        named = [pair for label, arg in zip(_labels(func, len(args)), args) for pair in tensors_in(arg, label)]
+        labels = _labels(func, len(args))
+        if framework := framework_of(func, args, labels):
+            return cls(framework, framework.variables, (), Conditions(checking, framework=framework))
+        named = [pair for label, arg in zip(labels, args) for pair in tensors_in(arg, label)]
         if _is_module(func):
             named += [(f"parameter {name}", x) for name, x in func.named_parameters()]  # type: ignore[attr-defined]
         unique = {id(x): (name, x) for name, x in named if x.requires_grad}
@@ -76,12 +97,14 @@ class Subject:
             clones = {id(arg): arg.clone() for arg in args if isinstance(arg, Tensor)}  # `func` may edit them
             return func(*(clones.get(id(arg), arg) for arg in args))
 
-        return cls(call, dict(unique.values()), [func, args])
+        return cls(call, dict(unique.values()), [func, args], Conditions(checking))
 
     def gradient(self, upstream: Sequence[Tensor] | None) -> Subject:
         """This function's backward, as a function of the variables and of the upstream gradients."""
         call, variables, rng = self.call, self.variables, np.random.default_rng(1)
         outputs = [y for y in self.run() if y.requires_grad]
+        if upstream is not None and self.conditions.framework:
+            upstream = [*map(self.conditions.framework.ours, upstream)]
         if upstream is None:
             upstream = [Tensor(rng.standard_normal(y.shape), dtype=y.dtype, device=y.device) for y in outputs]
         if [each.shape for each in upstream] != [y.shape for y in outputs]:
@@ -94,7 +117,7 @@ class Subject:
                 return ()
             return grad(outputs, variables.values(), seeds.values(), create_graph=True, materialize_grads=True)
 
-        return Subject(backward, variables | seeds, self.roots)
+        return Subject(backward, variables | seeds, self.roots, self.conditions)
 
     def captured(self) -> Subject:
         """The same call as a function of the other tensors that backward gives a gradient to."""
@@ -107,26 +130,44 @@ class Subject:
         for x in {id(x): x for x in (*known, *others) if id(x) not in given}.values():
             name = f"captured {self._paths.get(id(x), [''])[0] or 'tensor'}"
             variables[f"{name} #{len(variables) + 1}" if name in variables else name] = x
-        return Subject(self.call, variables, [self.roots, self.variables])
+        return Subject(self.call, variables, [self.roots, self.variables], self.conditions)
 
     def nudged(self) -> Subject:
         """The same function at a point nearby."""
-        other, rng = Subject(self.call, self.variables, self.roots), np.random.default_rng(2)
-        for name, x in self.variables.items():
-            other.values[name] += 1e-3 * rng.standard_normal(x.shape)
-            other._copies[id(x)] = Tensor(other.values[name], dtype=float64, device=x.device)
-        return other
+        rng, values = np.random.default_rng(2), zip(self.variables.values(), self.values.values())
+        return self._at({id(x): np.asarray(value + 1e-3 * rng.standard_normal(x.shape)) for x, value in values})
+
+    def perturbed(self) -> Subject | None:
+        """The same function away from values such as a gate's 0 or a weight's 1, which can hide a wrong gradient.
+
+        In a parameter each such element moves. An input moves only if it has no others.
+        """
+        rng, moved = np.random.default_rng(3), dict[int, np.ndarray]()
+        inputs = {id(x) for name, x in self.variables.items() if name.startswith("input")}
+        for x in (each for each in self._tensors if id(each) in self._edges and each.numel()):
+            value = host(x)
+            special = np.isfinite(value) & (np.isin(value, (-1, 0, 1)) | (value == value.flat[0]).all())
+            if special.all() or (special.any() and id(x) not in inputs):
+                share = rng.uniform(0.1, 0.4, value.shape)
+                moved[id(x)] = np.where(special, np.where(value == 0, share, value * (1 - share)), value)
+        return self._at(moved) if moved else None
+
+    def _at(self, values: Mapping[int, np.ndarray]) -> Subject:
+        conditions = self.conditions._replace(values={**self.conditions.values, **values})
+        return Subject(self.call, self.variables, self.roots, conditions)
 
     def run(self, moved: Mapping[str, np.ndarray] | None = None) -> list[Tensor]:
         """The floating-point outputs, with other values for the variables in `moved`."""
-        with self._on_copies(moved or {}), enable_grad():
+        holding = [Holding(self._held)] if self.conditions.checking.holds else []
+        with self._on_copies(moved or {}), enable_grad(), observing(*holding):
             try:
-                outputs = tensors_in(self.call())
+                result = self.call()
             except DTypeError as error:
                 error.add_note("gradcheck runs in float64: make new tensors with dtype=x.dtype, or pass them as inputs")
                 raise
+            self.others = [y for y in leaves(result) if not isinstance(y, Tensor)]
             # An output may be one of the user's tensors, which is about to get its contents back.
-            return [y._alias(y._current_edge()) for _, y in outputs]
+            return [y._alias(y._current_edge()) for _, y in tensors_in(result)]
 
     def pull_back(self, outputs: list[Tensor], upstream: list[np.ndarray], recorded: bool) -> dict[str, np.ndarray]:
         """What backward gives each variable: zeros if it gives nothing."""
@@ -139,9 +180,11 @@ class Subject:
 
     @contextmanager
     def _on_copies(self, moved: Mapping[str, np.ndarray]) -> Iterator[None]:
+        values, checking = self.conditions.values, mode.checking
         for x in self._tensors:
             if id(x) not in self._copies or self._copies[id(x)]._memory.version:
-                self._copies[id(x)] = x.detach().to(float64 if x.is_floating_point() else x.dtype, copy=True)
+                start = Tensor._wrap(values[id(x)]) if id(x) in values else x._alias(None)
+                self._copies[id(x)] = start.to(x.device, float64 if x.is_floating_point() else x.dtype, copy=True)
         copies = dict(self._copies)
         for name, value in moved.items():
             copies[id(self.variables[name])] = Tensor._wrap(value).to(self.variables[name].device)
@@ -149,11 +192,13 @@ class Subject:
         states = [generator.get_state() for generator in self._generators]
         attributes = [dict(vars(module)) for module in self._modules]
         try:
+            mode.checking = self.conditions.checking
             for x in self._tensors:
                 x._share(copies[id(x)])
                 x._edge, x._origin, x._grad = self._edges.get(id(x)), None, None
             yield
         finally:
+            mode.checking = checking
             for x, content in zip(self._tensors, contents):
                 x._array, x._layout, x._memory, x._edge, x._origin, x._grad = content
             for generator, state in zip(self._generators, states):
@@ -169,11 +214,13 @@ def _is_module(x: object) -> bool:
 
 def _labels(func: Any, count: int) -> list[str]:
     """What to call the arguments: by position, and by name where the signature tells it."""
-    function = getattr(func, "__self__", None) if getattr(func, "__name__", "") == "apply" else func
+    function = getattr(func, "__self__", func) if getattr(func, "__name__", "") == "apply" else func
     try:
         parameters = list(inspect.signature(getattr(function, "forward", func)).parameters.values())
     except (TypeError, ValueError):
         parameters = []
-    takes_ctx = function is not func and not hasattr(function, "setup_context")
+    takes_ctx = function is not func and (
+        not hasattr(function, "setup_context") or "ctx" in [p.name for p in parameters]
+    )
     names = [f" ({p.name})" * (p.name != "self") for p in parameters[takes_ctx:] if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return [f"input {index}{name}" for index, name in zip(range(count), names + [""] * count)]

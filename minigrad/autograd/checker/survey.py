@@ -52,13 +52,13 @@ def is_linear(probe: Probe) -> bool:
 
 def _upstreams(probe: Probe) -> Iterator[None]:
     upstream = probe.random(probe.centre.shape)
+    if np.abs(probe.centre[probe.finite]).max(initial=0) > 1000:  # large outputs would drown the others' mistakes
+        probe.weigh(upstream / np.maximum(np.abs(probe.centre), 1))
+        yield
     probe.weigh(upstream)
     yield
     if not is_linear(probe):  # so it was right only by the luck of the signs or sizes
         probe.weigh(-4 * upstream)
-        yield
-    if np.abs(probe.centre[probe.finite]).max(initial=0) > 1000:  # large outputs drown the others
-        probe.weigh(upstream / np.maximum(np.abs(probe.centre), 1))
         yield
 
 

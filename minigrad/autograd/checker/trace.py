@@ -8,7 +8,7 @@ import numpy as np
 from ...engine.mode import Observer, mode, observing
 from ...engine.node import Arg, Differentiable, Memory, Node
 from ...runtime.callers import Site, call_site, frames
-from ...runtime.dtypes import finfo, float64
+from ...runtime.dtypes import DType, finfo, float64
 from ...tensors.tensor import Tensor
 from ..function import Function
 from .subject import host
@@ -38,10 +38,11 @@ class Applied(NamedTuple):
 class Trace(Observer):
     """Watches a forward pass, and then its backward passes."""
 
-    def __init__(self) -> None:
+    def __init__(self, narrowest: DType = float64) -> None:
         self.steps: dict[Node, Applied] = {}
-        #: The machine epsilon of the narrowest dtype that the values pass through.
-        self.precision = finfo(float64).eps
+        #: The narrowest dtype that the values pass through, its machine epsilon, and where they first do.
+        self.narrowest, self.precision, self.narrowed = narrowest, finfo(narrowest).eps, call_site()
+        self._has_read = False
         #: Ops that use a tracked value without passing a gradient on to it.
         self.cuts: list[tuple[str, Site]] = []
         #: Each intermediate result times its gradient: how much its rounding moves the weighted outputs.
@@ -50,12 +51,24 @@ class Trace(Observer):
         self.first_nan: Applied | None = None
         self._tracked: set[Memory] = set()
 
+    def reading(self, x: Tensor) -> None:
+        self._has_read |= x.dtype == float64
+
+    def made(self, x: Tensor) -> None:
+        if self._has_read and x.is_floating_point():  # as from NumPy
+            self._passes_through(x.dtype)
+
+    def _passes_through(self, dtype: DType) -> None:
+        if dtype != float64 and finfo(dtype).eps > self.precision:
+            self.narrowest, self.precision, self.narrowed = dtype, finfo(dtype).eps, call_site()
+
     def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         inputs, outputs = (
             [x for x in values if isinstance(x, Tensor) and x.is_floating_point()] for values in (args, results)
         )
         if node is not None or any(x.dtype == float64 for x in inputs):
-            self.precision = max([self.precision, *(finfo(y.dtype).eps for y in outputs)])
+            for y in outputs:
+                self._passes_through(y.dtype)
         self._tracked.update(x._memory for x in inputs + outputs if x._edge)
         cut = [x for x in inputs if x._memory in self._tracked and not (node and x._edge)]
         in_backward = node is None and mode.differentiating is not None
@@ -78,4 +91,4 @@ class Trace(Observer):
 
 
 def _detached(values: Sequence[Arg]) -> list[Arg]:
-    return [x.detach() if isinstance(x, Tensor) else x for x in values]
+    return [x._alias(None) if isinstance(x, Tensor) else x for x in values]

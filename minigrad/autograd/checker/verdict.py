@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...engine.guards.rules import is_plain
 from ...engine.mode import observing
 from ...runtime.callers import call_site, definition
 from ...runtime.checks import DTypeError
+from ...runtime.dtypes import float64
 from ...tensors.tensor import Tensor
-from ..function import MisfitGradient
+from ..dependence import BackwardError
 from . import report
 from .blame import Suspect, suspects
 from .branches import Coverage
@@ -25,8 +27,12 @@ from .trace import size_of
 
 _BYPASSED = (
     "the gradient bypasses the tape. Look for detach, .data, no_grad, item or numpy on the way to the output, "
-    "a tensor that a Function uses without taking it as an argument, or a hook."
+    "a tensor that a Function uses without taking it as an argument, or a hook. If a detached value is "
+    "meant, as in a straight-through estimator, pass hold_detached=True."
 )
+_PERTURBED = "The given values hide a mistake. It shows once those at 0 or 1, or all alike, are moved a little."
+#: A check in which an error of this share of the gradient could hide does not pass.
+_MOST_HIDDEN = 0.1
 _SECOND = "The first derivative is right. These are the gradients of backward."
 _MEANT = "the gradient is not the derivative, though no op of yours is at fault. Pass it as an input to see why."
 _UNRECORDED = (
@@ -44,11 +50,35 @@ class Outcome(NamedTuple):
 
 
 def check(subject: Subject, settings: Settings, order: int, upstream: Sequence[Tensor] | None) -> Outcome:
-    """Check derivatives up to `order`, by the variables and then by what is captured, and say what was left out."""
+    """Check at the given values, and again away from special ones, and say what was left out."""
+    outcome = _check_all(subject, settings, order, upstream)
+    if not outcome.passed:
+        return outcome
+    with observing(coverage := Coverage()):
+        probe = Probe(subject, settings)
+        probe.backward(np.ones_like(probe.centre))
+    gaps = [*coverage.gaps(), *outcome.gaps]
+    if (framework := subject.conditions.framework) and framework.unchecked:
+        gaps.append(_unchecked(framework.unchecked, "it belongs to no module. Pass it as an input."))
+    if moved := subject.perturbed():
+        quickly = replace(settings, fast_mode=settings.fast_mode is not False)
+        try:
+            problem = _unmeasurable(Probe(moved, settings))
+            again = outcome if problem else _check_all(moved, quickly, order, upstream)
+        except Exception as error:  # the function may refuse those values
+            problem, again = f"{type(error).__name__}: {error}", outcome
+        if not again.passed:
+            return Outcome(False, [_PERTURBED, *again.paragraphs])
+        gaps += [_unchecked(["values near the given 0s and 1s"], problem.partition("\n")[0])] if problem else []
+    return outcome._replace(gaps=gaps)
+
+
+def _check_all(subject: Subject, settings: Settings, order: int, upstream: Sequence[Tensor] | None) -> Outcome:
+    """Check derivatives up to `order`, by the variables and then by what is captured."""
     outcome = first_order(subject, settings) if order == 1 else second_order(subject, settings, upstream)
     if not outcome.passed:
         return outcome
-    kinks, gaps = outcome.paragraphs, list[str]()
+    kinks, gaps = outcome.paragraphs, [*outcome.gaps]
     for each, forward in [(subject, None)] + ([(subject.gradient(upstream), subject)] if order == 2 else []):
         if (captured := each.captured()).variables:
             try:
@@ -57,11 +87,8 @@ def check(subject: Subject, settings: Settings, order: int, upstream: Sequence[T
                 outcome = Outcome(True, [], [_unchecked(captured.variables, "the function fails if it is float64.")])
             if not outcome.passed:
                 return outcome._replace(paragraphs=[_SECOND] * bool(forward) + outcome.paragraphs)
-            kinks, gaps = kinks or outcome.paragraphs, gaps or [*outcome.gaps]
-    with observing(coverage := Coverage()):
-        probe = Probe(subject, settings)
-        probe.backward(np.ones_like(probe.centre))
-    return Outcome(True, kinks, [*coverage.gaps(), *gaps])
+            kinks, gaps = kinks or outcome.paragraphs, [*dict.fromkeys([*gaps, *outcome.gaps])]
+    return Outcome(True, kinks, gaps)
 
 
 def _unchecked(names: Iterable[str], why: str) -> str:
@@ -76,12 +103,55 @@ def first_order(subject: Subject, settings: Settings, forward: Subject | None = 
     probe = Probe(subject, settings)
     if problem := _unmeasurable(probe):
         return Outcome(False, [problem])
+    if not lenient:
+        _refuse_unseen_outputs(probe)
+    outcome = _surveyed(probe, forward, lenient)
+    if outcome.passed and not lenient and not probe.agreed:
+        # Every element lies on a kink, but there is a derivative a little way off.
+        nearby = _surveyed(probe := Probe(subject.nudged(), settings), forward, lenient)
+        if not nearby.passed:
+            return nearby
+        if not probe.agreed:
+            raise ValueError("gradcheck: nothing was compared, since the inputs are empty or have no derivative")
+    return outcome
+
+
+def _refuse_unseen_outputs(probe: Probe) -> None:
+    others = probe.subject.others
+    if unknown := [x for x in others if not (is_plain(x) or isinstance(x, np.ndarray))]:
+        raise TypeError(
+            f"gradcheck cannot look for tensors in an output of type {type(unknown[0]).__name__}; "
+            "return them in tuples, lists, dicts or dataclasses"
+        )
+    if not probe.finite.any():
+        kinds = ", ".join(sorted({type(x).__name__ for x in others}))
+        what = f"only {kinds}" if others and not probe.outputs else "no finite floating-point value"
+        raise ValueError(f"gradcheck: nothing was compared, since the function returns {what}; it must return tensors")
+
+
+def _surveyed(probe: Probe, forward: Subject | None, lenient: bool) -> Outcome:
     try:
         findings = survey(probe)
-    except MisfitGradient as error:
+    except BackwardError as error:
         culprit = f"{error.function.__name__}.backward, {definition(error.function.backward)}"
         return Outcome(False, [f"{labelled('At fault', culprit)}\n{labelled('Cause', f'{error}.')}"])
-    return _explained(probe, findings, forward, lenient)
+    if any(finding.failed for finding in findings):
+        return _explained(probe, findings, forward, lenient)
+    return _limited_by_rounding(probe, Outcome(True, report.kinks(findings)))
+
+
+def _limited_by_rounding(probe: Probe, outcome: Outcome) -> Outcome:
+    """Agreement means only as much as the tolerance that rounding has forced."""
+    trace, is_chosen = probe.trace, probe.settings.rtol is not None or probe.settings.atol > 0
+    (share, tolerance), is_wide = probe.doubt(), trace.narrowest == float64
+    if is_wide and (share < 0.01 or is_chosen):
+        return outcome
+    why = "The outputs are large beside their changes" if is_wide else f"The values pass through {trace.narrowest}"
+    why += "" if is_wide or trace.narrowed == call_site() else f" at {trace.narrowed}"
+    text = f"{why}, so an error of up to {tolerance:.2g} could hide: {min(share, 1):.2%} of the largest gradient."
+    if share < _MOST_HIDDEN or is_chosen:
+        return outcome._replace(gaps=[labelled("Precision", text)])
+    return Outcome(False, [labelled("Inconclusive", f"{text} Check a more precise version, or give rtol.")])
 
 
 def second_order(subject: Subject, settings: Settings, upstream: Sequence[Tensor] | None) -> Outcome:
@@ -89,11 +159,10 @@ def second_order(subject: Subject, settings: Settings, upstream: Sequence[Tensor
     first = first_order(subject, replace(settings, recorded=True))
     if not first.passed:
         return Outcome(False, ["The first derivative is wrong already.", *first.paragraphs])
-    probe = Probe(subject.gradient(upstream), settings)
-    second = _explained(probe, survey(probe), subject, lenient=False)
+    second = _surveyed(Probe(subject.gradient(upstream), settings), subject, lenient=False)
     if not second.passed:
         return Outcome(False, [_SECOND, *second.paragraphs])
-    return Outcome(True, first.paragraphs or second.paragraphs)
+    return Outcome(True, first.paragraphs or second.paragraphs, first.gaps or second.gaps)
 
 
 def _unmeasurable(probe: Probe) -> str | None:
@@ -115,19 +184,20 @@ def _unmeasurable(probe: Probe) -> str | None:
 
 def _trials(probe: Probe, forward: Subject | None) -> Iterator[tuple[Suspect, Subject, str | None]]:
     """Each op, what to check of it, and the cause if that alone tells it."""
+    checking = probe.subject.conditions.checking
     for suspect in suspects(probe):
-        yield suspect, suspect.alone(), None
+        yield suspect, suspect.alone(checking), None
     # If all the ops that backward records are right, one op's backward does not record all that it should.
     for suspect in suspects(Probe(forward, probe.settings)) if forward else ():
-        yield suspect, suspect.alone().gradient(None), _UNRECORDED
+        yield suspect, suspect.alone(checking).gradient(None), _UNRECORDED
 
 
 def _explained(probe: Probe, findings: list[Finding], forward: Subject | None, lenient: bool) -> Outcome:
-    """The outcome of a survey."""
+    """The outcome of a survey that has found a mistake."""
     failed = [finding for finding in findings if finding.failed]
-    if not failed:
-        return Outcome(True, report.kinks(findings))
     tables, kinked = report.wrong_gradients(findings), None
+    if probe.subject.conditions.framework:  # its ops are not on our tape
+        return Outcome(False, [labelled("Likely cause", likely_cause(probe, failed[0])), *tables])
     nan = probe.trace.first_nan if any(np.isnan(probe.analytic[each.name]).any() for each in failed) else None
     for suspect, subject, cause in _trials(probe, forward):
         if (nan or lenient) and suspect.built_in:  # it gives NaN because of the values that it gets
@@ -135,7 +205,7 @@ def _explained(probe: Probe, findings: list[Finding], forward: Subject | None, l
         alone = Probe(subject, probe.settings)
         own = [] if np.isnan(alone.centre).any() else survey(alone)
         if culprit := next((finding for finding in own if finding.failed), None):
-            cause = cause or likely_cause(alone, culprit)
+            cause = cause or likely_cause(alone, culprit, suspect.alone(subject.conditions.checking, opened=True))
             return Outcome(False, [_accusation(suspect, culprit, cause, probe.settings.form), *tables])
         if report.kinks(own):
             kinked = [labelled("Kink in", f"{suspect.step.op.name}, {suspect.step.site.quoted()}"), *report.kinks(own)]
@@ -152,11 +222,11 @@ def _explained(probe: Probe, findings: list[Finding], forward: Subject | None, l
     return Outcome(False, ["\n".join([*lines, labelled("Likely cause", _BYPASSED)]), *tables])
 
 
-def _accusation(suspect: Suspect, finding: Finding, cause: str | None, form: str | None) -> str:
+def _accusation(suspect: Suspect, finding: Finding, cause: str, form: str | None) -> str:
     name, place = suspect.method(finding.name, form)
     which = f", for its {finding.name}" if sum(suspect.node.needs) > 1 else ""
     lines = [labelled("At fault", f"{name}{which}" + (f", {place}" if place else ""))]
     if suspect.step.site != call_site():  # the line that calls gradcheck would tell nothing
         lines.append(labelled("Called from", suspect.step.site.quoted()))
-    lines.append(labelled("Likely cause", cause or "the formula itself. The error has none of the usual patterns."))
+    lines.append(labelled("Likely cause", cause))
     return "\n".join(lines)

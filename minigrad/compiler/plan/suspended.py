@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from ... import tape
 from ...autograd.function import Call
+from ...engine.exposure import stamp
 from ...engine.mode import mode
 from ...engine.node import Edge, Kept, Memory, Needs, Node, Saved
 from ...engine.op import Inputs, Op
@@ -210,7 +211,9 @@ class Suspended:
             node = Node.of(_Backward(self, edges, own, numbers, []), (), [*edges, *[None] * len(self.kept)])
             saved: list[Saved] = []
             for position, at in enumerate(self.kept, len(edges)):
-                saved.append((position, values[at], layout_of(values[at]), memories[at], memories[at].version))
+                saved.append(
+                    (position, values[at], layout_of(values[at]), memories[at], stamp(memories[at], values[at]))
+                )
             node.saved = saved
         node.results = len(self.outputs)
         for result, output in enumerate(self.outputs):

@@ -183,12 +183,9 @@ class Coverage(Observer):
 class StaticCoverage(Coverage):
     """For code that has not run: every line of each function that can be reached, except in installed packages."""
 
-    def ran(self, code: CodeType) -> bool:
-        return True
-
     def reads(self, kind: type | None, name: str, is_callable: bool = False) -> bool:
         is_layer = kind is not None and any("__call__" in vars(base) for base in kind.__mro__)
-        return is_layer or super().reads(kind, name, is_callable)
+        return (is_layer and not str(name).startswith("__")) or super().reads(kind, name, is_callable)
 
     def reads_cell(self, code: CodeType, name: str) -> bool:
         return True

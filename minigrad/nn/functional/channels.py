@@ -71,7 +71,7 @@ def batch_norm(
         with no_grad():
             for running, now in ((running_mean, origin + offset), (running_var, variance * (count / (count - 1)))):
                 if running is not None:
-                    running.copy_(running._wide() * (1 - momentum) + now * momentum)
+                    running.copy_(running._wide() * (1 - momentum) + now.detach() * momentum)
     elif running_mean is None or running_var is None:
         raise ValueError("batch_norm: outside training it needs running_mean and running_var")
     else:

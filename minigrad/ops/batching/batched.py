@@ -96,7 +96,7 @@ class Batch(NamedTuple):
         level, mapped = max(levels), tuple([max(levels) in _strides(x) for x in args])
         mode.recording = False
         try:
-            whole = [_opened(x, level, None) if is_mapped else x for x, is_mapped in zip(args, mapped)]
+            whole = [_opened(x, level, None) if is_mapped else _untracked(x) for x, is_mapped in zip(args, mapped)]
             computed = run_batched(op, Call(whole, mapped, level.size, inputs, outputs))
             for y, destination in zip(computed, out):
                 apply(Copy(), (y,), (_opened(destination, level, None),))
@@ -132,6 +132,10 @@ def _flagged(layout: Layout) -> Layout:
 
 def _strides(x: Arg) -> dict[Level, int]:
     return x._array.strides if isinstance(x, Operand) and x._layout.batched else {}
+
+
+def _untracked(x: Arg) -> Arg:
+    return x._alias(None) if isinstance(x, Operand) and x._edge else x
 
 
 def _first(x: Arg) -> tuple[Array, Layout]:

@@ -29,6 +29,7 @@ from .tracing import Binding, Trace
 
 _FORMS = {"x": "use_x", "out": "use_out", "x_and_out": "use_x_and_out"}
 _PARTIALS = ("dx", "dy")
+_NEVER_CALLED = ("backward", "vjp", "jvp", "vmap", "setup_context", "dz")
 _SCALARS = {type(None), bool, int, float, str}
 _MOST_KEYS, _MOST_VARIANTS = 4096, 8
 
@@ -59,8 +60,14 @@ class Functor:
     saves: str | None = None
     _label: ClassVar[str] = "Functor"
 
-    def __init_subclass__(cls, name: str = "") -> None:
+    def __init_subclass__(cls, name: str = "", **keywords: object) -> None:
+        super().__init_subclass__(**keywords)
         cls._label = name or cls.__name__
+        if unused := [method for method in _NEVER_CALLED if callable(getattr(cls, method, None))]:
+            raise TypeError(
+                f"{cls.__name__} defines {unused[0]}, which a functor would never call. Define use_x or use_out, "
+                "dx and dy, or only forward; for a backward of your own, subclass autograd.Function"
+            )
         # A derivative that was written for another `forward` is not this one's.
         for method in (*_FORMS.values(), *_PARTIALS):
             writer = next(each for each in cls.__mro__ if method in vars(each))
@@ -101,14 +108,17 @@ class Functor:
                 raise InplaceError(f"{self._name} cannot run with inplace=True: {reason}")
             if not isinstance(x, Operand):
                 raise TypeError(f"{self._name}: inplace=True needs a tensor, not {type(x).__name__}")
-        signature: list[object] = [inplace, mode.recording, *autocast_state.dtypes.items()]
+        checking = mode.checking
+        if checking and checking.holds and not (inplace or self._written()):  # the check must see each `detach`
+            return self.forward(*args)
+        signature: list[object] = [inplace, mode.recording, checking, *autocast_state.dtypes.items()]
         for arg in args:
             signature.append(type(arg))
             if isinstance(arg, Operand):
                 signature.append(arg._layout)
             elif type(arg) not in OF_NUMBER:
                 return self._on_arrays(args, inplace)
-        op, extra, dropped = self._bind(args, inplace, signature)
+        op, extra, dropped = self._bind(args, inplace, signature).taken_from(args, vars(self))
         if inplace:
             return edit(x, op, *extra)  # type: ignore[type-var]
         results = apply(op, (*args, *extra) if extra else args)
@@ -140,9 +150,9 @@ class Functor:
         return type(self)
 
     def _written(self) -> set[str]:
-        """The gradient methods of the nearest class that has any, which overrules those before it."""
+        """The gradient methods of this object or else of the nearest class that has any, which overrules its bases."""
         methods = {*_FORMS.values(), *_PARTIALS}
-        nearest = next(vars(cls) for cls in type(self).__mro__ if vars(cls).keys() & methods)
+        nearest = next(vars(each) for each in (self, *type(self).__mro__) if vars(each).keys() & methods)
         return {method for method in nearest.keys() & methods if nearest[method] is not vars(Functor)[method]}
 
     def _ambiguity(self) -> str | None:
@@ -159,7 +169,7 @@ class Functor:
         forms = self.forms()
         # An inherited preference lapses where a setting or a subclass has taken that form away.
         chosen = "saves" in vars(self) or ("saves" in vars(type(self)) and self._ambiguity() is None)
-        if self.saves in forms or (forms and self.saves is not None and chosen):
+        if self.saves in forms or (chosen and self.saves is not None and (forms or self.saves != "x")):
             return self.saves
         ranked = ("x", "out", "x_and_out") if rounded else ("out", "x", "x_and_out")
         return next((form for form in ranked if form in forms), None)
@@ -192,13 +202,11 @@ class Functor:
                 break
         else:
             binding = self._trace_and_keep(traces, args, inplace)
-        if binding.extra and type(binding.extra[0]) is str:
-            return binding._replace(extra=tuple(vars(self)[x] if type(x) is str else x for x in binding.extra))
         return binding
 
     def _settled(self, args: Sequence[Arg]) -> Binding:
         """The op that calls with such arguments come to use, after the first."""
-        signature = [(type(x), layout_of_arg(x)) for x in args]
+        signature = [mode.checking, *[(type(x), layout_of_arg(x)) for x in args]]
         self._bind(args, False, signature)
         return self._bind(args, False, signature)
 
@@ -231,7 +239,7 @@ class Functor:
         return binding or self._trace(Trace(self._name, args), args, inplace)
 
     def _trace_copy(self, trace: Trace, args: Sequence[Arg], inplace: bool) -> Binding | None:
-        """Trace a copy whose own tensors are stand-ins too. None if that fails, as for `self.weight[0]`."""
+        """Trace a copy whose own tensors are stand-ins too. None if that fails, as for `self.weight.item()`."""
         own = {name: trace.input(x, name) for name, x in vars(self).items() if isinstance(x, Operand)}
         if not own:
             return self._trace(trace, args, inplace)
@@ -239,7 +247,7 @@ class Functor:
         vars(functor).update(before := vars(self) | own)
         with suppress(Exception):
             binding = functor._trace(trace, args, inplace)
-            extra = (vars(self)[x] if type(x) is str else x for x in binding.extra)
+            extra = binding.taken_from(args, vars(self)).extra
             binding.op.infer(*map(layout_of_arg, (*args, *extra)))
             if [*map(id, vars(functor).values())] == [*map(id, before.values())]:  # a change is lost with the copy
                 return binding
@@ -251,11 +259,17 @@ class Functor:
             raise TypeError(f"{self._name} must define forward")
         first, written = layout_of_arg(args[0]), None
         binary = len(args) == 2 and not self._written().isdisjoint(_PARTIALS)
+        if not binary and not self.forms() and not self._written().isdisjoint(_PARTIALS):
+            raise TypeError(f"{self._name} defines dx or dy, so it takes two inputs, not {len(args)}")
         form = None if binary else "out" if inplace else self._form(first.dtype in HALVES and not first.traced)
         with trace.running():
             xs = [trace.input(arg) for arg in args]
             returned = trace.results(self.forward(*xs), xs)
-            if (binary or form) and not isinstance(returned, tuple):
+            if binary or form:
+                if isinstance(returned, tuple):
+                    raise TypeError(
+                        f"{self._name} has several results, so its gradient can only be derived from forward"
+                    )
                 out = trace.stand_in(Symbol(returned.shape, returned.dtype))
                 written = trace.symbol(out), [trace.symbol(slope) for slope in self._slopes(xs, out, form)]
         return trace.bind(returned, written, form in ("out", "x_and_out"), self._origin)

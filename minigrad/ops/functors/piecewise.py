@@ -166,6 +166,6 @@ class RoundFunctor(Functor, name="round"):
         return where(scaled.abs() < 2.0**52, rounded, wide).to(x.dtype)
 
     def use_x(self, x: Value) -> Value:
-        return x._constant(0)
+        return x._call("zeros", (x,))
 
     use_out = _on_same_piece

@@ -6,12 +6,14 @@ through `Tensor` as it would on real ones, and only `apply` tells the difference
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from ...engine.mode import Observer, mode, observing
 from ...engine.node import Arg, Memory
@@ -19,16 +21,21 @@ from ...engine.op import Op, as_operands, check_fit, layout_of_arg
 from ...engine.operand import Operand, wrap
 from ...formula.derive import chain, gradients
 from ...formula.formula import Formula
-from ...formula.primitives import ALONG_ROWS, Primitive, Pullback
+from ...formula.primitives import ALONG_ROWS, PRIMITIVES, Primitive, Pullback
 from ...formula.symbol import Symbol, call, constant, untraceable
 from ...kernels.program import in_order
 from ...runtime.arrays import Backend, Layout, Shape, dense
 from ...runtime.checks import broadcast
 from ...runtime.dtypes import FLOATS, NUMBER, DType
+from ...runtime.host import HOST
 from ..fused import Fused, fused
-from ..shape import Copy, Reshape
+from ..shape import Copy, Reshape, reshape
 
-_REMEDIES = {"argmax": "use amax(-1, keepdim=True) along a row", "argmin": "use amin(-1, keepdim=True) along a row"}
+_REMEDIES = {
+    "index": "index with integers and slices, or index by a tensor outside the formula",
+    "argmax": "use amax(-1, keepdim=True) along a row",
+    "argmin": "use amin(-1, keepdim=True) along a row",
+}
 _SMALL = 255
 _R = TypeVar("_R")
 
@@ -50,15 +57,44 @@ class _Held(NamedTuple):
         return self._replace(symbol=self.symbol.detach())
 
 
+class Part(NamedTuple):
+    """A view that a formula takes. It is taken of the real tensor before the kernel runs, and is one more argument."""
+
+    #: An argument's position, an attribute's name, or another view.
+    source: int | str | Part
+    op: Op
+    result: int
+
+    @property
+    def is_of_an_argument(self) -> bool:
+        return self.source.is_of_an_argument if isinstance(self.source, Part) else isinstance(self.source, int)
+
+
 class Binding(NamedTuple):
     """The result of a trace."""
 
     op: Fused
     #: The op's arguments after the given ones: the tensors, then the numbers, that the code mentioned.
-    #: A tensor that was given a name is listed by that.
+    #: A tensor that was given a name is listed by that, and a view as a `Part`.
     extra: tuple[Arg, ...]
     #: The results that lose their last axis, which a kernel keeps even where a reduction did not.
     dropped: tuple[int, ...]
+
+    def taken_from(self, args: Sequence[Arg], attributes: Mapping[str, Arg]) -> Binding:
+        """With tensors in the place of the names and parts, which come first."""
+        if not self.extra or type(self.extra[0]) not in (str, Part):
+            return self
+        views: dict[tuple[object, Op], Arg] = {}
+
+        def taken(x: int | str | Part) -> Arg:
+            if not isinstance(x, Part):
+                return attributes[x] if isinstance(x, str) else args[x]
+            if (key := (x.source, x.op)) not in views:
+                whole = taken(x.source)
+                views[key] = reshape(whole, x.op.shape) if isinstance(x.op, Reshape) else x.op(whole)
+            return views[key][x.result] if isinstance(views[key], tuple) else views[key]
+
+        return Binding(self.op, tuple([taken(x) if type(x) in (str, Part) else x for x in self.extra]), self.dropped)
 
 
 class Trace(Observer):
@@ -72,7 +108,9 @@ class Trace(Observer):
         self.inputs: list[Symbol] = []
         #: Each real tensor that the formula takes, by identity, with its version then and its symbol.
         self.read: dict[int, tuple[Operand, int, Symbol]] = {}
-        self.names: dict[int, str] = {}
+        #: Where the symbols come from that stand for arguments, attributes and views of those, by their identity.
+        self.sources: dict[int, int | str | Part] = {}
+        self.parts: dict[Part, Symbol] = {}
         #: False once the code has done something that a later call must do again.
         self.repeatable = True
 
@@ -110,10 +148,9 @@ class Trace(Observer):
         symbol = Symbol(layout.shape, layout.dtype, layout.backend is None)
         x = self.stand_in(symbol)
         x._array = _Held(self, symbol, 0, editable=False)
+        self.sources[id(symbol)] = len(self.inputs) if name is None else name
         if name is None:
             self.inputs.append(symbol)
-        else:
-            self.names[id(symbol)] = name
         if isinstance(arg, Operand):
             self.read[id(symbol)] = arg, arg._memory.version, symbol
             if type(arg) is not type(x):
@@ -146,8 +183,8 @@ class Trace(Observer):
         symbols = [self.symbol(x) for x in args]
         if self.recording and not mode.recording:
             symbols = [x if x.say == NUMBER else x.detach() for x in symbols]
-        if isinstance(op, Reshape):
-            return self._reshaped(args[0], symbols[0], op.shape)
+        if op.is_view:
+            return self._viewed(op, args[0], symbols[0])
         if not isinstance(op, Fused | Copy):
             untraceable(op.name, *([_REMEDIES[op.name]] if op.name in _REMEDIES else []))
         result = op.function(*symbols) if isinstance(op, Fused) else symbols[0].to(op.dtype or symbols[0].dtype)
@@ -165,12 +202,28 @@ class Trace(Observer):
             self._overwrite(op.name, x, value)
         return tuple(values) if isinstance(result, tuple) else values[0]
 
-    def _reshaped(self, x: Operand, symbol: Symbol, shape: Shape) -> Arg:
-        """Only a last axis of length one can go, and come back."""
+    def _viewed(self, op: Op, x: Operand, symbol: Symbol) -> Arg:
+        whole = symbol
+        while whole.primitive is PRIMITIVES["detach"]:
+            whole = whole.args[0]
+        if id(whole) not in self.sources or self._is_dropped(x) or (isinstance(op, Reshape) and op.shape == x.shape):
+            return self._reshaped(op, x, symbol)
+        viewed, results = op.view(HOST, np.broadcast_to(0, x.shape)), []
+        for index, array in enumerate(viewed if isinstance(viewed, tuple) else [viewed]):
+            part = Part(self.sources[id(whole)], op, index)
+            piece = self.parts.setdefault(part, Symbol(array.shape, x.dtype))
+            self.sources[id(piece)] = part
+            results.append(self.stand_in(piece if whole is symbol else piece.detach(), view_of=x))
+        return tuple(results) if isinstance(viewed, tuple) else results[0]
+
+    def _reshaped(self, op: Op, x: Operand, symbol: Symbol) -> Arg:
+        """Of a computed value, only a last axis of length one can go, and come back."""
+        shape = op.shape if isinstance(op, Reshape) else None
         if shape in (x.shape, symbol.shape) or (shape and symbol.shape == (*shape, 1)):
             return self.stand_in(symbol, shape, x)
         if {shape, symbol.shape} != {(), (1,)}:
-            untraceable("reshape")
+            remedy = "take the view of an input or a parameter first, and compute with that"
+            untraceable(f"a view ({op.name}) of a value that the formula computes", remedy)
         resized = symbol.spread(constant(0.0, (1,))) if shape else symbol._call("scalar", (symbol,))
         return self.stand_in(resized, shape, x)
 
@@ -224,9 +277,9 @@ class Trace(Observer):
         if any(x._memory.version != version for x, version, _ in self.read.values()):
             untraceable("an in-place edit of a tensor that the formula reads", "make the edit outside the formula")
         unclaimed = {id(x) for x in nodes} - {id(x) for x in self.inputs}
-        extra: list[tuple[Arg, Symbol]] = [
-            (self.names.get(id(symbol), x), symbol) for x, _, symbol in self.read.values() if id(symbol) in unclaimed
-        ]
+        extra: list[tuple[Arg, Symbol]] = [*self.parts.items()]
+        extra += [(self.sources.get(id(symbol), x), symbol) for x, _, symbol in self.read.values()]
+        extra = [(x, symbol) for x, symbol in extra if id(symbol) in unclaimed]
         # A number that may change is an argument, so that a new value compiles nothing.
         for x in () if self.repeatable and not self.has_numbers() else _variable_numbers(nodes, [*outputs, *slopes]):
             extra.append((x.number, x))
@@ -235,10 +288,10 @@ class Trace(Observer):
         formula = Formula.between(inputs, outputs if isinstance(returned, tuple) else outputs[0])
         if written is not None:
             out = written[0]
-            if results[0].shape != broadcast(self.name, *(x.shape for x in self.inputs)):
-                raise TypeError(
-                    f"{self.name} changes its input's shape, so its gradient can only be derived from forward"
-                )
+            is_reshaped = results[0].shape != broadcast(self.name, *(x.shape for x in self.inputs))
+            if is_reshaped or any(isinstance(x, Part) and x.is_of_an_argument for x, _ in extra):
+                what = "changes its input's shape" if is_reshaped else "takes a view of its input"
+                raise TypeError(f"{self.name} {what}, so its gradient can only be derived from forward")
             grad = Symbol(out.shape, out.dtype)
             pullback = Formula.between([grad, out, *inputs], tuple(chain(grad, slope) for slope in slopes))
             primitive = Primitive(self.name, cast(Pullback, pullback), body=formula, covers=len(slopes))
