@@ -42,7 +42,8 @@ MOVED = {
 }
 #: For each class, the attributes that its objects in older pickles lack, with the values that they stand for.
 ADDED: dict[str, dict[str, object]] = {
-    "DataLoader": {"_sampler": None, "_batch_sampler": None, "_idle": None, "num_workers": 0, "_epochs": 0},
+    "DataLoader": {"_sampler": None, "_batch_sampler": None, "_idle": None, "num_workers": 0, "_epochs": 0}
+    | {"_position": None, "_continues": False},
     "Embedding": {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False},
     "LRScheduler": {"_step_count": 1, "_last_lr": None},
 }

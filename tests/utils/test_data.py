@@ -11,6 +11,7 @@ import pytest
 import minigrad as mg
 from minigrad.utils import data
 from minigrad.utils.data import DataLoader, TensorDataset
+from tests.utils.interrupted_loader import interrupt, workers_end
 
 
 def test_the_loader_batches_shuffles_and_collates():
@@ -23,6 +24,25 @@ def test_the_loader_batches_shuffles_and_collates():
     assert (len(loader), len(list(DataLoader(dataset, 4, drop_last=True)))) == (3, 2)
     (batch,) = DataLoader([{"text": "a", "label": 1}, {"text": "b", "label": 0}], 2)
     assert (batch["text"], batch["label"].tolist()) == (["a", "b"], [1, 0])
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [1700000001.0, 1700000002.0],
+        [1700000001.5, 2],
+        [1, 2.5],
+        [2**40, 1],
+        [True, False],
+        [np.float64(0.1), np.float64(1e300)],
+        [np.float32(0.1), np.float32(2)],
+        [np.int16(1), np.int16(2)],
+    ],
+)
+@pytest.mark.parametrize("nest", [lambda x: (x,), lambda x: {0: x}], ids=["tuple", "dict"])
+def test_numbers_collate_as_in_pytorch(samples, nest, torch):
+    ours, theirs = (lib.utils.data.default_collate([nest(x) for x in samples])[0] for lib in (mg, torch))
+    assert (ours.tolist(), ours.numpy().dtype) == (theirs.tolist(), theirs.numpy().dtype)
 
 
 def listed(batches):
@@ -109,6 +129,16 @@ def test_each_worker_and_epoch_draws_other_numbers():
     assert len(set(drawn)) == 24 and drawn == epochs()
 
 
+def seed_by_number(worker):
+    np.random.seed(worker)
+
+
+def test_a_seed_from_worker_init_fn_gives_pytorchs_numbers(torch):
+    options = {"num_workers": 2, "worker_init_fn": seed_by_number, "persistent_workers": True}
+    ours, theirs = (lib.utils.data.DataLoader(Calling(lambda _: np.random.rand()), **options) for lib in (mg, torch))
+    assert listed([*ours, *ours]) == listed([*theirs, *theirs])
+
+
 class Awkward(Exception):
     def __init__(self, a, b):
         super().__init__(a + b)
@@ -139,7 +169,29 @@ def test_leaving_early_ends_the_workers():
     batches = iter(DataLoader(Calling(lambda _: mg.ones(500, 500) @ mg.ones(500, 500)), num_workers=2))
     assert next(batches).mean() == 500 and len(multiprocessing.active_children()) == 2
     del batches
-    assert not multiprocessing.active_children()
+    assert workers_end()
+
+
+def test_a_stuck_worker_is_killed():
+    batches = iter(DataLoader(Calling(lambda index: time.sleep(600) if index else 0), num_workers=2))
+    next(batches)
+    del batches
+    assert workers_end()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_every_ctrl_c_is_delivered_and_the_loader_stays_usable():
+    interrupt(20)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_ctrl_c_in_the_hooks_around_a_fork_is_delivered():
+    armed = [signal.SIGINT]
+    os.register_at_fork(after_in_parent=lambda: armed and signal.raise_signal(armed.pop()))
+    loader = DataLoader(range(4), 2, num_workers=2, multiprocessing_context="fork")
+    with pytest.raises(KeyboardInterrupt):
+        next(iter(loader))
+    assert not multiprocessing.active_children() and listed(loader) == [[0, 1], [2, 3]]
 
 
 def test_spawned_workers():

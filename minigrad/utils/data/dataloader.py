@@ -1,33 +1,39 @@
 """Batching."""
 
+import copy
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from ... import distributed
 from ..._pickles import completed
 from ...engine.random import Generator, default_generator
 from ...engine.trees import Tree, children, with_children
 from ...ops.gathers import Take
-from ...runtime.dtypes import int64
+from ...runtime.dtypes import float64, int64
 from ...tensors.creation import from_numpy, tensor
 from ...tensors.functions import stack
 from ...tensors.tensor import Tensor
 from .dataset import Dataset as Dataset
 from .dataset import IterableDataset, Subset, TensorDataset
+from .distributed import DistributedSampler
+from .position import Position
 from .sampler import BatchSampler, RandomSampler, SequentialSampler
-from .workers import Exhausted, Workers
+from .snapshots import restore, snapshot
+from .workers import Exhausted, States, Workers
 
 _Sample = TypeVar("_Sample", covariant=True)
 _ROWS = Take((0,))
+_SETTINGS = ("batch_size", "drop_last", "shuffle", "replacement", "num_replicas", "num_samples")  # of samplers
 
 
 def default_collate(batch: Sequence[Tree]) -> Tree:
     """Stack tensors, arrays and numbers, also inside tuples, lists, dicts and dataclasses.
 
-    Strings stay a list.
+    Strings stay a list. Python floats become float64, as in PyTorch.
     """
     first = batch[0]
     if isinstance(first, Tensor | np.ndarray):
@@ -39,7 +45,7 @@ def default_collate(batch: Sequence[Tree]) -> Tree:
     if isinstance(first, str | bytes):
         return list(batch)
     if isinstance(first, int | float | np.generic):
-        return tensor(list(batch))
+        return tensor(list(batch), dtype=float64 if isinstance(first, float) else None)
     samples = [children(list(x) if isinstance(x, Sequence) else x) or {} for x in batch]
     is_container = isinstance(first, Sequence) or children(first) is not None
     if not is_container or (not isinstance(first, Mapping) and any(x.keys() != samples[0].keys() for x in samples)):
@@ -130,6 +136,8 @@ class DataLoader(Generic[_Sample]):
         self.multiprocessing_context, self.prefetch_factor = multiprocessing_context, prefetch_factor or 2
         self.persistent_workers, self._epochs = persistent_workers, 0
         self._idle: Workers | None = None
+        # Where the latest loop is, and whether the next one goes on from there.
+        self._position, self._continues = Position(), False
 
     @property
     def sampler(self) -> Any:
@@ -158,24 +166,68 @@ class DataLoader(Generic[_Sample]):
         return len(self._order())
 
     def __iter__(self) -> Iterator[Any]:
-        self._epochs += 1
-        tasks = itertools.repeat(self._epochs) if isinstance(self.dataset, IterableDataset) else self._order()
-        if self.num_workers:
-            return self._in_workers(tasks)
-        fetch = _Fetch(self)
-        # A generator, unlike `map`, does not take a dataset's stray StopIteration for the end.
-        return itertools.takewhile(lambda batch: batch is not Exhausted, (fetch(task) for task in tasks))
+        self._position, self._continues = self._position if self._continues else Position(), False
+        return self._epoch(self._position)
 
-    def _in_workers(self, order: Iterable[object]) -> Iterator[Any]:
-        source = self.generator or default_generator
-        before, tasks = source.get_state(), iter(order)
-        first = list(itertools.islice(tasks, 1))
+    def _epoch(self, position: Position) -> Iterator[Any]:
+        # A loop that is left early finalizes these generators, and a Ctrl-C there would be lost. So none has `finally`.
+        self._epochs += 1
+        is_stream, fetch = isinstance(self.dataset, IterableDataset), _Fetch(self)
+        tasks = itertools.repeat(self._epochs) if is_stream else position.rest(self._order(), vars(self))
+        # A stream is read again from its start, so its workers' later states are of no use before the epoch ends.
+        states, first = (dict(position.workers), 0) if is_stream else (position.workers, position.done)
+        # A generator, unlike `map`, does not take a dataset's stray StopIteration for the end.
+        batches = self._in_workers(tasks, position, states, first) if self.num_workers else (fetch(x) for x in tasks)
+        for batch in position.rest(batches, vars(self)) if is_stream else batches:
+            position.done += 1
+            yield batch
+        if self._position is position:
+            self._position, self._continues = Position(position.seed, states) if self._idle else Position(), True
+
+    def _in_workers(self, tasks: Iterator[Tree], position: Position, states: States, first: int) -> Iterator[Tree]:
+        source, resumed = self.generator or default_generator, position.read > 0
+        before, head = source.get_state(), list(itertools.islice(tasks, 1))
         # A shuffle has moved the generator on already. Leaving it there gives the batches that no workers would give.
-        seed = source._next_word() if source.get_state() == before else hash(source.get_state())
-        workers, self._idle = self._idle or Workers(self, _Fetch(self), seed), None
+        seed = hash(source.get_state()) if resumed or source.get_state() != before else source._next_word()
+        position.seed = seed if position.seed is None else position.seed
+        workers, self._idle = self._idle or Workers(), None
         try:
-            yield from workers.map(itertools.chain(first, tasks), self.prefetch_factor, self.timeout)
-            self._idle = workers if self.persistent_workers else None
-        finally:
-            if self._idle is not workers:
-                workers.stop()
+            workers.start(self, _Fetch(self), position.seed, states)
+            yield from workers.map(itertools.chain(head, tasks), states, first, self.prefetch_factor, self.timeout)
+        except (Exception, KeyboardInterrupt):  # its traceback would keep the workers alive
+            workers.stop()
+            raise
+        if self.persistent_workers:
+            self._idle = workers
+        else:
+            workers.stop()
+
+    def _settings(self) -> dict[str, object]:
+        """What gives a position its meaning."""
+        order, is_stream = self._order(), isinstance(self.dataset, IterableDataset)
+        sampler = getattr(order, "sampler", order)
+        found = {"dataset length": operator.length_hint(self.dataset), "sampler": type(sampler).__name__}
+        found |= {"generator": self.generator is not None, "num_workers": self.num_workers if is_stream else None}
+        found |= {"rank": distributed.get_rank()} | dict.fromkeys(_SETTINGS)
+        pairs = itertools.product((order, sampler), ("rank", *_SETTINGS))
+        return found | {name: x for part, name in pairs if isinstance(x := getattr(part, name, None), int)}
+
+    def state_dict(self) -> dict[str, Tree]:
+        """The place of the latest loop over this loader, and the random state that the batches to come depend on."""
+        position = copy.deepcopy(vars(self._position or Position()))
+        return {"settings": self._settings(), "position": position, "random": snapshot(vars(self))}
+
+    def load_state_dict(self, state_dict: Mapping[str, Tree]) -> None:
+        """Have the next loop go on from a saved place. Sets the global generators too, also NumPy's and Python's."""
+        if not isinstance(state_dict, Mapping) or state_dict.keys() != {"settings", "position", "random"}:
+            raise ValueError("DataLoader: expected what DataLoader.state_dict() returned")
+        position, now, order = Position(**copy.deepcopy(state_dict["position"])), state_dict["random"], self._order()
+        for name, value in self._settings().items():
+            if (saved := state_dict["settings"].get(name)) == value:
+                continue
+            if name != "rank" or not isinstance(getattr(order, "sampler", order), DistributedSampler):
+                raise ValueError(f"DataLoader: the state was saved with {name} {saved}, but this loader has {value}")
+            # Ranks share the place and the order, but have other indices and maybe other seeds.
+            position.checksums, now = {}, {key: x for key, x in now.items() if "sampler" in key}
+        restore(vars(self), now)
+        self._position, self._continues, self._idle = position, True, None

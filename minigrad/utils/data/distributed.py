@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sized
 
+from ... import distributed
 from ...engine.random import Generator
 from .sampler import RandomSampler, Sampler
 
@@ -19,8 +20,6 @@ class DistributedSampler(Sampler[int]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        from ... import distributed
-
         self.num_replicas = distributed.get_world_size() if num_replicas is None else num_replicas
         self.rank = distributed.get_rank() if rank is None else rank
         if not 0 <= self.rank < self.num_replicas:
