@@ -4,12 +4,12 @@ import argparse
 import math
 import random
 import sys
-import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
 
 from labelled_files import DELIMITERS, read_examples
+from resuming import claim_folder
 from text_files import note
 from tqdm import tqdm
 
@@ -97,12 +97,11 @@ def note_long_texts(tokenizer, texts):
 
 
 def finetune(args):
-    layout = {name: getattr(args, name) for name in ("encoding", "header", "text_column", "label_column")}
-    examples = read_examples(args.files, delimiter=DELIMITERS.get(args.delimiter), **layout)
+    layout = ("encoding", "delimiter", "quotes", "header", "text_column", "label_column")
+    examples = read_examples(args.files, **{name: getattr(args, name) for name in layout})
     counts = Counter(label for _, label in examples)
-    if not 2 <= len(counts) <= len(examples) / 2:
-        found = f"{len(examples)} sentences with {len(counts)} labels"
-        raise ValueError(f"found {found}; training needs two or more labels, and several sentences for each")
+    if len(counts) < 2:
+        raise ValueError(f"training needs two or more labels with several sentences each, but found {list(counts)}")
     names, shuffler = sorted(counts), random.Random(args.seed)
     training, held_out = split(examples, args.held_out, shuffler)
     print("labels:", ", ".join(f"{name} ({counts[name]})" for name in names))
@@ -119,9 +118,8 @@ def finetune(args):
             problem_type="single_label_classification",
             ignore_mismatched_sizes=True,
         ).to(args.device)
-    if args.save:  # a folder that cannot be written is found out now, and not after the training
-        args.save.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=args.save).close()
+    if args.save:
+        claim_folder(args.save)
 
     train(model, tokenizer, training, shuffler, args)
     if held_out:
@@ -163,8 +161,9 @@ def parse_arguments(argv):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-compile", action="store_true", help="run each step op by op, without mg.compile")
     layout = parser.add_argument_group("the files' layout, where it cannot be worked out")
-    layout.add_argument("--encoding", help="such as utf-8, cp1252, cp1251 or gbk")
-    layout.add_argument("--delimiter", choices=DELIMITERS)
+    layout.add_argument("--encoding", help="such as cp1252, cp1251 or gbk; default: UTF-8, -16 or -32")
+    layout.add_argument("--delimiter", choices=DELIMITERS, help="default: the one that most lines have")
+    layout.add_argument("--quotes", action=argparse.BooleanOptionalAction, help="as in CSV; default: except with tabs")
     layout.add_argument("--header", action=argparse.BooleanOptionalAction, help="whether a row names the columns")
     layout.add_argument("--text-column", metavar="COLUMN", help="a name, or a number from 1")
     layout.add_argument("--label-column", metavar="COLUMN", help="a name, or a number from 1")

@@ -92,7 +92,7 @@ def report(when, model, tokenizer, held_out, prompt, args):
 def parse_arguments(argv):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("text", metavar="FILE", nargs="?", help="the text; without one, the Python language reference")
-    parser.add_argument("--encoding", help="that of the file, such as cp1251; without one, it is found out")
+    parser.add_argument("--encoding", help="that of the file, such as cp1251; without one, UTF-8, -16 or -32")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hugging Face name, or a folder")
     parser.add_argument("--save", metavar="FOLDER", type=Path, help="write the model here, for generate.py --model")
     parser.add_argument("--prompt", help="how the samples begin; without one, as the text does")
@@ -117,9 +117,7 @@ def main(argv=None):
     try:
         args = parse_arguments(argv)
         text = python_reference() if args.text is None else read_text(args.text, args.encoding)
-        model, tokenizer = load(
-            args.model, args.device
-        )  # in eval mode, where it stays: so short a run needs no dropout
+        model, tokenizer = load(args.model, args.device)  # it stays in eval mode: so short a run needs no dropout
         ids = mg.tensor(tokenizer.encode(text).ids)
         cut = len(ids) - max(len(ids) // 10, args.length)
         if cut < args.length:

@@ -141,7 +141,7 @@ def plot(losses, baseline, path):
 def parse_arguments(argv):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", metavar="FILE", help="the text to learn (default: the Python language reference)")
-    parser.add_argument("--encoding", help="that of the --text file, such as cp1251 (default: found out)")
+    parser.add_argument("--encoding", help="that of the --text file, such as cp1251 (default: UTF-8, -16 or -32)")
     parser.add_argument("--save", metavar="FOLDER", type=Path, help="write the model here, for fill_mask.py --model")
     parser.add_argument("--plot", metavar="PNG", type=Path, help="draw the loss curve into this file")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")

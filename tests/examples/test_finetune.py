@@ -31,7 +31,8 @@ def data(tmp_path):
 def test_train_save_and_predict(example, data, tmp_path, capsys):
     folder, predict = str(tmp_path / "new/model"), ["--predict", "The hotel was superb", "The bus was awful"]
     example.main([data, "--model", downloaded(TINY), "--lr", "1e-3", "--save", folder, *predict])
-    lines = capsys.readouterr().out.splitlines()
+    columns, *lines = capsys.readouterr().out.splitlines()
+    assert columns == f"{data}: sentences from column 1 ('text'), labels from column 2 ('label')"
     assert lines[:2] == ["labels: blame (40), praise (40)", "80 sentences: 64 for training, 16 held out"]
     assert float(re.fullmatch(r"held-out accuracy (\S+)", lines[2])[1]) >= 0.9
     assert [line.split("\t")[0] for line in lines[3:]] == ["praise", "blame"]

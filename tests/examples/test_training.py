@@ -70,7 +70,7 @@ def test_the_default_text_repeats_no_paragraph(example):
     assert len(paragraphs) == len(set(paragraphs)) > 1000
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_however_it_was_saved(encoding, newline, example):
     Path("text.txt").write_bytes(TEXT.replace("\n", newline).encode(encoding))
