@@ -1,8 +1,11 @@
+import gc
+import inspect
 import itertools
 import multiprocessing
 import os
 import random
 import signal
+import sys
 import time
 
 import numpy as np
@@ -172,6 +175,18 @@ def test_leaving_early_ends_the_workers():
     assert workers_end()
 
 
+def test_leaving_early_makes_no_call_that_could_swallow_a_ctrl_c():
+    batches, events = iter(DataLoader(range(9), shuffle=True, num_workers=1)), []
+    next(batches)
+    gc.collect()
+    sys.setprofile(lambda frame, event, function: events.append((event, frame.f_code, function)))
+    del batches
+    sys.setprofile(None)
+    assert [function for event, _, function in events if event == "c_call"] == [sys.setprofile]
+    assert all(code.co_flags & inspect.CO_GENERATOR for event, code, _ in events if event == "call")
+    assert workers_end()
+
+
 def test_a_stuck_worker_is_killed():
     batches = iter(DataLoader(Calling(lambda index: time.sleep(600) if index else 0), num_workers=2))
     next(batches)
@@ -196,7 +211,9 @@ def test_a_ctrl_c_in_the_hooks_around_a_fork_is_delivered():
 
 def test_spawned_workers():
     loader = DataLoader(TensorDataset(mg.arange(3)), 2, num_workers=1, multiprocessing_context="spawn")
-    assert listed(loader) == [[[0, 1]], [[2]]]
+    assert listed(itertools.islice(loader, 1)) == [[[0, 1]]]
+    loader.load_state_dict(loader.state_dict())
+    assert listed(loader) == [[[2]]]
 
 
 @pytest.mark.parametrize(

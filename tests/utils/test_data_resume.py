@@ -253,3 +253,11 @@ def test_an_order_that_does_not_repeat_is_an_error():
         loader.load_state_dict(state)
         with pytest.raises(ValueError, match=f"cannot resume, since batch {batch} is not what it was"):
             list(loader)
+
+
+def test_a_stored_state_still_loads():
+    source = mg.Generator().manual_seed(4)  # the fixture's run had this seed, and had got two batches
+    first, second = (mg.randperm(SIZE, generator=source).tolist() for _ in range(2))
+    loader = DataLoader(range(SIZE), 2, shuffle=True)
+    loader.load_state_dict(mg.load(Path(__file__).parents[1] / "fixtures/loader-v1.safetensors"))
+    assert mg.cat([*loader, *loader]).tolist() == first[4:] + second
