@@ -46,6 +46,8 @@ def default_collate(batch: Sequence[Tree]) -> Tree:
         return list(batch)
     if isinstance(first, int | float | np.generic):
         return tensor(list(batch), dtype=float64 if isinstance(first, float) else None)
+    if all(type(x) is tuple and len(x) == len(first) for x in batch):  # the usual case needs no dict for each sample
+        return [default_collate(field) for field in zip(*batch)]
     samples = [children(list(x) if isinstance(x, Sequence) else x) or {} for x in batch]
     is_container = isinstance(first, Sequence) or children(first) is not None
     if not is_container or (not isinstance(first, Mapping) and any(x.keys() != samples[0].keys() for x in samples)):
