@@ -16,6 +16,9 @@ from .vectors import storage_type
 TRANSPOSED = "transposed"
 #: The rows of a full tile.
 HEIGHT = 6
+# The most terms of a sum in a register, which is then added to c. Rounding errors grow with it: a deep model's
+# gradients are twice as far off with 512. With 128, products take 3% longer.
+_TERMS = 192
 
 
 def _tile_vectors(processor: Processor, height: int) -> int:
@@ -53,11 +56,11 @@ def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pai
     for vectors in (widest, *(each for each in (4, 2, 1) if each < widest)):
         width = vectors * ir.lanes
         stop = n - (n - start) % width if vectors > 1 else n
-        with ir.range(start, stop, width) as left:
+        with ir.range(start, stop, width) as left, ir.range(0, k.at_least(1), _TERMS) as front:
             count, panel = None if vectors > 1 else n - left, b + left * size
             a_rows = _rows(a, a_down, m, height)
             sums = [ir.constant(0)] * (height * vectors)
-            with ir.range(0, k, 2 if pairs else 1, sums) as step:
+            with ir.range(front, k.at_most(front + _TERMS), 2 if pairs else 1, sums) as step:
                 # The rows of a share one offset. Unless that is frozen, LLVM steps each of them on its own.
                 b_row, along = panel + step * b_down, Word(ir, ir.emit("i64", f"freeze {(step * a_across).value}"))
                 ys = [widened(ir.load(b_row + j * ir.lanes * size, b_type, count), b_dtype) for j in range(vectors)]
@@ -66,7 +69,7 @@ def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pai
                     for j, y in enumerate(ys, i * vectors):
                         sums[j] = _add_product(ir, sums[j], x, y, pairs)
             places = [row + j * 4 * ir.lanes for row in _rows(c + left * 4, c_down, m, height) for j in range(vectors)]
-            with ir.when(accumulate > 0, sums):  # all are read before any is stored, since a row may come twice
+            with ir.when(accumulate + front > 0, sums):  # all are read before any is stored, since a row may come twice
                 sums[:] = [ir.binary("fadd", x, ir.load(at, "float", count)) for x, at in zip(sums, places)]
             for total, at in zip(sums, places):
                 ir.store(at, total, count)

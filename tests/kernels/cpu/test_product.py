@@ -79,6 +79,13 @@ def test_halves_are_rounded_once(dtype, rows):
     assert y.flatten().tolist() == [64 * (1 + eps)] * (3 * rows)
 
 
+def test_long_sums_are_added_up_in_parts():
+    # Each small term is lost if it is added to the large one, and only those in the first part of the sum are.
+    eps = mg.finfo(mg.float32).eps
+    x = mg.tensor([1.0] + [eps / 4] * 511).repeat(20, 1)
+    assert ((x @ mg.ones(512, 70) - 1) / (eps / 4) >= 512 - 192).all()
+
+
 @pytest.mark.parametrize("columns", [1, 70, 300])
 @pytest.mark.parametrize("flat", [False, True])
 def test_any_elementwise_kernel_is_an_epilogue(columns, flat):
