@@ -13,18 +13,32 @@ from ..tensors.tensor import Tensor
 
 
 @dataclasses.dataclass
+class Cache:
+    """A decoder's `past_key_values`: the keys and values of the first `length` tokens. A forward pass adds to it."""
+
+    #: A pair for each use of an attention layer, in order, so that a shared layer has several.
+    layers: tuple[tuple[Tensor, ...], ...] = ()
+    length: int = 0
+
+    def get_seq_length(self) -> int:
+        """`length`, as transformers' caches give it."""
+        return self.length
+
+
+@dataclasses.dataclass
 class ModelOutput:
-    """What a model returns; a field that it does not give is None. An index counts only those that it gives."""
+    """What a model returns; a field that it does not give is None. An index skips those, and `past_key_values`."""
 
     loss: Any = None
     logits: Any = None
     last_hidden_state: Any = None
     pooler_output: Any = None
     hidden_states: tuple[Tensor, ...] | None = None
+    past_key_values: Cache | None = None
 
     def __getitem__(self, key: int | slice | str) -> Any:
         given = {name: value for name, value in vars(self).items() if value is not None}
-        return given[key] if isinstance(key, str) else tuple(given.values())[key]
+        return given[key] if isinstance(key, str) else tuple(x for x in given.values() if not isinstance(x, Cache))[key]
 
 
 class Conv1D(Module):
@@ -60,11 +74,11 @@ def embed(words: Embedding, input_ids: Tensor | None, inputs_embeds: Tensor | No
     return inputs_embeds
 
 
-def default_positions(x: Tensor, most: int) -> Tensor:
-    """0, 1, 2 and so on for the tokens of `x`, of which there may be `most`."""
-    if x.shape[1] > most:
-        raise ShapeError(f"the input has {x.shape[1]} tokens, but the model takes at most {most}; truncate it")
-    return arange(x.shape[1], device=x.device)
+def default_positions(x: Tensor, most: int, start: int = 0) -> Tensor:
+    """The positions of the tokens of `x`, which come after `start` others. There may be `most` in all."""
+    if (stop := start + x.shape[1]) > most:
+        raise ShapeError(f"the input has {stop} tokens, but the model takes at most {most}; truncate it")
+    return arange(start, stop, device=x.device)
 
 
 def run_layers(layers: Iterable[Module], x: Tensor, *args: object, keep: bool) -> ModelOutput:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 from .._files import StrPath
 from .._types import Settings
 from ..nn.activations import ACTIVATIONS
+from ..runtime.callers import is_ours
 from . import hub
 
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh")
@@ -29,6 +30,7 @@ _CHOICES = {
     **dict.fromkeys(("hidden_act", "activation", "activation_function"), tuple(HIDDEN_ACTS)),
     "problem_type": (None, "regression", "single_label_classification", "multi_label_classification"),
 }
+_UNIMPLEMENTED = ("add_cross_attention", "pruned_heads", "per_layer_config", "quantization_config", "auto_map")
 # Settings that describe one file or repeat others, and are worked out afresh for each save.
 _DERIVED = ("model_type", "architectures", "label2id", "dtype", "torch_dtype", "transformers_version", "_name_or_path")
 
@@ -48,9 +50,7 @@ class Config:
     model_type: ClassVar[str]
     _aliases: ClassVar[Mapping[str, str]] = {}
     # Settings with the one value that is implemented. Ignoring another would give wrong numbers without a sign.
-    _fixed: ClassVar[Mapping[str, Any]] = dict.fromkeys(
-        ("add_cross_attention", "pruned_heads", "quantization_config", "auto_map"), False
-    )
+    _fixed: ClassVar[Mapping[str, Any]] = dict.fromkeys((*_UNIMPLEMENTED, "transformers_weights"), False)
 
     initializer_range: float = 0.02
     tie_word_embeddings: bool = True
@@ -80,12 +80,17 @@ class Config:
     def _check(self, name: str, value: Any) -> None:
         if name in self._fixed and value is not None and (value or False) != self._fixed[name]:
             raise ValueError(f"the config sets {name} to {value!r}, which minigrad does not implement")
-        if name in self.__dataclass_fields__:
+        if name in self.__dataclass_fields__ and not self._added(name):
             check_type(name, self.__dataclass_fields__[name].type, value)
         if name in _CHOICES and value not in _CHOICES[name]:
             raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(str, _CHOICES[name]))}")
         if name == "id2label" and not all(str(index).removeprefix("-").isdecimal() for index in value):
             raise ValueError(f"id2label must have numbers as its keys, not {list(value)}")
+
+    def _added(self, name: str) -> bool:
+        """Whether a setting is one that a subclass has added."""
+        ours: type[Config] = next(kind for kind in type(self).__mro__ if is_ours(kind.__module__))
+        return name in dir(self) and name not in {*dir(ours), *ours.__dataclass_fields__}
 
     @property
     def label2id(self) -> dict[str, int]:
@@ -115,8 +120,8 @@ class Config:
             if stored["model_type"] != cls.model_type:
                 raise ValueError(f"its architecture is {stored['model_type']!r}, not {cls.model_type!r}")
             config = cls(**{**settings, "id2label": settings.get("id2label") or {}}, extra=extra)
-            for name, value in extra.items():
-                config._check(name, value)
+            for name, value in extra.items():  # a subclass's default would hide an entry of `extra`
+                (config.__setattr__ if config._added(name) else config._check)(name, value)
         except ValueError as error:
             raise ValueError(f"cannot load {name_or_folder}: {error}") from None
         if overrides.get("num_labels", config.num_labels) != config.num_labels:
@@ -136,7 +141,7 @@ class BertConfig(Config):
     """The settings of a BERT model, with transformers' names. The defaults are BERT-base's."""
 
     model_type = "bert"
-    _fixed: ClassVar = {**Config._fixed, "is_decoder": False, "position_embedding_type": "absolute"}
+    _fixed: ClassVar = {**Config._fixed, "is_decoder": False, "is_causal": False, "position_embedding_type": "absolute"}
 
     vocab_size: int = 30522
     hidden_size: int = 768
@@ -160,6 +165,8 @@ class BertConfig(Config):
 def read_config(source: StrPath, revision: str | None) -> Settings:
     """A model's config.json, with the `model_type` that the first BERT checkpoints lack."""
     stored = hub.read_json(hub.find(source, "config.json", revision=revision))
+    if stored.get("rope_scaling"):  # as in transformers, the older entry replaces the newer
+        stored.pop("rope_parameters", None)
     return {"model_type": "bert" if "num_attention_heads" in stored else "unknown", **stored}
 
 

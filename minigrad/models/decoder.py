@@ -8,8 +8,10 @@ from ..nn import functional as F
 from ..nn.transformer import merge_heads
 from ..runtime.checks import ShapeError
 from ..tensors.creation import arange
+from ..tensors.functions import cat
+from ..tensors.grad_mode import is_grad_enabled
 from ..tensors.tensor import Tensor
-from .blocks import ModelOutput, default_positions, embed, run_layers
+from .blocks import Cache, ModelOutput, default_positions, embed, run_layers
 from .config import Config
 from .pretrained import Pretrained
 
@@ -23,43 +25,38 @@ class DecoderConfig(Config):
     pad_token_id: int | None = None
 
 
-@dataclasses.dataclass
-class Cache:
-    """Each layer's keys and values for the first `length` tokens, in tensors made once for `capacity` of them."""
-
-    capacity: int
-    length: int = 0
-    stored: dict[Module, list[Tensor]] = dataclasses.field(default_factory=dict)
-
-    def extend(self, layer: Module, visible: int, *new: Tensor) -> list[Tensor]:
-        """Add a layer's new keys and values, and give the first `visible` of each."""
-        if layer not in self.stored:
-            self.stored[layer] = [x.new_zeros(*x.shape[:2], self.capacity, x.shape[3]) for x in new]
-        for stored, x in zip(self.stored[layer], new):
-            stored[:, :, self.length : self.length + x.shape[2]] = x
-        return [stored[:, :, :visible] for stored in self.stored[layer]]
-
-
 class CausalAttention:
     """The attention of one forward pass, which all its layers call."""
 
     def __init__(self, x: Tensor, attention_mask: Tensor | None, cache: Cache | None) -> None:
-        self.cache, self.mask, start = cache, None, 0 if cache is None else cache.length
-        if attention_mask is not None:
-            if cache is None and attention_mask.shape != x.shape[:2]:
-                raise ShapeError(f"attention_mask has shape {attention_mask.shape}, but the input has {x.shape[:2]}")
-            # Cached keys are taken in blocks of 32, so that successive tokens have like shapes and share their plans.
-            stop = start + x.shape[1]
-            real = attention_mask[:, None, None, : stop + -stop % 32].bool()
-            queries, keys = arange(start, stop, device=x.device), arange(real.shape[-1], device=x.device)
-            self.mask = real & (keys <= queries[:, None])
+        self.past, self.start = ((), 0) if cache is None else (cache.layers, cache.length)
+        self.present: list[tuple[Tensor, ...]] | None = None if cache is None else []
+        self.mask, self.stop = None, self.start + x.shape[1]
+        # The cache grows by 32 tokens at a time, so that successive tokens have like shapes and share their plans.
+        self.spare = -self.stop % 32 if self.start else 0
+        if attention_mask is not None and attention_mask.shape != (shape := (len(x), self.stop)):
+            raise ShapeError(f"attention_mask has shape {attention_mask.shape}, but the tokens so far have {shape}")
+        if self.start or attention_mask is not None:
+            keys = arange(self.stop + self.spare, device=x.device)
+            real = True if attention_mask is None else F.pad(attention_mask, (0, self.spare)).bool()[:, None, None]
+            self.mask = (keys <= keys[self.start : self.stop, None]) & real
 
     def __call__(self, layer: Module, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
         """The operands are (batch, heads, tokens, width); groups of query heads may share a key and a value."""
-        if self.cache is not None and self.mask is not None:
-            key, value = self.cache.extend(layer, self.mask.shape[-1], key, value)
+        if self.present is not None:
+            if self.start:
+                if len(self.present) == len(self.past):
+                    raise ValueError(f"past_key_values has {len(self.past)} layers, but the model runs more")
+                key, value = map(self._extended, self.past[len(self.present)], (key, value))
+            self.present.append((key, value))
         settings = self.mask, dropout if layer.training else 0.0, self.mask is None
         return merge_heads(F.scaled_dot_product_attention(query, key, value, *settings, enable_gqa=True))
+
+    def _extended(self, old: Tensor, new: Tensor) -> Tensor:
+        if is_grad_enabled() or old.requires_grad or old.shape[2] < self.stop:  # backward may need the old as it is
+            return F.pad(cat([old[:, :, : self.start], new], 2), (0, 0, 0, self.spare))
+        old[:, :, self.start : self.stop] = new
+        return old
 
 
 class Decoder(Pretrained):
@@ -73,12 +70,25 @@ class Decoder(Pretrained):
         *,
         inputs_embeds: Tensor | None = None,
         output_hidden_states: bool = False,
-        _cache: Cache | None = None,
+        past_key_values: Cache | None = None,
+        use_cache: bool | None = None,
     ) -> ModelOutput:
-        """The inputs are (batch, tokens). `attention_mask` is 0 at padding."""
-        x = embed(self.get_input_embeddings(), input_ids, inputs_embeds)
-        positions = default_positions(x, self.config._most_tokens) if position_ids is None else position_ids
+        """The inputs are (batch, tokens). `attention_mask` is 0 at padding, and also covers `past_key_values`.
+
+        That is extended in place and returned. A new one is made if `use_cache`: by default, except in a training step.
+        """
+        x, cache = embed(self.get_input_embeddings(), input_ids, inputs_embeds), past_key_values
+        if not isinstance(cache, Cache | None):
+            raise TypeError(f"past_key_values must be what a model returned, not a {type(cache).__name__}")
+        if cache is None and (not (self.training and is_grad_enabled()) if use_cache is None else use_cache):
+            cache = Cache()
+        attend, most = CausalAttention(x, attention_mask, cache), self.config._most_tokens
+        positions = default_positions(x, most, attend.start) if position_ids is None else position_ids
         x, layers, args, norm = self._parts(x, positions)
-        output = run_layers(layers, x, CausalAttention(x, attention_mask, _cache), *args, keep=output_hidden_states)
+        output = run_layers(layers, x, attend, *args, keep=output_hidden_states)
         x, states = norm(output.last_hidden_state), output.hidden_states
-        return ModelOutput(last_hidden_state=x, hidden_states=states and (*states[:-1], x))
+        if cache is not None:  # only now, so that a pass that fails leaves it as it was
+            if len(present := tuple(attend.present or ())) < len(cache.layers):
+                raise ValueError(f"past_key_values has {len(cache.layers)} layers, but the model ran {len(present)}")
+            cache.layers, cache.length = present, attend.stop
+        return ModelOutput(last_hidden_state=x, hidden_states=states and (*states[:-1], x), past_key_values=cache)

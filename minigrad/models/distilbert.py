@@ -49,7 +49,7 @@ class DistilBertLayer(Module):
         self.activation, self.dropout = HIDDEN_ACTS[config.activation](), Dropout(config.dropout)
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        *projections, out = self.attention.values()
+        *projections, out = (self.attention[f"{name}_lin"] for name in ("q", "k", "v", "out"))
         context = self_attention(x, projections, self.heads, attention_mask, self.attention_dropout * self.training)
         x = self.sa_layer_norm(out(context) + x)
         return self.output_layer_norm(self.dropout(self.ffn.lin2(self.activation(self.ffn.lin1(x)))) + x)

@@ -1,9 +1,12 @@
 """Predicting the next token, and generating text with that."""
 
 import dataclasses
+import inspect
+import math
 import warnings
 from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import Any
 
 from .._types import Settings
 from ..nn import Linear
@@ -12,14 +15,27 @@ from ..tensors.creation import multinomial
 from ..tensors.functions import cat, stack
 from ..tensors.grad_mode import no_grad
 from ..tensors.tensor import Tensor
-from .blocks import ModelOutput, check_ids
+from .blocks import Cache, ModelOutput, check_ids
 from .config import check_type
-from .decoder import Cache, DecoderConfig
+from .decoder import DecoderConfig
 from .tasks import Task
 
 # transformers' other settings pass where they change no token: with any value, or with the one given here.
-_HARMLESS = {"bos_token_id", "use_cache", "cache_implementation", "transformers_version", "_from_model_config"}
-_NEUTRAL = dict.fromkeys(("num_beams", "num_return_sequences", "repetition_penalty", "length_penalty", "typical_p"), 1)
+_HARMLESS = {
+    "assistant_confidence_threshold", "assistant_lookbehind", "cache_config", "cache_implementation", "compile_config",
+    "disable_compile", "early_stopping", "length_penalty", "max_cache_len", "num_assistant_tokens",
+    "num_assistant_tokens_schedule", "prefill_chunk_size", "renormalize_logits", "target_lookbehind",
+    "transformers_version", "_commit_hash", "_from_model_config",
+}  # fmt: skip
+_NEUTRAL = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale", "typical_p"), 1),
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "remove_invalid_values"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings"), 0),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "max_time", "top_h")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
+}
 
 
 @dataclasses.dataclass
@@ -32,6 +48,7 @@ class _Settings:
     top_p: float = 1.0
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
+    use_cache: bool = True
 
 
 class CausalLM(Task):
@@ -45,17 +62,35 @@ class CausalLM(Task):
         #: The model's own defaults for `generate`, as in its generation_config.json.
         self.generation_config = SimpleNamespace()
 
+    def forward(self, *args: Any, labels: Tensor | None = None, logits_to_keep: int = 0, **kwargs: Any) -> ModelOutput:
+        """Takes the bare model's arguments. `labels` adds a `loss`. `logits_to_keep=n` scores only the last n."""
+        encoded = self.base_model(*args, **kwargs)
+        if logits_to_keep:
+            encoded = dataclasses.replace(encoded, last_hidden_state=encoded.last_hidden_state[:, -logits_to_keep:])
+        return self._scored(encoded, labels)
+
     def _logits(self, encoded: ModelOutput) -> Tensor:
         return self.lm_head(encoded.last_hidden_state)
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return super()._loss(logits.float(), cat([labels[..., 1:], labels.new_full((len(labels), 1), -100)], -1))
 
+    @staticmethod
+    def _for_generation(config: Settings) -> Settings:
+        """The entries of a model's config that choose tokens. Its `use_cache` is often left over from training."""
+        return {name: x for name, x in config.items() if name in {*vars(_Settings()), *_NEUTRAL} - {"use_cache"}}
+
+    def _generation_defaults(self) -> Settings:
+        first = {
+            "bos_token_id": getattr(self.config, "bos_token_id", None)
+        }  # transformers starts an empty text with it
+        return first | self._for_generation(vars(self.config)) | vars(self.generation_config)
+
     def generate(self, input_ids: Tensor, *, attention_mask: Tensor | None = None, **settings: object) -> Tensor:
         """`input_ids`, padded on the left, with new tokens after them. A row that ends early is padded.
 
         The settings are transformers' `max_new_tokens`, `max_length`, `do_sample`, `temperature`, `top_k`, `top_p`,
-        `eos_token_id` and `pad_token_id`.
+        `eos_token_id`, `pad_token_id` and `use_cache`.
         """
         steps = self.stream(input_ids, attention_mask=attention_mask, **settings)
         return cat([input_ids, stack(list(steps), 1)], 1)
@@ -65,8 +100,8 @@ class CausalLM(Task):
     ) -> Iterator[Tensor]:
         """What `generate` adds, one step at a time: each is a tensor with a token for each row."""
         check_ids(input_ids)
-        stored = {"eos_token_id": self.config.eos_token_id, "pad_token_id": self.config.pad_token_id}
-        chosen = _checked(stored | vars(self.generation_config) | settings)
+        limit = {"max_new_tokens": None} if settings.get("max_length") else {}  # or a stored one would beat the call's
+        chosen = _checked(self._generation_defaults() | limit | settings)
         if not chosen.do_sample and any(settings.get(name) for name in ("temperature", "top_k", "top_p")):
             warnings.warn("temperature, top_k and top_p have no effect without do_sample=True", stacklevel=3)
         length, most = input_ids.shape[1], self.config._most_tokens
@@ -85,28 +120,44 @@ class CausalLM(Task):
         return self._steps(input_ids, mask, chosen, ends)
 
     @no_grad()
-    def _steps(self, tokens: Tensor, mask: Tensor, chosen: _Settings, ends: list[int]) -> Iterator[Tensor]:
-        cache, ended = Cache(mask.shape[1]), mask.new_zeros(len(mask))
-        positions = (mask.cumsum(1) - 1).clamp(min=0)
-        while (stop := cache.length + tokens.shape[1]) < cache.capacity and not (ends and ended.all()):
-            hidden = self.base_model(tokens, mask, positions[:, cache.length : stop], _cache=cache).last_hidden_state
-            best = _choose(self.lm_head(hidden[:, -1]).float(), chosen)
+    def _steps(self, ids: Tensor, mask: Tensor, chosen: _Settings, ends: list[int]) -> Iterator[Tensor]:
+        parameters = inspect.signature(self.forward).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        # A subclass's `forward` is given only what it names or padding needs, since it may pass the rest to anything.
+        for_padding = ["attention_mask", "position_ids"] if takes_all else ["attention_mask"]
+        names = {*parameters, *([] if mask.all() else for_padding)}
+        positions, ended = (mask.cumsum(1) - 1).clamp(min=0), mask.new_zeros(len(mask))
+        cache = Cache() if chosen.use_cache and (takes_all or "past_key_values" in parameters) else None
+
+        def logits(cache: Cache | None) -> Tensor:
+            start, stop = 0 if cache is None else cache.length, ids.shape[1]
+            given = {"attention_mask": mask[:, :stop], "position_ids": positions[:, start:stop], "logits_to_keep": 1}
+            inputs: Settings = {name: x for name, x in given.items() if name in names}
+            output = self(ids[:, start:], **(inputs if cache is None else inputs | {"past_key_values": cache}))
+            return getattr(output, "logits", output)[:, -1].float()  # type: ignore[index]
+
+        while ids.shape[1] < mask.shape[1] and not (ends and ended.all()):
+            scores = logits(cache)
+            if cache is not None and cache.length != ids.shape[1]:  # `forward` dropped it, or put in other tokens
+                cache, scores = None, logits(None)
+            best = _choose(scores, chosen)
             if ends:
                 best = best.masked_fill(ended, ends[0] if chosen.pad_token_id is None else chosen.pad_token_id)
                 ended = ended | stack([best == end for end in ends]).any(0)
-            cache.length, tokens = stop, best.clamp(min=0)[:, None]  # the id for padding may be -1
+            ids = cat([ids, best.clamp(min=0)[:, None]], 1)  # the id for padding may be -1
             yield best
 
 
 def _checked(settings: Settings) -> _Settings:
     chosen, kinds = _Settings(), _Settings.__annotations__
     for name, value in settings.items():
-        if value is None or name in _HARMLESS:
+        unused = name.endswith("_token_id") and name not in {*kinds, *_NEUTRAL}  # such as `bos_token_id`
+        if value is None or unused or (name in _HARMLESS and value != "quantized"):
             continue
         if name in kinds:
             check_type(name, kinds[name], value)
             setattr(chosen, name, value)
-        elif not isinstance(value, int | float) or value != _NEUTRAL.get(name, 0):
+        elif not isinstance(value, int | float | list) or (value or 0) != _NEUTRAL.get(name, 0):
             raise ValueError(f"generate does not implement {name}={value!r}; pass {name}=None to do without")
     if chosen.do_sample and (chosen.temperature == 0 or chosen.top_p > 1):
         raise ValueError(f"sampling needs temperature > 0 and top_p from 0 to 1: {chosen}")
@@ -118,7 +169,10 @@ def _choose(logits: Tensor, chosen: _Settings) -> Tensor:
     if not chosen.do_sample:
         return logits.argmax(-1)
     best, tokens = logits.topk(min(chosen.top_k or logits.shape[1], logits.shape[1]))
-    shares = (best / chosen.temperature).softmax(-1)
-    if chosen.top_p < 1:  # the likeliest tokens stay until together they reach it
-        shares = shares.masked_fill(shares.cumsum(-1) - shares > chosen.top_p, 0)
+    least = best[:, -1:]
+    if (count := int((logits >= least).sum(-1).max())) > best.shape[1]:  # those that tie with the last one stay too
+        best, tokens = logits.topk(count)
+    shares = (best / chosen.temperature).masked_fill(best < least, -math.inf).softmax(-1)
+    if chosen.top_p < 1:  # the least likely tokens go while the others still reach it
+        shares[:, 1:].masked_fill_(shares.flip(1).cumsum(1).flip(1)[:, 1:] <= 1 - chosen.top_p, 0)
     return tokens.gather(1, multinomial(shares, 1))[:, 0]

@@ -58,8 +58,9 @@ def read_optional(source: StrPath, name: str, revision: str | None) -> Settings:
 
 
 def write_json(path: Path, settings: Settings) -> None:
-    """Replace a file by a JSON object. What JSON has no form for is written as text."""
-    write_text(path, json.dumps(settings, indent=2, ensure_ascii=False, default=str))
+    """Replace a file by a JSON object. Arrays are written as lists, and what JSON has no form for as text."""
+    encoder = json.JSONEncoder(indent=2, ensure_ascii=False, default=lambda x: getattr(x, "tolist", lambda: str(x))())
+    write_text(path, encoder.encode(settings))
 
 
 def write_text(path: Path, text: str) -> None:

@@ -104,6 +104,7 @@ class LlamaModel(Decoder):
         speeds = 1 / self.config.rope_theta ** (arange(0, self.head_dim, 2, device=x.device) / self.head_dim)
         if self.config.rope_scaling:  # Llama 3 slows down the pairs that turn least within its first context
             factor, low, high, context = (self.config.rope_scaling[name] for name in _LLAMA3)
+            context = getattr(self.config, _LLAMA3[3], None) or context  # as in transformers, the config's own wins
             kept = ((speeds * (context / math.tau) - low) / (high - low)).clamp(0, 1)
             speeds = speeds * (kept + (1 - kept) / factor)
         angles = positions[..., None, :, None] * cat([speeds, speeds])

@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Iterable
 from operator import attrgetter
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
 from .._files import StrPath
+from .._types import StateDict
 from ..engine.random import get_rng_state, set_rng_state
 from ..nn import Embedding, LayerNorm, Linear, Module, RMSNorm, init
+from ..nn.state import overrides as has_own
 from ..runtime.callers import is_ours
 from ..runtime.dtypes import DType, float32
 from ..runtime.memory import empty_cache
@@ -21,10 +22,12 @@ from . import hub
 from .blocks import Conv1D
 from .config import Config, read_config
 
-_Weights = dict[str, Tensor]
 _WEIGHTS, _GENERATION = "model.safetensors", "generation_config.json"
-# Older checkpoints store these, although they follow from the config.
-_CONSTANTS = re.compile(r"\.(position_ids|token_type_ids|inv_freq|attn\.(masked_)?bias)$")
+# What a checkpoint may hold beyond a model's weights: the heads of other tasks, and constants of older versions.
+_SPARE = re.compile(
+    r"^(cls|lm_head|(pre_)?classifier|vocab_\w+|qa_outputs|score|multiple_choice_head|(\w+\.)?pooler)\."
+    r"|\.(position_ids|token_type_ids|inv_freq|attn\.(masked_)?bias)$"
+)
 # Their heads have the same names and shapes, so only the config tells them apart.
 _CLASSIFIERS = re.compile("For(SequenceClassification|TokenClassification|MultipleChoice)$")
 
@@ -34,6 +37,7 @@ class Pretrained(Module):
 
     config_class: ClassVar[type[Config]]
     base_model_prefix: ClassVar[str]  # the attribute under which a model with a head has the bare one
+    _prefix: ClassVar[str] = ""  # that and a dot, in a model with a head
     _words: ClassVar[str]  # the word embeddings, within the bare model
     _output: ClassVar[str]  # the layer that scores words, and may share their weight
 
@@ -47,7 +51,7 @@ class Pretrained(Module):
     @property
     def base_model(self) -> Any:
         """The model without its head."""
-        return vars(self).get(self.base_model_prefix, self)
+        return getattr(self, self.base_model_prefix) if self._prefix else self
 
     def get_input_embeddings(self) -> Any:
         """The `Embedding` that turns `input_ids` into `inputs_embeds`."""
@@ -72,13 +76,12 @@ class Pretrained(Module):
 
     @classmethod
     def _blank(cls, config: Config) -> Self:
-        """A model whose weights are about to be replaced. Only our own layers are sure to be initialised later."""
-        token, state = init._skipping.set(is_ours(cls.__module__)), get_rng_state()
+        """A model whose weights are about to be replaced. A subclass's constructor runs in full: it may read them."""
+        token = init._skipping.set(is_ours(cls.__module__))
         try:
             return cls(config)
         finally:
             init._skipping.reset(token)
-            set_rng_state(state)
 
     @classmethod
     def from_pretrained(
@@ -95,108 +98,141 @@ class Pretrained(Module):
         `overrides` replace settings of its config, such as `num_labels`. A head that the checkpoint lacks starts
         at random, with a warning; with `ignore_mismatched_sizes`, so does a head that it has in another size.
         """
-        source = name_or_folder
+        source, random_state = name_or_folder, get_rng_state()
         model = cls._blank(cls.config_class.from_pretrained(source, revision=revision, **overrides))
-        stored = _read_weights(source, revision, f"{cls.base_model_prefix}.", dtype)
-        empty_cache()  # of the file's own tensors, where they were cast
-        # A checkpoint is of no use without these. The pooler, the heads and a subclass's layers can be trained afresh.
-        parts = (model if is_ours(cls.__module__) else cls._architecture()._blank(model.config)).base_model
-        backbone = tuple(f"{name}." for name, _ in parts.named_children() if name != "pooler")
-        fresh = model._adopt(stored, backbone, source, ignore_mismatched_sizes)
-        model._initialize(model.modules(), only=set(map(id, fresh.values())))
+        fresh, unused = model._adopt(source, revision, dtype, ignore_mismatched_sizes)
         if fresh:
-            message = f"{source} has no fitting weights for {_listed(fresh)}; they are random until trained"
+            start = "random" if is_ours(cls.__module__) else "as the constructor made them"
+            message = f"{source} has no fitting weights for {_listed(fresh)}; they are {start} until trained"
             warnings.warn(message, stacklevel=2)
-        if unused := [name for name in sorted(stored) if name.startswith(backbone)]:
+        else:  # nothing that the constructor drew is left
+            set_rng_state(random_state)
+        if unused:
             warnings.warn(f"{cls.__name__} does not use the weights {_listed(unused)} of {source}", stacklevel=2)
-        ours = model._architecture().__name__
-        if _CLASSIFIERS.search(ours) and not any(name.startswith("classifier") for name in fresh):
+        kind = model._architecture().__name__
+        if _CLASSIFIERS.search(kind) and not any(name.startswith("classifier.") for name in fresh):
             for other in map(str, read_config(source, revision).get("architectures") or ()):
-                if (task := _CLASSIFIERS.search(other)) and not ours.endswith(task[0]):
-                    message = f"{source} has the head of a {other}; in a {ours} it is as good as random until trained"
+                if (task := _CLASSIFIERS.search(other)) and not kind.endswith(task[0]):
+                    message = f"{source} has the head of a {other}; in a {kind} it is as good as random until trained"
                     warnings.warn(message, stacklevel=2)
-        if hasattr(model, "generation_config"):
-            stated = hub.read_optional(source, _GENERATION, revision).items()
-            model.generation_config = SimpleNamespace(**{name: x for name, x in stated if name not in overrides})
-        return model.to(dtype).eval()
+        if hasattr(model._architecture(), "generate"):  # older models keep these settings in config.json
+            stated = hub.read_optional(source, _GENERATION, revision) or model._for_generation(model.config.extra)
+            vars(model.generation_config).update({name: x for name, x in stated.items() if name not in overrides})
+        return model.eval()
 
     @classmethod
     def _architecture(cls) -> Any:
         """The library's class that this model is, or derives from."""
         return next(kind for kind in cls.__mro__ if is_ours(kind.__module__))
 
-    def _adopt(self, stored: _Weights, backbone: tuple[str, ...], source: StrPath, lenient: bool) -> _Weights:
-        """Move the tensors that fit out of `stored` into the model. Returns the parameters that got none."""
-        output, prefix = stored.get(f"{self._output}.weight"), f"{self.base_model_prefix}."
-        tied = self.config.tie_word_embeddings
-        if tied and output is not None and not equal(stored.setdefault(f"{self._words}.weight", output), output):
+    def _named_tensors(self) -> dict[str, Tensor]:
+        return dict([*self.named_parameters(remove_duplicate=False), *self.named_buffers(remove_duplicate=False)])
+
+    def _adopt(self, source: StrPath, revision: str | None, dtype: DType, lenient: bool) -> tuple[list[str], list[str]]:
+        """Take a checkpoint's state. Returns the names that got nothing from it, and those of its that went unused."""
+        own, ours, family = self._named_tensors(), is_ours(type(self).__module__), f"{self.base_model_prefix}."
+        # `dtype` takes the place of float32. A tensor that the constructor gave another dtype keeps that.
+        dtypes = {name: dtype if x.dtype == float32 else x.dtype for name, x in own.items() if x.is_floating_point()}
+        casts = {each + name.removeprefix(family): x for name, x in dtypes.items() for each in ("", family)} | dtypes
+        stored = self._renamed(_read_weights(source, revision, casts))
+        # A checkpoint is of no use without these. The pooler, the heads and a subclass's layers can be trained afresh.
+        bare = (self if ours else self._architecture()._blank(self.config)).base_model
+        needed = {self._prefix + name for name, _ in bare.named_parameters() if not name.startswith("pooler.")}
+        self._check_fit(stored, needed, source, lenient)
+        # Taking over the memory saves a copy, but an override may not know how.
+        options = {} if has_own(self, Module, "load_state_dict") else {"assign": True}
+        missing, unused = self.load_state_dict(stored, strict=False, **options) or ([], [])
+        # A layer that a subclass has wrapped would be left random, while its weights go unused.
+        wrapped = tuple(name.rpartition(".")[0] + "." for name in unused if name in needed)
+        if lacking := [name for name in own if name not in stored and (name in needed or name.startswith(wrapped))]:
+            raise ValueError(f"cannot load {source}: it lacks the weights {_listed(lacking)}")
+        if ours:
+            self._initialize(self.modules(), only={id(own[name]) for name in missing})
+        for name, x in self._named_tensors().items():
+            if name in dtypes and x.is_floating_point():
+                x.data = x.detach().to(dtypes[name])
+        return missing, sorted(name.removeprefix(family) for name in unused if not _SPARE.search(name))
+
+    def _renamed(self, stored: StateDict) -> StateDict:
+        """A checkpoint's entries under this model's names."""
+        own, ours, family = self._named_tensors(), self._prefix, f"{self.base_model_prefix}."
+        # The prefix is decided once for all names, since a subclass's `norm` and the bare model's differ only by it.
+        bare = [name.removeprefix(ours) for name in own if name.startswith(ours)]
+        theirs = max((ours, "", family), key=lambda prefix: sum(prefix + name in stored for name in bare))
+        parts = tuple({f"{theirs}{name.partition('.')[0]}." for name in bare})
+        moved = {ours + name[len(theirs) :]: stored.pop(name) for name in list(stored) if f"{name}.".startswith(parts)}
+        stored |= moved
+        for old in stored.keys() - own.keys():  # the first BERT checkpoints have other names in a LayerNorm
+            new = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", old))
+            if new in own and new not in stored:
+                stored[new] = stored.pop(old)
+        words, output = f"{ours}{self._words}.weight", f"{self._output}.weight"
+        if self.config.tie_word_embeddings and output in stored:
+            stored.setdefault(words, stored[output])
+        # A shared tensor may be stored under any of its names.
+        values = {id(x): stored[name] for name, x in own.items() if name in stored}
+        return {name: values[id(x)] for name, x in own.items() if id(x) in values} | stored
+
+    def _check_fit(self, stored: StateDict, needed: set[str], source: StrPath, lenient: bool) -> None:
+        """Raise for a stored tensor that does not fit, or if `lenient` and it is not `needed`, take it out."""
+        own, words, output = self._named_tensors(), f"{self._prefix}{self._words}.weight", f"{self._output}.weight"
+        if words in stored and own.get(output, 0) is own.get(words) and not equal(stored[words], stored[output]):
             problem = f"its config ties {self._output} to the word embeddings, but their weights differ"
             raise ValueError(f"cannot load {source}: {problem}; pass tie_word_embeddings=False")
-        # A shared parameter may be stored under any of its names.
-        names = [(name.removeprefix(prefix), x) for name, x in self.named_parameters(remove_duplicate=False)]
-        values = {id(parameter): stored.pop(key) for key, parameter in names if key in stored}
-        fresh: _Weights = {}
-        for name, parameter in self.named_parameters():
-            value, needed = values.pop(id(parameter), None), name.removeprefix(prefix).startswith(backbone)
-            if value is not None and value.shape == parameter.shape:
-                if not value.is_floating_point():
-                    raise ValueError(f"cannot load {source}: {name} is {value.dtype}; quantised weights do not load")
-                parameter.data = value
-            elif value is not None and (needed or not lenient):
-                advice = "" if needed else "; pass ignore_mismatched_sizes=True for a new head"
-                shapes = f"{name} has shape {value.shape}, but the config needs {parameter.shape}"
-                raise ValueError(f"cannot load {source}: {shapes}{advice}")
-            else:
-                fresh[name] = parameter
-        if missing := [name for name in fresh if name.removeprefix(prefix).startswith(backbone)]:
-            raise ValueError(f"cannot load {source}: it lacks the weights {_listed(missing)}")
-        return fresh
+        for name, x, value in [(name, x, stored[name]) for name, x in own.items() if name in stored]:
+            if x.requires_grad and not value.is_floating_point():
+                raise ValueError(f"cannot load {source}: {name} is {value.dtype}; quantised weights do not load")
+            owner = name.rpartition(".")[0]  # which may know how to take another shape
+            if value.shape != x.shape and not has_own(self.get_submodule(owner), Module, "_load_from_state_dict"):
+                if name in needed or not lenient:
+                    advice = "" if name in needed else "; pass ignore_mismatched_sizes=True for a new head"
+                    shapes = f"{name} has shape {value.shape}, but the config needs {x.shape}"
+                    raise ValueError(f"cannot load {source}: {shapes}{advice}")
+                del stored[name]
 
     def save_pretrained(self, save_directory: StrPath) -> None:
         """Write config.json and model.safetensors into a folder, for `from_pretrained` here or in transformers."""
-        state, distinct = self.state_dict(), dict(self.named_parameters())
-        settings = {**self.config.to_dict(), "architectures": [self._architecture().__name__]}
-        settings["dtype"] = str(next(self.parameters()).dtype)
-        if f"{self._output}.weight" in state:  # the weights say whether they are tied, whatever the config does
-            settings["tie_word_embeddings"] = f"{self._output}.weight" not in distinct
-        if settings["tie_word_embeddings"]:
-            state = {name: x for name, x in state.items() if name in distinct or not name.startswith(self._output)}
+        state, own, kind = self.state_dict(), self._named_tensors(), self._architecture()
+        settings = {**self.config.to_dict(), "architectures": [kind.__name__]}
+        settings["dtype"] = str(max(self.parameters(), key=Tensor.numel).dtype)
+        output, distinct = f"{self._output}.weight", dict([*self.named_parameters(), *self.named_buffers()])
+        if output in own:  # the weights say whether they are tied, whatever the config does
+            settings["tie_word_embeddings"] = any(x is own[output] for x in self.get_input_embeddings().parameters())
+        repeated = {output, f"{self._output}.bias"} - distinct.keys() if settings["tie_word_embeddings"] else ()
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
-        save(state, folder / _WEIGHTS)
+        save({name: x for name, x in state.items() if name not in repeated}, folder / _WEIGHTS)
         hub.write_json(folder / "config.json", settings)
-        if hasattr(self, "generation_config"):
-            tokens = {name: value for name, value in settings.items() if name.endswith("_token_id")}
-            hub.write_json(folder / _GENERATION, tokens | vars(self.generation_config))
+        if hasattr(kind, "generate"):
+            hub.write_json(folder / _GENERATION, self._generation_defaults())
         # After the writing, since a warning may be raised, and trained weights must not be lost to it.
-        wanted = self._architecture()._blank(self.config_class.from_pretrained(folder)).named_parameters()
-        unfit = [name for name, x in wanted if name not in state or state[name].shape != x.shape]
-        if unfit := [name for name in unfit if "pooler." not in name]:
-            message = f"{folder} will not load as it was: its config needs {_listed(unfit)}, which the model lacks"
-            warnings.warn(f"{message} or has in another shape", stacklevel=2)
+        if not has_own(self, kind, "__init__"):  # what a subclass's constructor builds is not known without running it
+            wanted = kind._blank(self.config_class.from_pretrained(folder)).state_dict()
+            unfit = [name for name, x in wanted.items() if name not in own or own[name].shape != x.shape]
+            if unfit := [name for name in [*unfit, *sorted(state.keys() - wanted)] if "pooler." not in name]:
+                message = f"{folder} will not load as it was: the model differs from its config in {_listed(unfit)}"
+                warnings.warn(f"{message}; make such changes in the constructor of a subclass", stacklevel=2)
 
 
-def _read_weights(source: StrPath, revision: str | None, prefix: str, dtype: DType) -> _Weights:
-    """A checkpoint's tensors under today's names, without the family's prefix."""
+def _read_weights(source: StrPath, revision: str | None, dtypes: dict[str, DType]) -> StateDict:
+    """A checkpoint's entries. Floating-point tensors are cast to the `dtypes` of their names."""
     try:
         paths = [hub.find(source, _WEIGHTS, _WEIGHTS + ".index.json", revision=revision)]
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{error} (a pytorch_model.bin is a pickle, and is never read)") from None
-    if paths[0].suffix == ".json":
-        shards = hub.read_json(paths[0]).get("weight_map")
-        if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
-            raise ValueError(f"{paths[0]} needs a weight_map that names files beside it")
-        paths = [hub.find(source, name, revision=revision) for name in sorted(set(shards.values()))]
+    shards = hub.read_json(paths[0]).get("weight_map") if paths[0].suffix == ".json" else {}
+    if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
+        raise ValueError(f"{paths[0]} needs a weight_map that names files beside it")
     stored = {}
-    for path in paths:
-        tensors = load(path)
-        if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
+    for path in [hub.find(source, name, revision=revision) for name in sorted(set(shards.values()))] or paths:
+        entries = load(path)
+        if not isinstance(entries, dict) or not any(isinstance(value, Tensor) for value in entries.values()):
             raise ValueError(f"{path} holds nested state, not just a model's weights")
-        while tensors:  # cast one at a time and the newest first, so that each takes the memory that others left
-            name, value = tensors.popitem()
-            name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name.removeprefix(prefix)))
-            if not _CONSTANTS.search(name):
-                stored[name] = value.to(dtype) if value.is_floating_point() else value
+        while entries:  # cast one at a time and the newest first, so that each takes the memory that others left
+            name, value = entries.popitem()
+            if shards.get(name, path.name) == path.name:
+                stored[name] = value.to(dtypes[name]) if name in dtypes and value.is_floating_point() else value
+    empty_cache()  # of the file's own tensors, where they were cast
     return stored
 
 

@@ -20,7 +20,7 @@ class Task(Pretrained):
     def __init_subclass__(cls, bare: Any = None, **options: bool) -> None:
         """A family's class names its `bare` model, and the `options` to build that with."""
         if bare is not None:
-            cls._bare = partial(bare, **options)
+            cls._bare, cls._prefix = partial(bare, **options), f"{bare.base_model_prefix}."
             for name in ("config_class", "base_model_prefix", "_words", "_output"):
                 setattr(cls, name, getattr(bare, name))
 
@@ -32,10 +32,12 @@ class Task(Pretrained):
         self, input_ids: Tensor | None = None, *args: Any, labels: Tensor | None = None, **kwargs: Any
     ) -> ModelOutput:
         """Takes the bare model's arguments. `labels` adds a `loss`; a label of -100 does not count."""
-        encoded = self.base_model(input_ids, *args, **kwargs)
+        return self._scored(self.base_model(input_ids, *args, **kwargs), labels)
+
+    def _scored(self, encoded: ModelOutput, labels: Tensor | None) -> ModelOutput:
         logits = self._logits(encoded)
         loss = None if labels is None else self._loss(logits, labels)
-        return ModelOutput(loss, logits, hidden_states=encoded.hidden_states)
+        return ModelOutput(loss, logits, hidden_states=encoded.hidden_states, past_key_values=encoded.past_key_values)
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         if labels.shape != logits.shape[:-1]:

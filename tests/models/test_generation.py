@@ -1,13 +1,15 @@
 """`generate` and `stream`, beside transformers and beside the model's own forward pass."""
 
+import copy
 import json
 
 import pytest
 
 import minigrad as mg
-from minigrad import models
+from minigrad import models, nn
 from minigrad.models import GPT2LMHeadModel, LlamaForCausalLM
 from tests.models.downloads import GPT2, SMOLLM, downloaded, large
+from tests.models.test_loading import edit_config
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:minigrad")
 decoders = pytest.mark.parametrize("kind", [GPT2LMHeadModel, LlamaForCausalLM])
@@ -107,6 +109,11 @@ def test_a_folders_own_defaults_are_used_and_saved_again(make, tmp_path):
         ({"attention_mask": MASK[:, 1:]}, "attention_mask has shape"),
         ({"max_new_tokens": "5"}, "max_new_tokens must be a whole number"),
         ({"num_beams": 4}, "does not implement num_beams=4"),
+        ({"forced_eos_token_id": 0}, "does not implement forced_eos_token_id=0"),
+        ({"forced_bos_token_id": 0}, "does not implement forced_bos_token_id=0"),
+        ({"max_time": 0}, "does not implement max_time=0"),
+        ({"suppress_tokens": [0]}, "does not implement suppress_tokens"),
+        ({"cache_implementation": "quantized"}, "does not implement cache_implementation"),
         ({"max_new_token": 4}, "does not implement max_new_token=4"),
         ({"do_sample": True, "temperature": 0}, "temperature > 0"),
         ({"do_sample": True, "top_p": 1.5}, "top_p from 0 to 1"),
@@ -120,6 +127,196 @@ def test_bad_settings_raise_before_the_first_token(make, settings, message):
 def test_sampling_settings_without_sampling_are_named(make):
     with pytest.warns(UserWarning, match="no effect without do_sample"):
         make(GPT2LMHeadModel).generate(IDS, temperature=0.7, max_new_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("logits", "settings"),
+    [
+        ([0, 0, 0, 0], {"top_p": 0.5}),
+        ([0, 0, 0, 0], {"top_p": 0.75}),
+        ([0, 0, 0, 0], {"top_p": 0.51}),
+        ([0] * 8, {"top_p": 0.125}),
+        ([1, 0, 0, 0, -1], {"top_k": 2}),
+        ([1, 1, 0], {"top_k": 1}),
+    ],
+)
+def test_ties_leave_as_many_tokens_as_in_transformers(torch, transformers, make, logits, settings):
+    logits, model = [*map(float, logits), *[-float("inf")] * (50 - len(logits))], make(GPT2LMHeadModel)
+    model.register_forward_hook(lambda _, args, output: mg.tensor(logits).expand(output.logits.shape))
+    warper = transformers.TopKLogitsWarper if "top_k" in settings else transformers.TopPLogitsWarper
+    wanted = warper(**settings)(None, torch.tensor([logits])).isfinite().sum()
+    drawn = model.generate(mg.full((200, 1), 5), do_sample=True, max_new_tokens=1, **settings)
+    assert len(set(drawn[:, 1].tolist())) == wanted
+
+
+def test_the_calls_length_beats_the_stored_one(make):
+    model = make(GPT2LMHeadModel)
+    model.generation_config.max_new_tokens = 12
+    assert [model.generate(IDS[:, :2], **given).shape[1] for given in ({}, {"max_length": 5})] == [14, 5]
+    model.generation_config.max_new_tokens, model.generation_config.max_length = None, 9
+    assert [model.generate(IDS[:, :2], **given).shape[1] for given in ({}, {"max_new_tokens": 1})] == [9, 3]
+
+
+def test_settings_in_config_json_count_unless_there_is_a_file_for_them(torch, transformers, make, tmp_path):
+    make(GPT2LMHeadModel).save_pretrained(tmp_path)
+    edit_config(tmp_path, max_length=9, num_beam_groups=1, sep_token_id=3)
+    for length in (25, 9):
+        ours = GPT2LMHeadModel.from_pretrained(tmp_path)
+        wanted = generated(torch, transformers.AutoModelForCausalLM.from_pretrained(tmp_path), IDS)
+        assert ours.generate(IDS).tolist() == wanted and len(wanted[0]) == length
+        ours.save_pretrained(tmp_path / "again")
+        assert GPT2LMHeadModel.from_pretrained(tmp_path / "again").generate(IDS).tolist() == wanted
+        (tmp_path / "generation_config.json").unlink(missing_ok=True)
+    edit_config(tmp_path, no_repeat_ngram_size=2)
+    with pytest.raises(ValueError, match="no_repeat_ngram_size=2"):
+        GPT2LMHeadModel.from_pretrained(tmp_path).generate(IDS)
+
+
+def test_all_of_transformers_defaults_pass(transformers, make):
+    model, config = make(GPT2LMHeadModel), transformers.GenerationConfig
+    wanted = model.generate(IDS, max_length=20)
+    vars(model.generation_config).update(config().to_dict() | config._get_default_generation_params())
+    assert mg.equal(model.generate(IDS, guidance_scale=1.0, suppress_tokens=[], length_penalty=2.0), wanted)
+
+
+@decoders
+@pytest.mark.parametrize("grad", [False, True])
+def test_past_key_values_give_the_logits_and_gradients_of_one_pass(make, kind, grad):
+    model, ids, mask = make(kind), mg.randint(50, (2, 40)), mg.arange(40) >= mg.tensor([[0], [2]])
+    whole, past, parts = model(ids, mask).logits, None, []
+    with mg.set_grad_enabled(grad):
+        for start, stop in [(0, 5), (5, 6), (6, 9), (9, 32), (32, 33), (33, 40)]:
+            output = model(ids[:, start:stop], mask[:, :stop], past_key_values=past)
+            past = output.past_key_values
+            parts.append(output.logits)
+            assert past.get_seq_length() == stop
+    assert mg.allclose(mg.cat(parts, 1), whole, atol=1e-4)
+    if grad:
+        got, wanted = (mg.autograd.grad(x[:, -1].sum(), list(model.parameters())) for x in (mg.cat(parts, 1), whole))
+        assert all(mg.allclose(a, b, atol=1e-4 * b.abs().max().item() + 1e-6) for a, b in zip(got, wanted))
+
+
+@decoders
+def test_a_cache_can_be_copied_and_outlives_a_pass_that_fails(make, kind):
+    model = make(kind)
+    with mg.no_grad():
+        past = model(IDS[:, 2:3], past_key_values=model(IDS[:, :2]).past_key_values).past_key_values
+        model(IDS[:, :1], past_key_values=copy.deepcopy(past))
+        with layers_of(model)[1].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+            model(IDS[:, :1], past_key_values=past)
+        assert mg.allclose(model(IDS[:, 3:], past_key_values=past).logits, model(IDS).logits[:, 3:], atol=1e-4)
+
+
+def test_a_cache_that_does_not_fit_is_refused(make):
+    model = make(LlamaForCausalLM)
+    past = model(IDS).past_key_values
+    with pytest.raises(ValueError, match=r"attention_mask has shape \(3, 5\).* \(3, 10\)"):
+        model(IDS, MASK, past_key_values=past)
+    with pytest.raises(ValueError, match="49 tokens, but the model takes at most 48"):
+        model(mg.randint(50, (3, 44)), past_key_values=past)
+    with pytest.raises(TypeError, match="past_key_values must be what a model returned"):
+        model(IDS, past_key_values=past.layers)
+    for count in (1, 3):
+        with pytest.raises(ValueError, match="past_key_values has 2 layers"):
+            make(LlamaForCausalLM, num_hidden_layers=count)(IDS, past_key_values=past)
+
+
+def test_a_training_step_keeps_no_cache_and_an_index_skips_it(make):
+    model = make(LlamaForCausalLM)
+    _, logits = model(IDS, labels=IDS)
+    assert mg.allclose(model(IDS, logits_to_keep=2).logits, logits[:, -2:], atol=1e-5)
+    assert model(IDS, use_cache=False).past_key_values is None is model.train()(IDS).past_key_values
+    assert model(IDS, use_cache=True)["past_key_values"].length == 5
+
+
+def test_a_compiled_decoder_replays_and_generates(make, replays):
+    model = make(LlamaForCausalLM)
+    wanted, compiled = model.generate(IDS, max_new_tokens=4), mg.compile(model, fullgraph=True)
+    with mg.no_grad():
+        for _ in range(4):
+            past = compiled(IDS[:, :4]).past_key_values
+            assert mg.allclose(model(IDS[:, 4:], past_key_values=past).logits, model(IDS).logits[:, 4:], atol=1e-4)
+    assert replays
+    model.model = mg.compile(model.model)
+    with pytest.warns(UserWarning, match="changes .*past_key_values.* runs uncompiled"):
+        assert all(mg.equal(model.generate(IDS, max_new_tokens=4), wanted) for _ in range(3))
+
+
+def layers_of(model):
+    return next(child for child in model.base_model.children() if isinstance(child, nn.ModuleList))
+
+
+def looped(model, ids, count=8):
+    for _ in range(count):
+        output = model(ids)
+        ids = mg.cat([ids, getattr(output, "logits", output)[:, -1:].argmax(-1)], 1)
+    return ids
+
+
+EDITS = {
+    "shared layer": lambda model: layers_of(model).__setitem__(1, layers_of(model)[0]),
+    "layer used again": lambda model: layers_of(model).append(layers_of(model)[0]),
+    "hook": lambda model: model.register_forward_hook(lambda _, args, output: models.ModelOutput(None, -output.logits)),
+    "pre-hook": lambda model: model.register_forward_pre_hook(lambda _, args: 49 - args[0]),
+    "layer's hook": lambda model: layers_of(model)[0].register_forward_hook(lambda _, args, output: -output),
+    "patched forward": lambda model: setattr(model, "forward", lambda ids, old=model.forward: -old(ids).logits),
+}
+
+
+@decoders
+@pytest.mark.parametrize("edit", EDITS)
+def test_generate_follows_an_edited_model(make, kind, edit):
+    model = make(kind)
+    before = looped(model, IDS)
+    EDITS[edit](model)
+    assert model.generate(IDS, max_new_tokens=8).tolist() == looped(model, IDS).tolist() != before.tolist()
+
+
+class PassesOn(LlamaForCausalLM):
+    def forward(self, *args, **kwargs):
+        return models.ModelOutput(logits=-super().forward(*args, **kwargs).logits)
+
+
+class OwnHead(LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None, **kwargs):
+        return self.lm_head(self.model(input_ids, attention_mask, **kwargs).last_hidden_state.sin())
+
+
+class NeverRepeats(LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask=None):
+        seen = nn.functional.one_hot(input_ids, 50).cumsum(1)
+        return super().forward(input_ids, attention_mask).logits - 100 * seen
+
+
+class DropsKeywords(LlamaForCausalLM):
+    def forward(self, input_ids, **kwargs):
+        return super().forward(49 - input_ids)
+
+
+class AddsAPrompt(LlamaForCausalLM):
+    def forward(self, input_ids, **kwargs):
+        return super().forward(mg.cat([mg.full((len(input_ids), 2), 7), input_ids], 1), **kwargs)
+
+
+class CallsTwice(LlamaForCausalLM):
+    def forward(self, input_ids, **kwargs):
+        return super().forward(input_ids, **kwargs).logits - super().forward(49 - input_ids, **kwargs).logits
+
+
+@pytest.mark.parametrize("kind", [PassesOn, OwnHead, NeverRepeats, DropsKeywords, AddsAPrompt, CallsTwice])
+def test_generate_follows_an_overridden_forward(make, kind):
+    model = make(kind)
+    assert model.generate(IDS, max_new_tokens=8).tolist() == looped(model, IDS).tolist()
+
+
+@pytest.mark.parametrize("kind", [GPT2LMHeadModel, PassesOn, OwnHead])
+def test_each_token_goes_through_forward_once_unless_the_cache_is_off(make, kind):
+    model, widths = make(kind), []
+    alone = looped(model, IDS[1:2, 3:], 3)[0]
+    model.register_forward_pre_hook(lambda _, args: widths.append(args[0].shape[1]))
+    for settings in ({}, {"use_cache": False}):
+        assert mg.equal(model.generate(IDS, attention_mask=MASK, max_new_tokens=3, **settings)[1, 3:], alone)
+    assert widths == [5, 1, 1, 5, 6, 7]
 
 
 @large

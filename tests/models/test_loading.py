@@ -72,6 +72,25 @@ def test_half_weights_widen_unless_asked(saved, tmp_path, half, batch):
     assert same_weights(widened, saved.float())
 
 
+@pytest.mark.parametrize("named", ["a", "b"])
+def test_the_index_decides_between_shards(saved, tmp_path, named):
+    weights = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    (tmp_path / "model.safetensors").unlink()
+    other = "b" if named == "a" else "a"
+    safetensors.numpy.save_file({WORDS: weights[WORDS]}, tmp_path / named)
+    safetensors.numpy.save_file(weights | {WORDS: weights[WORDS] + 1}, tmp_path / other)
+    index = {"weight_map": dict.fromkeys(weights, other) | {WORDS: named}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert same_weights(BertForMaskedLM.from_pretrained(tmp_path), saved)
+
+
+def test_an_old_name_does_not_replace_todays(saved, tmp_path):
+    name = "bert.embeddings.LayerNorm"
+    edit_weights(tmp_path, lambda w: w | {f"{name}.gamma": w[f"{name}.weight"] + 1})
+    with pytest.warns(UserWarning, match="does not use the weights embeddings.LayerNorm.gamma"):
+        assert same_weights(BertForMaskedLM.from_pretrained(tmp_path), saved)
+
+
 def test_loading_draws_no_random_weights(saved, tmp_path):
     before = mg.get_rng_state()
     BertForMaskedLM.from_pretrained(tmp_path)

@@ -24,7 +24,8 @@ def compare(torch, ours, theirs, batch):
     got = ours(**batch, output_hidden_states=True)
     wanted = theirs.eval()(**{name: torch.tensor(x.numpy()) for name, x in batch.items()}, output_hidden_states=True)
     names = [name for name in wanted.keys() if name not in ("hidden_states", "cache", "past_key_values")]  # noqa: SIM118
-    assert {name for name, value in vars(got).items() if value is not None} == {*names, "hidden_states"}
+    given = {name for name, value in vars(got).items() if value is not None}
+    assert given - {"past_key_values"} == {*names, "hidden_states"}
     pairs = [*zip(got.hidden_states, wanted.hidden_states, strict=True), *((got[name], wanted[name]) for name in names)]
     if "labels" in batch:
         got.loss.backward()

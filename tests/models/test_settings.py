@@ -10,6 +10,7 @@ import minigrad as mg
 from minigrad import models, nn
 from minigrad.models import BertConfig, BertForMaskedLM, BertForSequenceClassification, BertModel
 from tests.models.test_loading import edit_config, same_weights
+from tests.models.test_reference import LLAMA3, error
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:num_labels is 2")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -135,7 +136,10 @@ def test_names_of_labels_are_not_dropped_silently():
         (models.LlamaModel, "partial_rotary_factor", 0.5),
         (models.LlamaModel, "quantization_config", {"bits": 4}),
         (models.LlamaModel, "num_key_value_heads", 3),
+        (models.LlamaModel, "per_layer_config", {"0": {"intermediate_size": 8}}),
+        (models.LlamaModel, "transformers_weights", "other.safetensors"),
         (models.RobertaModel, "is_decoder", True),
+        (models.BertModel, "is_causal", True),
         (models.DistilBertModel, "sinusoidal_pos_embds", True),
     ],
 )
@@ -156,15 +160,22 @@ def test_auto_classes_choose_by_the_config(make, tmp_path):
         BertModel(models.RobertaConfig())
 
 
-def test_a_subclasss_own_layers_start_as_they_were_built(make, tmp_path):
-    class Mine(BertModel):
-        def __init__(self, config):
-            super().__init__(config)
-            self.query = nn.init.uniform_(nn.Parameter(mg.zeros(16)), 2, 3)
-
-    make(BertModel).save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="no fitting weights for query"):
-        assert (Mine.from_pretrained(tmp_path).query >= 2).all()
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_scaling": LLAMA3, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+        {"rope_scaling": None, "rope_parameters": LLAMA3 | {"rope_theta": 50.0}},
+        {"rope_scaling": {"rope_type": "default"}, "rope_parameters": LLAMA3},
+        {"rope_scaling": LLAMA3, "original_max_position_embeddings": 40},
+    ],
+)
+def test_rotary_settings_that_disagree_are_read_as_in_transformers(torch, transformers, make, tmp_path, changes):
+    make(models.LlamaModel, head_dim=12).save_pretrained(tmp_path)
+    edit_config(tmp_path, **changes)
+    ids, theirs = mg.randint(50, (1, 48)), transformers.AutoModel.from_pretrained(tmp_path)
+    models.LlamaModel.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
+    for folder in (tmp_path, tmp_path / "again"):
+        assert error(models.LlamaModel.from_pretrained(folder)(ids)[0], theirs(torch.tensor(ids.numpy()))[0]) < 1e-4
 
 
 def test_what_the_first_release_stored_and_drew():
