@@ -34,7 +34,11 @@ class ModelOutput:
     last_hidden_state: Any = None
     pooler_output: Any = None
     hidden_states: tuple[Tensor, ...] | None = None
-    past_key_values: Cache | None = None
+    # No field, so that transforms and backward hooks do not take it for a result.
+    past_key_values: dataclasses.InitVar[Cache | None] = None
+
+    def __post_init__(self, past_key_values: Cache | None) -> None:
+        self.past_key_values = past_key_values
 
     def __getitem__(self, key: int | slice | str) -> Any:
         given = {name: value for name, value in vars(self).items() if value is not None}

@@ -21,11 +21,11 @@ from .decoder import DecoderConfig
 from .tasks import Task
 
 # transformers' other settings pass where they change no token: with any value, or with the one given here.
+# For one that is not listed, that value is 0, False or an empty list.
 _HARMLESS = {
-    "assistant_confidence_threshold", "assistant_lookbehind", "cache_config", "cache_implementation", "compile_config",
-    "disable_compile", "early_stopping", "length_penalty", "max_cache_len", "num_assistant_tokens",
-    "num_assistant_tokens_schedule", "prefill_chunk_size", "renormalize_logits", "target_lookbehind",
-    "transformers_version", "_commit_hash", "_from_model_config",
+    "_commit_hash", "_from_model_config", "assistant_confidence_threshold", "assistant_lookbehind",
+    "cache_implementation", "disable_compile", "early_stopping", "length_penalty", "num_assistant_tokens",
+    "num_assistant_tokens_schedule", "renormalize_logits", "target_lookbehind", "transformers_version",
 }  # fmt: skip
 _NEUTRAL = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale", "typical_p"), 1),
@@ -33,8 +33,7 @@ _NEUTRAL = {
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "remove_invalid_values"), 0),
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings"), 0),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "max_time", "top_h")),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "max_time")),
 }
 
 
@@ -75,16 +74,10 @@ class CausalLM(Task):
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return super()._loss(logits.float(), cat([labels[..., 1:], labels.new_full((len(labels), 1), -100)], -1))
 
-    @staticmethod
-    def _for_generation(config: Settings) -> Settings:
-        """The entries of a model's config that choose tokens. Its `use_cache` is often left over from training."""
-        return {name: x for name, x in config.items() if name in {*vars(_Settings()), *_NEUTRAL} - {"use_cache"}}
-
-    def _generation_defaults(self) -> Settings:
-        first = {
-            "bos_token_id": getattr(self.config, "bos_token_id", None)
-        }  # transformers starts an empty text with it
-        return first | self._for_generation(vars(self.config)) | vars(self.generation_config)
+    def _for_generation(self, config: Settings) -> Settings:
+        """The entries of a model's config that `generate` reads. Its `use_cache` is often left over from training."""
+        names = {*vars(_Settings()), *_NEUTRAL, "bos_token_id"} - {"use_cache"}
+        return {name: value for name, value in config.items() if name in names}
 
     def generate(self, input_ids: Tensor, *, attention_mask: Tensor | None = None, **settings: object) -> Tensor:
         """`input_ids`, padded on the left, with new tokens after them. A row that ends early is padded.
@@ -101,7 +94,7 @@ class CausalLM(Task):
         """What `generate` adds, one step at a time: each is a tensor with a token for each row."""
         check_ids(input_ids)
         limit = {"max_new_tokens": None} if settings.get("max_length") else {}  # or a stored one would beat the call's
-        chosen = _checked(self._generation_defaults() | limit | settings)
+        chosen = _checked(self._for_generation(vars(self.config)) | vars(self.generation_config) | limit | settings)
         if not chosen.do_sample and any(settings.get(name) for name in ("temperature", "top_k", "top_p")):
             warnings.warn("temperature, top_k and top_p have no effect without do_sample=True", stacklevel=3)
         length, most = input_ids.shape[1], self.config._most_tokens

@@ -117,7 +117,9 @@ class Pretrained(Module):
                     warnings.warn(message, stacklevel=2)
         if hasattr(model._architecture(), "generate"):  # older models keep these settings in config.json
             stated = hub.read_optional(source, _GENERATION, revision) or model._for_generation(model.config.extra)
-            vars(model.generation_config).update({name: x for name, x in stated.items() if name not in overrides})
+            # A `use_cache` that transformers copied from the config is left over from training.
+            skipped = {*overrides, *(("use_cache", "_from_model_config") if stated.get("_from_model_config") else ())}
+            vars(model.generation_config).update({name: x for name, x in stated.items() if name not in skipped})
         return model.eval()
 
     @classmethod
@@ -176,7 +178,8 @@ class Pretrained(Module):
     def _check_fit(self, stored: StateDict, needed: set[str], source: StrPath, lenient: bool) -> None:
         """Raise for a stored tensor that does not fit, or if `lenient` and it is not `needed`, take it out."""
         own, words, output = self._named_tensors(), f"{self._prefix}{self._words}.weight", f"{self._output}.weight"
-        if words in stored and own.get(output, 0) is own.get(words) and not equal(stored[words], stored[output]):
+        twice = output in own and own[output] is own.get(words) and stored.get(output) is not stored.get(words)
+        if twice and not equal(stored[words], stored[output]):
             problem = f"its config ties {self._output} to the word embeddings, but their weights differ"
             raise ValueError(f"cannot load {source}: {problem}; pass tie_word_embeddings=False")
         for name, x, value in [(name, x, stored[name]) for name, x in own.items() if name in stored]:
@@ -204,7 +207,7 @@ class Pretrained(Module):
         save({name: x for name, x in state.items() if name not in repeated}, folder / _WEIGHTS)
         hub.write_json(folder / "config.json", settings)
         if hasattr(kind, "generate"):
-            hub.write_json(folder / _GENERATION, self._generation_defaults())
+            hub.write_json(folder / _GENERATION, self._for_generation(vars(self.config)) | vars(self.generation_config))
         # After the writing, since a warning may be raised, and trained weights must not be lost to it.
         if not has_own(self, kind, "__init__"):  # what a subclass's constructor builds is not known without running it
             wanted = kind._blank(self.config_class.from_pretrained(folder)).state_dict()
@@ -223,7 +226,7 @@ def _read_weights(source: StrPath, revision: str | None, dtypes: dict[str, DType
     shards = hub.read_json(paths[0]).get("weight_map") if paths[0].suffix == ".json" else {}
     if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
         raise ValueError(f"{paths[0]} needs a weight_map that names files beside it")
-    stored = {}
+    stored: StateDict = {}
     for path in [hub.find(source, name, revision=revision) for name in sorted(set(shards.values()))] or paths:
         entries = load(path)
         if not isinstance(entries, dict) or not any(isinstance(value, Tensor) for value in entries.values()):

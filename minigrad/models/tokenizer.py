@@ -1,6 +1,5 @@
 """A model's tokenizer, from the `tokenizers` library."""
 
-import re
 from itertools import product
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +12,7 @@ from .auto import AutoModel
 from .decoder import DecoderConfig
 
 _ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
-_WORDPIECE = re.compile(r"$|(Distil|Mobile|Squeeze|Conv)?BertTokenizer|ElectraTokenizer")
+_WORDPIECE = ("", "Bert", "ConvBert", "DistilBert", "Electra", "MobileBert", "SqueezeBert")  # in a tokenizer_class
 #: For each option of a tokenizer's normalizer or pre-tokenizer, the entry of tokenizer_config.json that overrides it.
 _OPTIONS = {"lowercase": "do_lower_case", "handle_chinese_chars": "tokenize_chinese_chars"}
 _OPTIONS |= {"strip_accents": "strip_accents", "add_prefix_space": "add_prefix_space"}
@@ -40,7 +39,7 @@ def load_tokenizer(name_or_folder: StrPath, *, max_length: int | None = None, re
     try:
         tokenizer = _configured(tokenizers, path, settings, added)
     except Exception as error:  # the library raises nothing narrower
-        raise ValueError(f"cannot read the tokenizer {path}: {error}") from None
+        raise ValueError(f"cannot read the tokenizer {path} with the settings beside it: {error}") from None
     # Most decoders have no mark for padding, and use that for the end of a text.
     marks = [_text(settings.get("pad_token")), "[PAD]", "<pad>", *_ENDS]
     pad = next((mark for mark in marks if tokenizer.token_to_id(mark) is not None), tokenizer.id_to_token(0))
@@ -61,7 +60,7 @@ def _configured(tokenizers: ModuleType, path: Path, settings: Settings, added: d
     marks = {name: _text(x) for name, x in settings.items() if name.endswith("_token") and isinstance(x, str | dict)}
     if path.suffix == ".json":
         tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    elif _WORDPIECE.match(kind):
+    elif kind.partition("Tokenizer")[0] in _WORDPIECE:
         roles = {name: marks[name] for name in marks.keys() & {"unk_token", "sep_token", "cls_token"}}
         tokenizer = tokenizers.Tokenizer.from_str(tokenizers.BertWordPieceTokenizer(str(path), **roles).to_str())
     else:

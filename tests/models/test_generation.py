@@ -172,6 +172,16 @@ def test_settings_in_config_json_count_unless_there_is_a_file_for_them(torch, tr
         GPT2LMHeadModel.from_pretrained(tmp_path).generate(IDS)
 
 
+def test_use_cache_is_loaded_only_if_it_was_set_for_generation(make, tmp_path):
+    make(GPT2LMHeadModel).save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"_from_model_config": true, "use_cache": false}')
+    model = GPT2LMHeadModel.from_pretrained(tmp_path)
+    assert not vars(model.generation_config)
+    model.generation_config.use_cache = False
+    model.save_pretrained(tmp_path)
+    assert GPT2LMHeadModel.from_pretrained(tmp_path).generation_config.use_cache is False
+
+
 def test_all_of_transformers_defaults_pass(transformers, make):
     model, config = make(GPT2LMHeadModel), transformers.GenerationConfig
     wanted = model.generate(IDS, max_length=20)
@@ -227,6 +237,14 @@ def test_a_training_step_keeps_no_cache_and_an_index_skips_it(make):
     assert mg.allclose(model(IDS, logits_to_keep=2).logits, logits[:, -2:], atol=1e-5)
     assert model(IDS, use_cache=False).past_key_values is None is model.train()(IDS).past_key_values
     assert model(IDS, use_cache=True)["past_key_values"].length == 5
+
+
+def test_transforms_take_the_cache_for_no_result(make):
+    model, x = make(LlamaForCausalLM), mg.randn(1, 3, 16)
+    assert mg.allclose(mg.func.vmap(lambda row: model(row[None]))(IDS).logits[:, 0], model(IDS).logits, atol=1e-4)
+    output, pull = mg.func.vjp(lambda x: model(inputs_embeds=x), x)
+    wanted = mg.func.grad(lambda x: model(inputs_embeds=x).logits.sum())(x)
+    assert mg.allclose(pull(models.ModelOutput(logits=mg.ones_like(output.logits)))[0], wanted)
 
 
 def test_a_compiled_decoder_replays_and_generates(make, replays):
