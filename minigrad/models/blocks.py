@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..nn import Embedding, Module, Parameter
 from ..nn import functional as F
@@ -34,11 +34,13 @@ class ModelOutput:
     last_hidden_state: Any = None
     pooler_output: Any = None
     hidden_states: tuple[Tensor, ...] | None = None
-    # No field, so that transforms and backward hooks do not take it for a result.
-    past_key_values: dataclasses.InitVar[Cache | None] = None
+    if TYPE_CHECKING:
+        past_key_values: Cache | None = None
+    else:  # no field, so that transforms and backward hooks do not take it for a result
+        past_key_values: dataclasses.InitVar[Cache | None] = None
 
-    def __post_init__(self, past_key_values: Cache | None) -> None:
-        self.past_key_values = past_key_values
+        def __post_init__(self, past_key_values: Cache | None) -> None:
+            self.past_key_values = past_key_values
 
     def __getitem__(self, key: int | slice | str) -> Any:
         given = {name: value for name, value in vars(self).items() if value is not None}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import math
 import warnings
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -165,7 +164,7 @@ def _choose(logits: Tensor, chosen: _Settings) -> Tensor:
     least = best[:, -1:]
     if (count := int((logits >= least).sum(-1).max())) > best.shape[1]:  # those that tie with the last one stay too
         best, tokens = logits.topk(count)
-    shares = (best / chosen.temperature).masked_fill(best < least, -math.inf).softmax(-1)
+    shares = (best / chosen.temperature).masked_fill(best < least, float("-inf")).softmax(-1)
     if chosen.top_p < 1:  # the least likely tokens go while the others still reach it
         shares[:, 1:].masked_fill_(shares.flip(1).cumsum(1).flip(1)[:, 1:] <= 1 - chosen.top_p, 0)
     return tokens.gather(1, multinomial(shares, 1))[:, 0]

@@ -162,8 +162,7 @@ class Pretrained(Module):
         bare = [name.removeprefix(ours) for name in own if name.startswith(ours)]
         theirs = max((ours, "", family), key=lambda prefix: sum(prefix + name in stored for name in bare))
         parts = tuple({f"{theirs}{name.partition('.')[0]}." for name in bare})
-        moved = {ours + name[len(theirs) :]: stored.pop(name) for name in list(stored) if f"{name}.".startswith(parts)}
-        stored |= moved
+        stored |= {ours + key[len(theirs) :]: stored.pop(key) for key in list(stored) if f"{key}.".startswith(parts)}
         for old in stored.keys() - own.keys():  # the first BERT checkpoints have other names in a LayerNorm
             new = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", old))
             if new in own and new not in stored:
