@@ -103,6 +103,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    blocks = [block for block in blocks if "import torch" not in block or importlib.util.find_spec("torch")]
     (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
     environment = os.environ | {"PYTHONUTF8": "1"}
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)

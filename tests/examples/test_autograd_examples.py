@@ -15,8 +15,10 @@ def run(name, folder, *args):
 def test_custom_layers_learn_the_spirals(tmp_path):
     result = run("custom_layer.py", tmp_path)
     assert result.returncode == 0, result.stderr
-    assert "the gradients of all 13 parameters are right" in result.stdout
+    assert "the gradients of all 16 parameters are right" in result.stdout
     assert "LowRank backward" in result.stdout and "Sequential.1 (Block)" in result.stdout and not result.stderr
+    low, high = map(float, re.search(r"widths went from 1 to between (\S+) and (\S+)", result.stdout).groups())
+    assert low < 0.9 and high > 1.1
     assert float(re.search(r"accuracy on new points: (\S+)%", result.stdout)[1]) > 97
 
 
