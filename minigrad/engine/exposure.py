@@ -1,5 +1,6 @@
 """Edits that NumPy makes to a tensor's memory. No version counts them, so checksums stand in."""
 
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -35,12 +36,13 @@ def expose(memory: Memory, array: np.ndarray) -> None:
         owner: object = array
         while (owner := getattr(owner, "base", None)) is not None:
             array = owner if isinstance(owner, np.ndarray) else array
-        memory.exposed, memory.at_exposure = True, (array, _checksum(array))
+        memory.exposed, memory.at_exposure = True, (weakref.ref(array), _checksum(array))
 
 
 def is_unchanged(memory: Memory, array: object, noted: Version) -> bool:
     """Whether an array that a node keeps is still what it was."""
     if isinstance(noted, Stamp):
         return memory.version == noted.version if noted.checksum is None else stamp(memory, array) == noted
-    whole, checksum = memory.at_exposure or (None, None)
+    reference, checksum = memory.at_exposure or (None, None)
+    whole = reference and reference()
     return memory.version == noted and (whole is None or _checksum(whole) == checksum)

@@ -34,7 +34,7 @@ class Memory:
     lent = False  # whether a user handed it to a backward pass, so that it cannot become a `.grad`
     foreign = False  # whether tensors with another `Memory`, or another library's arrays, may lie in the same bytes
     exposed = False  # whether a user may have a NumPy array over it: see `exposure.py`
-    at_exposure: tuple[Array, int] | None = None  # the whole buffer, and its checksum when it was first handed out
+    at_exposure: tuple[Callable[[], Array], int] | None = None  # the whole buffer, weakly, and its checksum then
 
 
 class Differentiable(Protocol):

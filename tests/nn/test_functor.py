@@ -155,6 +155,7 @@ def gated(x, w):
 
 VIEWS = [
     gated,
+    lambda x, w: gated(x.double().tanh() * w[0], F.softplus(w)).float(),
     lambda x, w: x * w[0] + x**2 * w[-1] + w[0],
     lambda x, w: x[:, ::2] * x[:, 1::2].detach() - x.detach()[1, :3],
     lambda x, w: x.view(4, 2, 3) * w.view(2, 3),
@@ -180,6 +181,11 @@ def test_a_formula_may_take_views(formula, target):
             assert (got - expected).abs().max() <= 1e-4 * expected.abs().max()
 
 
+@pytest.mark.parametrize("formula", VIEWS[:3])
+def test_the_checker_takes_a_formula_with_views(formula):
+    assert gradcheck(mg.fuse(formula), (mg.randn(2, 6, requires_grad=True), mg.randn(6, requires_grad=True)))
+
+
 def test_views_of_a_captured_tensor():
     w, x = mg.tensor([2.0, 3.0], requires_grad=True), mg.ones(2)
     function = mg.fuse(lambda x: x * w[1])
@@ -189,7 +195,8 @@ def test_views_of_a_captured_tensor():
 @pytest.mark.parametrize(
     ("formula", "message"),
     [
-        (lambda x: (x * 2).chunk(2)[0], "take the view of an input or a parameter first"),
+        (lambda x: x.softmax(0)[0], "take views of the inputs and parameters first"),
+        (lambda x: F.dropout(x)[0], "a view .* dropout"),
         (lambda x: x[0].mul_(2), "of an input or captured tensor"),
         (lambda x: x[x.long()], "index by a tensor outside"),
     ],

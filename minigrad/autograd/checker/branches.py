@@ -77,7 +77,8 @@ class Branches:
         flags = self._conditions(roots, nodes)
         for y in outputs:
             flags[0] &= y._real().abs() < _LARGEST
-        everywhere = sum((x.zeros().to(float64) for x in (*inputs, *outputs)), constant(0.0))
+        used = [x for x in in_order(outputs, lambda x: x.args) if x.primitive is None]  # not one that is only viewed
+        everywhere = sum((x.zeros().to(float64) for x in (*used, *outputs)), constant(0.0))
         self.count = len(flags) - 1
         self.op = fused(Formula.between(inputs, tuple(where(x, 1.0, everywhere) for x in flags)), "branches")
 

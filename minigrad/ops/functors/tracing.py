@@ -36,6 +36,7 @@ _REMEDIES = {
     "argmax": "use amax(-1, keepdim=True) along a row",
     "argmin": "use amin(-1, keepdim=True) along a row",
 }
+_BY_POSITION = {*ALONG_ROWS, PRIMITIVES["uniform"]}
 _SMALL = 255
 _R = TypeVar("_R")
 
@@ -203,27 +204,39 @@ class Trace(Observer):
         return tuple(values) if isinstance(result, tuple) else values[0]
 
     def _viewed(self, op: Op, x: Operand, symbol: Symbol) -> Arg:
-        whole = symbol
-        while whole.primitive is PRIMITIVES["detach"]:
-            whole = whole.args[0]
-        if id(whole) not in self.sources or self._is_dropped(x) or (isinstance(op, Reshape) and op.shape == x.shape):
+        """A view of an input is one more input. That of an elementwise result is computed from views of its inputs."""
+        steps = [
+            y for y in in_order([symbol], lambda y: () if id(y) in self.sources else y.args) if y.shape or y is symbol
+        ]
+        is_elementwise = not any(y.primitive in _BY_POSITION for y in in_order([symbol], Symbol.parts))
+        is_possible = is_elementwise and all(
+            y.shape == x.shape and (y.primitive or id(y) in self.sources) for y in steps
+        )
+        if not (id(symbol) in self.sources or (is_possible and x.ndim)) or (
+            isinstance(op, Reshape) and op.shape == x.shape
+        ):
             return self._reshaped(op, x, symbol)
         viewed, results = op.view(HOST, np.broadcast_to(0, x.shape)), []
         for index, array in enumerate(viewed if isinstance(viewed, tuple) else [viewed]):
-            part = Part(self.sources[id(whole)], op, index)
-            piece = self.parts.setdefault(part, Symbol(array.shape, x.dtype))
-            self.sources[id(piece)] = part
-            results.append(self.stand_in(piece if whole is symbol else piece.detach(), view_of=x))
+            pieces: dict[int, Symbol] = {}
+            for y in steps:
+                if y.primitive:
+                    pieces[id(y)] = call(y.primitive, [pieces.get(id(arg), arg) for arg in y.args])
+                else:
+                    part = Part(self.sources[id(y)], op, index)
+                    pieces[id(y)] = self.parts.setdefault(part, Symbol(array.shape, y.dtype))
+                    self.sources[id(pieces[id(y)])] = part
+            results.append(self.stand_in(pieces[id(symbol)], view_of=x))
         return tuple(results) if isinstance(viewed, tuple) else results[0]
 
     def _reshaped(self, op: Op, x: Operand, symbol: Symbol) -> Arg:
-        """Of a computed value, only a last axis of length one can go, and come back."""
+        """Of any other value, only a last axis of length one can go, and come back."""
         shape = op.shape if isinstance(op, Reshape) else None
         if shape in (x.shape, symbol.shape) or (shape and symbol.shape == (*shape, 1)):
             return self.stand_in(symbol, shape, x)
         if {shape, symbol.shape} != {(), (1,)}:
-            remedy = "take the view of an input or a parameter first, and compute with that"
-            untraceable(f"a view ({op.name}) of a value that the formula computes", remedy)
+            remedy = "take views of the inputs and parameters first, and compute with those"
+            untraceable(f"a view ({op.name}) of a result of broadcasting, a reduction or dropout", remedy)
         resized = symbol.spread(constant(0.0, (1,))) if shape else symbol._call("scalar", (symbol,))
         return self.stand_in(resized, shape, x)
 
