@@ -127,13 +127,14 @@ class _Evidence:
         for other, theirs in probe.analytic.items():
             if other != self.name and self.would_be_right(theirs):
                 yield f"gradients in the wrong order. The one returned for {other} belongs to {self.name}."
-        for other, value in probe.subject.values.items():
-            if other != self.name and value.shape == self.value.shape:
+        values = probe.subject.values
+        for first, second in itertools.islice(itertools.combinations(values, 2), 28):
+            if values[first].shape == values[second].shape:
                 with suppress(Exception):  # the function may refuse such values
-                    outputs = probe.subject.run({self.name: value, other: self.value})
+                    outputs = probe.subject.run({first: values[second], second: values[first]})
                     swapped = probe.subject.pull_back(outputs, probe.split(probe.upstream), False)
                     if self.would_be_right(swapped[self.name]):
-                        yield f"swapped inputs. The formula would be right with {self.name} and {other} exchanged."
+                        yield f"swapped inputs. The formula would be right with {first} and {second} exchanged."
         if probe.upstream.size == gradient.size:
             shift = probe.upstream.reshape(gradient.shape) * (step := next(probe.steps(np.ones(1))))
             pushed = (probe.change(self.name, shift) - probe.change(self.name, -shift)) / (2 * step)
@@ -159,7 +160,8 @@ class _Evidence:
     def partly_right(self) -> Iterator[str]:
         if self.wrong.all():
             return
-        if self.reach[self.wrong].min() > 1 >= self.reach[~self.wrong].max():
+        is_gather = self.reach.sum() <= self.probe.centre.size
+        if is_gather and self.reach[self.wrong].min() > 1 >= self.reach[~self.wrong].max():
             yield "overwriting instead of adding. Only elements that are used more than once are wrong."
         for what, values in self.conditions():
             bad, good = values.flat[self.indices][self.wrong], values.flat[self.indices][~self.wrong]
