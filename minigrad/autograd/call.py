@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from .._types import UserFunction
@@ -15,7 +16,7 @@ from ..engine.op import Inputs, Op
 from ..engine.trees import leaves
 from ..ops.checks import Refuse
 from ..ops.shape import Full, unbroadcast
-from ..runtime.arrays import Layout
+from ..runtime.arrays import Layout, Shape
 from ..runtime.checks import BatchedReadError, ShapeError
 from ..runtime.dtypes import finfo
 from ..tape import accepted, gradients
@@ -162,17 +163,17 @@ class Call(Op, eq=False):
             return rule(self.ctx, grads) if is_boxed else rule(self.ctx, *grads)
 
         edges = {INPUTS: self.edges, GRADIENTS: [x._edge for x in given if x is not None]}
-        watchers = [self._dependence(given, saved)] if mode.recording else []
+        dependence = self._dependence(given, saved) if mode.recording else None
         try:
-            with observing(*watchers):
+            with observing(dependence) if dependence else nullcontext():
                 returned = or_looped(call, [*given, *saved])
         finally:
             self.ctx._saved = None  # a saved output points back at this node
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
         is_once = getattr(rule, "_once", False)
-        for index, x in enumerate(results if watchers else ()):
-            if isinstance(x, Tensor):
-                missed = INPUTS | GRADIENTS if is_once else watchers[0].missed(x) | INPUTS * self.hides
+        for index, x in enumerate(results):
+            if dependence and isinstance(x, Tensor):
+                missed = INPUTS | GRADIENTS if is_once else dependence.missed(x) | INPUTS * self.hides
                 why = "is marked once_differentiable, so it has no second derivative" if is_once else _UNRECORDED
                 behind = [edge for source in edges if source & missed for edge in edges[source]]
                 results[index] = refusing(x, behind, self.function, f"{self.name}.{method} {why}") if any(behind) else x
@@ -193,7 +194,8 @@ class Call(Op, eq=False):
         wanted: Sequence[object],
     ) -> list[Tensor | None]:
         """What a rule returned for each input or output, in that one's shape and dtype, or None if it is not wanted."""
-        count, results = len(layouts), list[Tensor | None]()
+        count = len(layouts)
+        results: list[Tensor | None] = []
         if len(found) < count or any(each is not None for each in found[count:]):
             has = f"{'took' if side == 'input' else 'returned'} {count} {'argument' if side == 'input' else side}"
             what = f"{len(found)} gradient{'s' * (len(found) != 1)}, but forward {has}{'s' * (count != 1)}"
@@ -202,15 +204,12 @@ class Call(Op, eq=False):
             place = f"{side} {position}"
             if x is not None and layout is None:
                 raise self._misfit(method, f"a gradient for {place}, which is not a tensor; return None for it")
-            if not isinstance(x, Tensor | None):
+            if x is not None and not isinstance(x, Tensor):
                 raise TypeError(f"{self.name}.{method} returned a {type(x).__name__} for {place}, not a tensor or None")
             if x is None or layout is None or not wanted[position]:
                 results.append(None)
                 continue
-            # As in PyTorch, the gradient of an input that was broadcast may have the shape that it was broadcast to.
-            sizes = zip(layout.shape[::-1], x.shape[::-1])
-            is_broadcast = side == "input" and x.ndim >= layout.ndim and all(own in (1, got) for own, got in sizes)
-            if x.shape != layout.shape and not is_broadcast:
+            if x._layout.shape != layout.shape and not (side == "input" and _broadcasts(layout.shape, x.shape)):
                 hint = ": it looks transposed" * (x.shape == layout.shape[::-1])
                 raise self._misfit(method, f"shape {x.shape} for {place}, which has shape {layout.shape}{hint}")
             fitted = unbroadcast(x, layout.shape).to(layout.dtype)
@@ -242,6 +241,10 @@ class _Jvp(Op, eq=False):
     def vjp(self, grad: Grads, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         found = self.call.run_rule("jvp", self.call.editable(grad, self.call.inputs), self.saved)
         return self.call.validated("jvp", found, "output", self.call.outputs, needs)
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    return len(to) >= len(shape) and all(own in (1, other) for own, other in zip(shape[::-1], to[::-1]))
 
 
 def _check_linear(message: str, upstream: Grads, edges: Sequence[Edge | None], grads: Grads) -> None:

@@ -34,7 +34,9 @@ class _Seen(NamedTuple):
 
 
 def _seen(x: Arg) -> Arg:
-    return _Seen(x._memory, x._layout, x._edge, x._memory.version > 0) if isinstance(x, Tensor) else x
+    if not isinstance(x, Tensor):
+        return x
+    return tuple.__new__(_Seen, (x._memory, x._layout, x._edge, x._memory.version > 0))  # twice as quick as a call
 
 
 class Dependence(Observer):
@@ -46,7 +48,8 @@ class Dependence(Observer):
         """`sources` says what the given tensors vary with. `edges` are those of the `Function`'s inputs."""
         self.needs_ops, self._edges = bool(edges), edges
         #: What each buffer varies with, and the part of that which the tape has missed.
-        self._varies, self._missed = defaultdict[Memory, int](int), defaultdict[Memory, int](int)
+        self._varies: dict[Memory, int] = defaultdict(int)
+        self._missed: dict[Memory, int] = defaultdict(int)
         for x, source in sources:
             self._varies[x._memory] |= source
         #: What the values that Python has read vary with. Any float that comes from Python later may do so too.

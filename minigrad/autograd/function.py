@@ -155,10 +155,10 @@ def _hides(ctx: FunctionCtx, args: Sequence[Tree], outputs: Sequence[Tree], depe
     """Whether ctx may hold something that varies with the inputs, and that the tape does not know to."""
     saved = [x for x in (*ctx._to_save, *ctx._for_forward) if _position(x, outputs) is None]
     held = [x for x in (*saved, *ctx._attributes()) if x is not None and _position(x, args) is None]
-    given = set(map(id, leaves(args))) if held else set()
-    for x in leaves(held):
-        if id(x) in given:
-            continue
+    if not held:
+        return False
+    given = set(map(id, leaves(args)))
+    for x in (each for each in leaves(held) if id(each) not in given):
         if isinstance(x, Tensor):
             is_suspect = bool(dependence.missed(x))
         elif is_plain(x) or isinstance(x, np.ndarray):
@@ -261,7 +261,10 @@ def _edge_of(function: type[Function], arg: object) -> Edge | None:
 
 
 def _position(x: object, among: Sequence[object]) -> int | None:
-    return next((index for index, other in enumerate(among) if other is x), None)
+    for index, other in enumerate(among):
+        if other is x:
+            return index
+    return None
 
 
 def _layout(x: object) -> Layout | None:

@@ -12,18 +12,17 @@ from .operand import Operand
 
 #: Nested containers, or a leaf, which is anything else.
 Tree: TypeAlias = Any
+_SCALARS = {type(None), bool, int, float, str}
 
 
 def children(tree: Tree) -> Mapping[Tree, Tree] | None:
     """What a container holds, by index, key or field name; None for a leaf. A field that is None counts as absent."""
-    if isinstance(tree, Operand):  # the usual leaf
+    if isinstance(tree, Operand) or type(tree) in _SCALARS:  # the usual leaves
         return None
     if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))
     if isinstance(tree, (dict, Mapping)):
         return tree
-    if tree is None or type(tree) is int:  # as in `in_dims`
-        return None
     if isinstance(tree, SimpleNamespace):
         names = list(vars(tree))
     elif dataclasses.is_dataclass(tree) and not callable(tree):
