@@ -172,6 +172,17 @@ def test_custom_layers_need_no_rule():
             assert grad.shape == (3,)
             return 2 * grad * ctx.saved_tensors[1], grad * ctx.saved_tensors[0]
 
+    class Cube(mg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scale):
+            ctx.save_for_backward(x)
+            ctx.scale, ctx.signs = scale, x.sign()
+            return scale * x.abs() ** 3
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.scale * 3 * ctx.signs * ctx.saved_tensors[0] ** 2, None
+
     def function(x):
         hidden = checkpoint(lambda x: Softsign()(Cube.apply(x, 0.5)), x)
         return mg.fuse(lambda a, b: (a * b).sum(-1))(Scale.apply(hidden, weight), x)
@@ -300,7 +311,7 @@ def test_a_backward_that_the_tape_cannot_follow_has_no_jvp():
         forward = staticmethod(lambda ctx, x: x * 2)
         backward = staticmethod(lambda ctx, grad: mg.tensor(grad.detach().numpy() * 2))
 
-    with pytest.raises(RuntimeError, match=r"Double\.backward must be made of tensor ops"):
+    with pytest.raises(RuntimeError, match=r"Double\.backward uses a value that the tape did not record"):
         func.jvp(lambda x: Double.apply(x) + x, (mg.ones(2),), (mg.ones(2),))
 
 
