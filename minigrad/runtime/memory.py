@@ -1,19 +1,17 @@
-"""Large host arrays, cut from memory that earlier ones have given back.
+"""Large host arrays, from a cache of memory blocks by size.
 
 Fresh pages from the system cost more than the kernel that fills them, and `malloc` returns large blocks at once.
 """
 
-from __future__ import annotations
-
 import bisect
 import contextlib
-import ctypes
 import math
 import mmap
+import operator
 import threading
 import tracemalloc
-from collections import deque
-from typing import NamedTuple
+import weakref
+from collections import OrderedDict
 
 import numpy as np
 
@@ -21,141 +19,105 @@ from .arrays import Shape
 from .dtypes import DType
 from .locks import fork_safe
 
-#: In bytes: the smallest array that comes from here, and the most memory that waits to be used again.
-SMALLEST, MOST_IDLE = 1 << 16, 1 << 29
-_SEGMENT = 1 << 28  # only addresses, until they are written
+#: In bytes: the smallest array that comes from here, and the most memory that the cache holds.
+SMALLEST, MOST_CACHED = 1 << 16, 1 << 29
+#: The sizes of blocks, eight to each power of two. An array may take one of up to four times its own.
+_SIZES, _CHOICES = [eighths << shift for shift in range(13, 27) for eighths in range(8, 16)], 17
+_SLACK = 1.25  # the cache's size over the most of it that was in use at once
+_MAPPED = 1 << 20  # a process may have only so many mappings, so smaller blocks are NumPy's
 _HUGE = 1 << 22  # from here on NumPy too asks for huge pages
 
 
-class _Range(NamedTuple):
-    """Addresses within a mapping, which is unmapped when its last range goes."""
-
-    start: int
-    stop: int
-    segment: mmap.mmap
-    base: int
-
-    @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    def cut(self, size: int) -> tuple[_Range, _Range]:
-        start, stop, segment, base = self
-        return _Range(start, start + size, segment, base), _Range(start + size, stop, segment, base)
-
-    def advise(self, advice: str) -> None:
-        with contextlib.suppress(AttributeError, OSError):  # not every system takes every advice
-            self.segment.madvise(getattr(mmap, advice), self.start - self.base, self.size)
+def _advise(block: memoryview, advice: str, start: int = 0) -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # it is only a hint, which not every block takes
+        block.obj.madvise(getattr(mmap, advice), start + -start % mmap.PAGESIZE)  # type: ignore[attr-defined]
 
 
-def _map(size: int) -> _Range:
-    try:
-        segment = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # private, so that a forked child has its own
+def _new_block(size: int) -> memoryview:
+    if size < _MAPPED:
+        array = np.empty(size + 64, np.uint8)
+        return array.data[-array.ctypes.data % 64 :][:size]
+    try:  # unlike `free`, unmapping gives memory back on every system
+        block = memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))  # private, so that a forked child has its own
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size:,} bytes") from None
-    base = ctypes.addressof(ctypes.c_char.from_buffer(segment))
-    return _Range(base, base + size, segment, base)
+    if size >= _HUGE:
+        _advise(block, "MADV_HUGEPAGE")
+    return block
 
 
-class _Pool:
+class _Lease(weakref.ref[np.ndarray]):
+    """A block, and a weak reference to the array in it. Every view holds that array."""
+
+    __slots__ = ("block", "index")
+    __hash__ = object.__hash__
+    block: memoryview
+    index: int
+
+
+class _Cache:
+    """The blocks that were handed out last, in use or idle. Any other is freed with its array.
+
+    So no Python code need run when an array dies, where it would swallow a `KeyboardInterrupt`.
+    """
+
     def __init__(self) -> None:
-        self.idle: list[_Range] = []  # by address, with neighbours merged
-        self.untouched: _Range | None = None  # the rest of the newest mapping
-        # An array may die at any moment, even while this very thread holds the lock. So it only joins a queue.
-        self.returned: deque[_Range] = deque()
-        self.lock = fork_safe(threading.Lock())
+        self.leases: OrderedDict[_Lease, int] = OrderedDict()  # oldest first, each with its block's size
+        self.idle: list[dict[_Lease, None]] = [{} for _ in _SIZES]
+        self.size = self.peak = 0
+        self.lock = fork_safe(threading.RLock())
 
-    def take(self, size: int) -> _Range:
+    def take(self, size: int) -> np.ndarray:
+        index = bisect.bisect_left(_SIZES, size)
         with self.lock:
-            self._collect()
-            fits = [(each.size, index) for index, each in enumerate(self.idle) if each.size >= size]
-            if fits:
-                index = min(fits)[1]
-                best = self.idle.pop(index)
-                # A hole is filled from its end, and the top from its start, so that what is left of that can grow.
-                is_top = self.untouched is not None and best.stop == self.untouched.start
-                taken, rest = best.cut(size) if is_top else best.cut(best.size - size)[::-1]
-                self.idle[index:index] = [rest] if rest.size else []
-                return taken
-            free, self.untouched = self.untouched, None
-            if free is not None:
-                free = self._merged(free)
-            if free is None or free.size < size:
-                self._release(free)
-                free = _map(max(size, _SEGMENT))
-            taken, self.untouched = free.cut(size)
-            if size >= _HUGE:
-                taken.advise("MADV_HUGEPAGE")
-            return taken
-
-    def give_back(self, used: _Range) -> None:
-        self.returned.append(used)
-        if self.lock.acquire(blocking=False):
-            try:
-                self._collect()
-            finally:
-                self.lock.release()
+            if not self.idle[index]:
+                grown = self.size + _SIZES[index]
+                self.peak = max(self.peak, grown - sum(map(operator.mul, _SIZES, map(len, self.idle))))
+                if grown > _SLACK * self.peak:  # else data that is kept would waste the larger blocks that it took
+                    index += next((i for i, idle in enumerate(self.idle[index : index + _CHOICES]) if idle), 0)
+            if self.idle[index]:
+                block = self._forget(self.idle[index].popitem()[0])
+            else:
+                for idle in self.idle:
+                    while idle and self.size + _SIZES[index] > _SLACK * self.peak:
+                        self._forget(idle.popitem()[0])
+                self.shrink(MOST_CACHED - _SIZES[index])
+                block = _new_block(_SIZES[index])
+            array = np.frombuffer(block, np.uint8, size)
+            lease = _Lease(array, self.idle[index].setdefault)
+            lease.block, lease.index = block, index
+            # Python takes a signal only at a call or a loop, so these two lines cannot be separated.
+            self.leases[lease] = _SIZES[index]
+            self.size += _SIZES[index]
+        return array
 
     def shrink(self, most: int) -> None:
-        excess = sum(each.size for each in self.idle) - most
-        while excess > 0:
-            last = self.idle.pop()
-            kept, dropped = last.cut(max(last.size - excess, 0))
-            self.idle += [kept] if kept.size else []
-            self._release(dropped)
-            excess -= dropped.size
+        while self.leases and self.size > most:
+            block = self._forget(lease := next(iter(self.leases)))
+            if (array := lease()) is not None:
+                _advise(block, "MADV_DONTNEED", array.size)
 
-    def _collect(self) -> None:
-        while self.returned:
-            bisect.insort(self.idle, self._merged(self.returned.popleft()))
-            self.shrink(MOST_IDLE)
-
-    def _merged(self, free: _Range) -> _Range:
-        """`free` together with the idle ranges beside it, which leave the list."""
-        start, stop, segment, base = free
-        index = bisect.bisect(self.idle, (start,))
-        if index < len(self.idle) and self.idle[index].start == stop and self.idle[index].base == base:
-            stop = self.idle.pop(index).stop
-        if index and self.idle[index - 1].stop == start and self.idle[index - 1].base == base:
-            start = self.idle.pop(index - 1).start
-        return _Range(start, stop, segment, base)
-
-    @staticmethod
-    def _release(free: _Range | None) -> None:
-        if free is not None and free.size:
-            free.advise("MADV_DONTNEED")
+    def _forget(self, lease: _Lease) -> memoryview:
+        if lease in self.leases:
+            self.size -= self.leases[lease]
+            del self.leases[lease]
+        self.idle[lease.index].pop(lease, None)
+        return lease.block
 
 
-_pool = _Pool()
-
-
-class _Lease:
-    """What NumPy takes for the owner of an array's memory. Every view holds it, so it dies with the last of them."""
-
-    def __init__(self, used: _Range, size: int) -> None:
-        self.used, self.pool = used, _pool
-        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (used.start, False)}
-        self.untrack = None
-        if tracemalloc.is_tracing():  # as NumPy reports its own arrays
-            place = np.lib.tracemalloc_domain, ctypes.c_size_t(used.start)
-            ctypes.pythonapi.PyTraceMalloc_Track(*place, ctypes.c_size_t(size))
-            self.untrack = ctypes.pythonapi.PyTraceMalloc_Untrack, place
-
-    def __del__(self) -> None:
-        if self.untrack:
-            self.untrack[0](*self.untrack[1])
-        self.pool.give_back(self.used)
+_cache = _Cache()
 
 
 def empty(shape: Shape, dtype: DType) -> np.ndarray:
     """`np.empty`, for an array of at least `SMALLEST` bytes."""
     size = math.prod(shape) * dtype.itemsize
-    lease = _Lease(_pool.take(size + -size % mmap.PAGESIZE), size)
-    return np.ndarray(shape, dtype, np.asarray(lease))
+    if tracemalloc.is_tracing():  # which sees only NumPy's own arrays
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _cache.take(size) if size <= MOST_CACHED else np.asarray(_new_block(size)))
 
 
 def empty_cache() -> None:
-    """Return to the system the host memory that freed tensors have left for the next ones: at most 512 MiB."""
-    with _pool.lock:
-        _pool.shrink(0)
-        _pool.untouched = None
+    """Free the host memory that dead tensors have left for the next ones: at most 512 MiB."""
+    with _cache.lock:
+        _cache.shrink(0)
+        _cache.peak = 0

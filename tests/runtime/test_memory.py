@@ -1,3 +1,4 @@
+import mmap
 import os
 import random
 import re
@@ -54,18 +55,63 @@ def test_live_arrays_never_overlap_in_any_thread():
 
 
 @on_linux
-def test_idle_memory_is_bounded_and_can_be_released(monkeypatch):
-    monkeypatch.setattr(memory, "MOST_IDLE", 64 * MIB)
+@pytest.mark.parametrize("has_madvise", [True, False])
+def test_idle_memory_is_bounded_and_can_be_released(monkeypatch, has_madvise):
+    monkeypatch.setattr(memory, "MOST_CACHED", 64 * MIB)
+    if not has_madvise:
+        monkeypatch.delattr(mmap, "MADV_DONTNEED")
     mg.ones(MIB)
     mg.empty_cache()
     before = resident()
     tensors = [mg.ones(5 * MIB) for _ in range(20)]
     assert resident() - before > 380 * MIB
     del tensors[:-1]
-    assert 70 * MIB < resident() - before < 95 * MIB
+    assert 55 * MIB < resident() - before < 75 * MIB
     mg.empty_cache()
     assert resident() - before < 30 * MIB
     assert tensors[0].sum() == 5 * MIB
+
+
+@on_linux
+def test_changing_shapes_do_not_fill_the_cache():
+    mg.ones(MIB)
+    mg.empty_cache()
+    before, choice = resident(), random.Random(0)
+    for _ in range(60):
+        size = choice.randrange(MIB // 4, MIB)
+        [mg.ones(size) for _ in range(10)]
+    assert resident() - before < 1.5 * 10 * 4 * MIB
+
+
+@on_linux
+def test_results_that_are_kept_do_not_take_the_larger_blocks_of_temporaries():
+    def result():
+        mg.ones(MIB)
+        return mg.ones(MIB // 3)
+
+    result()
+    mg.empty_cache()
+    before, kept = resident(), [result() for _ in range(100)]
+    assert resident() - before < 1.2 * sum(x.numpy().nbytes for x in kept)
+
+
+def test_allocating_and_freeing_run_as_many_lines_among_many_holes_as_among_few():
+    def lines(count):
+        mg.empty_cache()
+        kept, events = [mg.empty(3, 75, 75) for _ in range(count)][::2], []
+
+        def trace(*event):
+            events.append(event)
+            return trace
+
+        previous = sys.gettrace()
+        sys.settrace(trace)
+        memory.empty((3, 75, 75), mg.float32), memory.empty((3, 80, 80), mg.float32)
+        kept.clear()
+        sys.settrace(previous)
+        return len(events)
+
+    assert lines(2000) <= lines(20)
 
 
 @on_linux
