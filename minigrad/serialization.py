@@ -3,18 +3,17 @@
 import json
 import math
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from io import BufferedReader
 from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 import xxhash
 
 from ._files import StrPath, replacing
-from .runtime import dtypes, naming
+from .runtime import dtypes, naming, threads
 from .runtime.host import HOST
 from .tensors.creation import from_numpy
 from .tensors.tensor import Tensor
@@ -23,41 +22,62 @@ __all__ = ["load", "save"]
 
 _VERSION = "2"
 _VERSION_KEY, _TREE_KEY, _CHECKSUM_KEY = "minigrad.version", "minigrad.tree", "minigrad.checksum"
-_HEADER_LIMIT = 100_000_000  # bytes; safetensors reads no longer header, though some of its versions write one
-_PIECE = 1 << 18  # bytes that are read at once, and are still in the cache when they are hashed
+_HEADER_LIMIT = 100_000_000  # bytes; safetensors reads no longer header
+_PIECE = 1 << 18  # bytes that are read or written at once, and are still in the cache when they are hashed
 _DTYPES = {
     "F64": dtypes.float64, "F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16, "BOOL": dtypes.bool_,
     "I64": dtypes.int64, "I32": dtypes.int32, "I16": dtypes.int16, "I8": dtypes.int8, "U8": dtypes.uint8,
     "U16": dtypes.uint16,
 }  # fmt: skip
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def save(obj: object, f: StrPath) -> None:
     """Write tensors, numbers, strings and None, nested in dicts, lists and tuples, to the file `f`.
 
-    The file is replaced in one step: whatever goes wrong, it holds either the old contents or the new.
+    The file is replaced in one step: whatever goes wrong, it holds either the old contents or the new. If another
+    thread edits the tensors meanwhile, the file still loads, and a warning says that it is not of one moment.
     """
-    arrays: dict[str, np.ndarray] = {}
+    arrays: dict[str, Tensor | np.ndarray] = {}
     try:
         tree = json.dumps(_encode(obj, (), arrays), separators=(",", ":"))
     except RecursionError:
         raise ValueError("cannot save a container that contains itself, or is nested this deeply") from None
     # transformers looks for "format" to learn whose weight layouts these are.
-    metadata = {"format": "pt", _VERSION_KEY: _VERSION, _TREE_KEY: tree}
-    too_long = f"cannot save {f}: its header would be over 100 MB; keep long lists of numbers in tensors"
-    if len(tree) > _HEADER_LIMIT:
-        raise ValueError(too_long)
-    metadata[_CHECKSUM_KEY] = _checksum(metadata, arrays, (_bytes_of(arrays[name]) for name in sorted(arrays)))
-    with replacing(f) as draft:
-        try:
-            safetensors.numpy.save_file(arrays, draft, metadata)
-        except safetensors.SafetensorError as error:
-            # The library reports a full disk as text. Callers expect an OSError with its errno.
-            if found := re.search(r"(?:os error|code:) (\d+)", str(error)):
-                raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
-            raise ValueError(too_long if "too large" in str(error) else f"cannot save {f}: {error}") from None
-        if np.fromfile(draft, "<u8", 1)[0] > _HEADER_LIMIT:
-            raise ValueError(too_long)
+    metadata, entries, end = {"format": "pt", _VERSION_KEY: _VERSION, _TREE_KEY: tree}, {}, 0
+    places: dict[str, int] = {}
+    for name, x in sorted(arrays.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):  # so all are aligned
+        places[name], end = end, end + math.prod(x.shape) * x.dtype.itemsize
+        entries[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": (places[name], end)}
+
+    def header(checksum: str) -> bytes:
+        whole = {"__metadata__": {_CHECKSUM_KEY: checksum, **metadata}, **entries}
+        text = json.dumps(whole, separators=(",", ":"), ensure_ascii=False).encode()
+        if len(text := text + b" " * (-len(text) % 8)) > _HEADER_LIMIT:
+            raise ValueError(f"cannot save {f}: its header would be over 100 MB; keep long lists of numbers in tensors")
+        return len(text).to_bytes(8, "little") + text
+
+    # The safetensors library cannot write this file: the checksum must be of the very bytes that are written.
+    start, written, after = len(header("0" * 16)), _digest(metadata, arrays), _digest(metadata, arrays)
+    with replacing(f) as draft, draft.open("wb") as file:
+        for name in sorted(arrays):
+            file.seek(start + places[name])
+            pieces = _pieces(_on_host(arrays[name]))
+            with threads.pool.lock:  # so that no kernel is halfway through the tensor
+                for piece in pieces:
+                    written.update(piece)
+                    file.write(piece)
+        file.seek(0)
+        file.write(header(written.hexdigest()))
+        for name in sorted(arrays):
+            for piece in _pieces(_on_host(arrays[name])):
+                after.update(piece)
+        if after.digest() != written.digest():
+            warnings.warn(
+                f"save: tensors changed while {f} was written, so it mixes values from different moments; to save in "
+                "the background, first take copy.deepcopy(state) in the thread that trains",
+                stacklevel=2,
+            )
 
 
 def load(f: StrPath, map_location: str | naming.device | None = None, *, weights_only: bool = True) -> Any:
@@ -77,7 +97,7 @@ def load(f: StrPath, map_location: str | naming.device | None = None, *, weights
             raise ValueError(f"cannot load {f}: {error}") from None
 
 
-def _encode(value: object, path: tuple[object, ...], arrays: dict[str, np.ndarray]) -> Any:
+def _encode(value: object, path: tuple[object, ...], arrays: dict[str, Tensor | np.ndarray]) -> Any:
     """`value` as JSON data. Its tensors go into `arrays`, named after their path."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -97,8 +117,8 @@ def _encode(value: object, path: tuple[object, ...], arrays: dict[str, np.ndarra
         name = ".".join(map(str, path)) or "tensor"
         while name in arrays or name == "__metadata__":
             name += "_"
-        # safetensors ignores strides, and would scramble a transposed view.
-        arrays[name] = np.asarray(value.numpy(force=True) if isinstance(value, Tensor) else value, order="C")
+        # A new tensor or array keeps its shape and dtype, whatever is assigned to the original's `data` or `shape`.
+        arrays[name] = value.detach() if isinstance(value, Tensor) else np.asarray(value).view()
         return {"tensor" if isinstance(value, Tensor) else "array": name}
     kind = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
     advice = "save its state_dict()" if hasattr(value, "state_dict") else "use tensors, numbers, strings and containers"
@@ -109,17 +129,24 @@ def _place(path: tuple[object, ...]) -> str:
     return "obj" + "".join(f"[{key!r}]" for key in path)
 
 
-def _checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray], data: Iterable[memoryview]) -> str:
-    """Of what a reader gets, and not of the file's bytes, whose order is the safetensors library's to choose."""
+def _digest(metadata: dict[str, str], arrays: Mapping[str, Tensor | np.ndarray]) -> xxhash.xxh3_64:
+    """The start of the checksum. The bytes of the arrays follow, in the order of their names."""
     layouts = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
-    digest = xxhash.xxh3_64(json.dumps([metadata, layouts], sort_keys=True, separators=(",", ":")).encode())
-    for piece in data:
-        digest.update(piece)
-    return digest.hexdigest()
+    return xxhash.xxh3_64(json.dumps([metadata, layouts], sort_keys=True, separators=(",", ":")).encode())
 
 
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
+def _on_host(x: Tensor | np.ndarray) -> np.ndarray:
+    return x._on_host() if isinstance(x, Tensor) else x
+
+
+def _pieces(array: np.ndarray) -> Iterator[bytes]:
+    """Copies of the elements in row-major order, a few at a time."""
+    if array.nbytes <= _PIECE:
+        yield np.ascontiguousarray(array).tobytes()
+    else:
+        rows = _PIECE * len(array) // array.nbytes
+        for start in range(0, len(array), rows or 1):
+            yield from _pieces(array[start : start + rows] if rows else array[start])
 
 
 def _read(file: BufferedReader, device: naming.device) -> Any:
@@ -134,19 +161,16 @@ def _read(file: BufferedReader, device: naming.device) -> Any:
             raise ValueError(f"the tensor {name!r} has dtype {entry['dtype']}, which minigrad does not support")
         # safetensors would copy into fresh pages, which takes several times as long as filling those of our pool.
         arrays[name] = HOST.allocator(tuple(entry["shape"]), _DTYPES[entry["dtype"]])()
-
-    def fill() -> Iterator[memoryview]:
-        for name, array in arrays.items():
-            file.seek(start + header[name]["data_offsets"][0])
-            whole = _bytes_of(array)
-            for offset in range(0, len(whole), _PIECE):
-                if file.readinto(piece := whole[offset : offset + _PIECE]) != len(piece):
-                    raise ValueError("it was truncated while it was being read")
-                yield piece
-
-    found = _checksum(metadata, arrays, fill())
+    found = _digest(metadata, arrays)
+    for name, array in arrays.items():
+        file.seek(start + header[name]["data_offsets"][0])
+        whole = array.reshape(-1).view(np.uint8).data
+        for offset in range(0, len(whole), _PIECE):
+            if file.readinto(piece := whole[offset : offset + _PIECE]) != len(piece):
+                raise ValueError("it was truncated while it was being read")
+            found.update(piece)
     # Either sign is enough, as the damage may be in the other.
-    if (checksum is not None or version == _VERSION) and checksum != found:
+    if (checksum is not None or version == _VERSION) and checksum != found.hexdigest():
         raise ValueError("it is damaged, or another program has changed it: its checksum does not match")
     if version is None:
         return {name: from_numpy(array).to(device) for name, array in arrays.items()}

@@ -7,6 +7,8 @@ import random
 import subprocess
 import sys
 import time
+import tracemalloc
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,7 @@ import safetensors.numpy
 import xxhash
 
 import minigrad as mg
-from minigrad import nn
+from minigrad import nn, serialization
 from minigrad.runtime.dtypes import SUPPORTED
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals, limits and modes")
@@ -91,6 +93,36 @@ def test_a_large_tensor_is_read_and_checked_to_its_end(path):
     path.write_bytes(path.read_bytes()[:-4] + bytes(4))
     with pytest.raises(ValueError, match="checksum"):
         mg.load(path)
+
+
+@pytest.mark.parametrize("shape", [(300_000,), (700, 300), (3, 2, 150_000)], ids=str)
+def test_large_views_are_saved_without_a_copy(path, shape):
+    x = mg.randn(shape)
+    views = [x, x.transpose(0, -1), x[..., ::2], x[None].expand(4, *shape)]
+    tracemalloc.start()
+    mg.save(views, path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+    assert described(mg.load(path)) == described(views)
+
+
+def test_an_edit_during_a_save_is_reported_and_the_file_loads(path, monkeypatch):
+    state, pieces = {"a": mg.zeros(3), "b": mg.zeros(3)}, serialization._pieces
+
+    def edited_afterwards(array):
+        yield from pieces(array)
+        for x in state.values():
+            x.numpy()[:] += 1
+
+    monkeypatch.setattr(serialization, "_pieces", edited_afterwards)
+    with pytest.warns(UserWarning, match="mixes values from different moments"):
+        mg.save(state, path)
+    whole = path.read_bytes()
+    assert [x.tolist() for x in mg.load(path).values()] == [[0, 0, 0], [1, 1, 1]]
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
+        mg.save(state, path)
+    assert path.read_bytes() == whole
 
 
 def test_loaded_tensors_are_independent_of_the_file(path):
