@@ -14,17 +14,28 @@ class _Container(Module):
     _holds: ClassVar[type] = Module
 
     def _entries(self) -> list[tuple[str, Any]]:
-        return [
-            (key, x) for key, x in vars(self).items() if isinstance(x, self._holds) or (x is None and key.isdigit())
-        ]
+        return list(filter(self._is_member, vars(self).items()))
+
+    def _is_member(self, entry: tuple[str, object]) -> bool:
+        return isinstance(entry[1], self._holds) or (entry[1] is None and entry[0].isdigit())
 
     def _put(self, name: str, member: object) -> None:
         if self._holds is Parameter and isinstance(member, Tensor) and not isinstance(member, Parameter):
             member = Parameter(member)
         self._register(name, member, self._holds)
 
+    def _side_by_side(self) -> range | None:
+        """Where the members lie among the attributes, if the last one's number shows that nothing is between them."""
+        entries = vars(self).items()
+        first = next((at for at, entry in enumerate(entries) if self._is_member(entry)), 0)
+        for back, entry in enumerate(reversed(entries)):
+            if self._is_member(entry):
+                places = range(first, len(entries) - back)
+                return places if entry[0] == str(len(places) - 1) else None
+        return None
+
     def __len__(self) -> int:
-        return len(self._entries())
+        return len(self._side_by_side() or self._entries())
 
 
 class _List(_Container):
@@ -32,10 +43,10 @@ class _List(_Container):
         return (member for _, member in self._entries())
 
     def __getitem__(self, index: int | slice) -> Any:
-        return self._like(dict(self._entries()[index])) if isinstance(index, slice) else self._entries()[index][1]
+        return self._like(dict(self._entries()[index])) if isinstance(index, slice) else vars(self)[self._name(index)]
 
     def __setitem__(self, index: int, member: Any) -> None:
-        self._put(self._entries()[index][0], member)
+        self._put(self._name(index), member)
 
     def __delitem__(self, index: int | slice) -> None:
         members = list(self)
@@ -44,6 +55,10 @@ class _List(_Container):
 
     def __add__(self, other: Iterable[object]) -> Any:
         return self._like({str(index): member for index, member in enumerate([*self, *other])})
+
+    def _name(self, index: int) -> str:
+        name = str(index if index >= 0 else index + len(self))
+        return name if name in vars(self) else self._entries()[index][0]
 
     def _like(self, members: dict[str, Any]) -> Any:
         return (ModuleList if self._holds is Module else ParameterList)(members.values())
@@ -103,21 +118,28 @@ class Sequential(_List):
         else:
             self.extend(modules)
 
-    def _entries(self) -> list[tuple[str, Any]]:
-        return self._members(Module)
+    def _name(self, index: int) -> str:
+        # As in PyTorch, the order counts here and not the name.
+        places = self._side_by_side()
+        return next(itertools.islice(vars(self), places[index], None)) if places else self._entries()[index][0]
 
     def _like(self, members: dict[str, Any]) -> Any:
         return Sequential(members)
 
     def forward(self, input: Any) -> Any:
         for module in self:
-            input = module(input)
+            input = input if module is None else module(input)
         return input
 
 
 class _Dict(_Container):
     def __getitem__(self, key: str) -> Any:
-        return dict(self.items())[key]
+        if key not in self:
+            raise KeyError(key)
+        return vars(self)[key]
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and key in vars(self) and self._is_member((key, vars(self)[key]))
 
     def __setitem__(self, key: str, member: Any) -> None:
         self._put(key, member)
