@@ -77,27 +77,37 @@ class GradScaler:
             raise RuntimeError("GradScaler: a closure's gradients would not be unscaled")
         if id(optimizer) in self._stepped:
             raise RuntimeError("GradScaler: step() was already called for this optimizer; call update() after it")
-        if id(optimizer) not in self._overflowed:
-            self.unscale_(optimizer)
-        self._stepped.add(id(optimizer))
-        return None if self._overflowed[id(optimizer)] else optimizer.step(*args, **kwargs)
+        try:
+            if id(optimizer) not in self._overflowed:
+                self.unscale_(optimizer)
+            self._stepped.add(id(optimizer))
+            return None if self._overflowed[id(optimizer)] else optimizer.step(*args, **kwargs)
+        except KeyboardInterrupt:  # the next iteration's gradients are scaled again
+            self._overflowed.pop(id(optimizer), None)
+            self._stepped.discard(id(optimizer))
+            raise
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """End an iteration: lower the scale after an overflow, and raise it after `growth_interval` without one."""
         if not self._enabled:
             return
-        state = self._state
+        state, overflowed = self._state, self._overflowed
+        self._overflowed, self._stepped = {}, set()
         if new_scale is not None:
             state["scale"] = float(new_scale)
-        elif not self._overflowed:
+        elif not overflowed:
             raise RuntimeError("GradScaler: update() must follow step()")
-        elif any(self._overflowed.values()):
+        elif any(overflowed.values()):
+            if state["scale"] <= finfo(float16).tiny:  # from here on float16 gradients would vanish in silence
+                raise FloatingPointError(
+                    f"GradScaler: the gradients are NaN or infinite even at a scale of {state['scale']:.3g}, so the "
+                    "cause is in the data or the model; detect_anomaly finds it. update(2.0**16) resets the scale"
+                )
             state.update(scale=state["scale"] * state["backoff_factor"], _growth_tracker=0)
         else:
             state["_growth_tracker"] = (state["_growth_tracker"] + 1) % state["growth_interval"]
             if not state["_growth_tracker"] and state["scale"] * state["growth_factor"] <= finfo(float32).max:
                 state["scale"] *= state["growth_factor"]
-        self._overflowed, self._stepped = {}, set()
 
     def get_scale(self) -> float:
         """The factor on the loss."""

@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import pytest
 
@@ -33,6 +34,37 @@ def test_scaling_saves_gradients_that_underflow_in_float16(enabled):
     scaler.scale(loss).backward()
     scaler.step(mg.optim.SGD(layer.parameters()))
     assert layer.bias.grad.item() == enabled * 2.0**-30
+
+
+def test_a_run_of_bad_batches_is_survived_or_named():
+    p, scaler = mg.ones(1, requires_grad=True), amp.GradScaler()
+    optimizer = mg.optim.SGD([p], lr=1)
+
+    def step(factor):
+        optimizer.zero_grad()
+        scaler.scale((p * factor).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    for _ in range(30):
+        step(math.nan)
+    for _ in range(140):
+        with pytest.raises(FloatingPointError, match=r"NaN or infinite even at a scale of 6\.1e-05"):
+            step(math.nan)
+    step(3.0)
+    assert (p.item(), scaler.get_scale()) == (-2, 2.0**-14)
+
+
+def test_after_an_interrupted_step_the_next_gradients_are_unscaled():
+    p, scaler = mg.ones(1, requires_grad=True), amp.GradScaler()
+    optimizer = mg.optim.SGD([p], lr=1)
+    scaler.scale(p.sum()).backward()
+    with mock.patch.object(optimizer, "step", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        scaler.step(optimizer)
+    optimizer.zero_grad()
+    scaler.scale(p.sum()).backward()
+    scaler.step(optimizer)
+    assert p.item() == 0
 
 
 def test_calls_out_of_order_are_refused():

@@ -1,6 +1,6 @@
 """Adam and AdamW."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Unpack
 
@@ -38,9 +38,11 @@ class Adam(Optimizer):
         weight_decay: float | None = None,
         amsgrad: bool = False,
         *,
-        decoupled_weight_decay: bool = False,
+        decoupled_weight_decay: bool | None = None,
         **options: Unpack[Options],
     ) -> None:
+        if self._decoupled and decoupled_weight_decay not in (None, True):
+            raise ValueError("AdamW: weight decay is always decoupled; for decoupled_weight_decay=False use Adam")
         if weight_decay is None:
             weight_decay = 0.01 if self._decoupled else 0.0
         own = {"betas": tuple(betas), "eps": eps, "amsgrad": amsgrad}
@@ -68,3 +70,8 @@ class AdamW(Adam):
     """Adam with weight decay applied to the weights themselves, by default 0.01."""
 
     _decoupled = True
+
+    def load_state_dict(self, state_dict: Mapping[str, Sequence[Settings]]) -> None:
+        """Take over copies of what `state_dict` returned. Weight decay stays decoupled, even if Adam stored it."""
+        groups = [{**group, "decoupled_weight_decay": True} for group in state_dict["param_groups"]]
+        super().load_state_dict({**state_dict, "param_groups": groups})

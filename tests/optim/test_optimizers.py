@@ -163,3 +163,18 @@ def test_a_schedules_constructor_takes_a_step_and_hides_no_error():
 
     with pytest.raises(AttributeError, match="rates"):
         Logged(mg.optim.SGD([mg.ones(1, requires_grad=True)], lr=1.0))
+
+
+def test_adamw_stays_adamw_when_it_loads_adams_state(torch):
+    def run(lib):
+        p = lib.ones(2, requires_grad=True)
+        p.grad = lib.tensor([0.5, -3.0])
+        adam, adamw = lib.optim.Adam([p], lr=0.1, weight_decay=0.5), lib.optim.AdamW([p])
+        adam.step()
+        adamw.load_state_dict(adam.state_dict())
+        adamw.step()
+        return p.tolist()
+
+    assert run(mg) == pytest.approx(run(torch))
+    with pytest.raises(ValueError, match="always decoupled"):
+        mg.optim.AdamW([mg.ones(1, requires_grad=True)], decoupled_weight_decay=False)
