@@ -15,7 +15,6 @@ import xxhash
 from ._files import StrPath, replacing
 from .runtime import dtypes, naming, threads
 from .runtime.host import HOST
-from .tensors.creation import from_numpy
 from .tensors.tensor import Tensor
 
 __all__ = ["load", "save"]
@@ -173,7 +172,7 @@ def _read(file: BufferedReader, device: naming.device) -> Any:
     if (checksum is not None or version == _VERSION) and checksum != found.hexdigest():
         raise ValueError("it is damaged, or another program has changed it: its checksum does not match")
     if version is None:
-        return {name: from_numpy(array).to(device) for name, array in arrays.items()}
+        return {name: Tensor._wrap(array).to(device) for name, array in arrays.items()}
     try:
         return _decode(json.loads(metadata[_TREE_KEY]), arrays, device)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
@@ -197,7 +196,7 @@ def _decode(node: object, arrays: dict[str, np.ndarray], device: naming.device) 
         case {"float": "inf" | "-inf" | "nan" as text}:
             return float(text)
         case {"tensor": str(name)}:
-            return from_numpy(arrays[name]).to(device)
+            return Tensor._wrap(arrays[name]).to(device)
         case {"array": str(name)}:
             return arrays[name]
         case dict():

@@ -3,16 +3,19 @@
 import importlib.util
 import itertools
 import threading
-from collections import deque
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
+from .interrupts import uninterrupted
 from .locks import fork_safe
 
 AVAILABLE = importlib.util.find_spec("llvmlite") is not None
 
 _lock = fork_safe(threading.RLock())
 _serial = itertools.count()
+_unused: list[object] = []  # modules that are to be unloaded
 
 
 @cache
@@ -25,6 +28,7 @@ def _llvm() -> Any:
 
 
 @cache
+@uninterrupted()
 def cpu_features() -> frozenset[str]:
     """The instruction set extensions of this processor, by LLVM's names."""
     return frozenset(name for name, present in _llvm().get_host_cpu_features().items() if present)
@@ -46,18 +50,17 @@ def _compiler() -> tuple[Any, Any]:
 class Code(int):
     """The address of a compiled function. Its module is unloaded some time after the last of these has gone."""
 
-    library: Any
-    unused: deque[Any] = deque()  # noqa: RUF012
-
-    def __del__(self) -> None:
-        self.unused.append(self.library)  # this may be any thread at any moment, so LLVM is not called here
+    release: Callable[[], None]
+    # This runs in any thread at any moment, so it calls neither LLVM nor Python, which would swallow a Ctrl-C.
+    __del__ = property(attrgetter("release"))
 
 
+@uninterrupted()  # llvmlite's lock and finalizers are written in Python
 def compile_ir(source: str, *names: str) -> list[Code]:
     """Compile a module and return its functions `names`."""
     with _lock:
         llvm, (machine, loader) = _llvm(), _compiler()
-        Code.unused.clear()
+        _unused.clear()
         # A context keeps every constant that it has seen, so each module has its own.
         with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -68,7 +71,7 @@ def compile_ir(source: str, *names: str) -> list[Code]:
         library = builder.link(loader, f"module{next(_serial)}")
         functions = [Code(library[name]) for name in names]
         for function in functions:
-            function.library = library
+            function.release = partial(_unused.append, library)
         return functions
 
 

@@ -4,6 +4,8 @@ It runs tables of jobs: see `host_jobs.py`. Waking a sleeping thread takes longe
 the workers poll in native code for a few milliseconds before they return to Python and sleep.
 """
 
+from __future__ import annotations
+
 import ctypes
 import os
 import sys
@@ -17,6 +19,7 @@ from threadpoolctl import threadpool_limits
 from . import jit
 from .arrays import Array
 from .cores import available_cores
+from .interrupts import uninterrupted
 from .locks import fork_safe
 
 _POLLS_BEFORE_SLEEP = 4000
@@ -231,26 +234,28 @@ class _Pool:
     def __init__(self) -> None:
         self.size = _default_size()
         self.lock = fork_safe(threading.RLock())
-        self.alarms: list[threading.Event] = []  # one for each worker; set while it is awake
+        #: One for each worker, released to wake it. An `Event` is written in Python, so Ctrl-C could leave it locked.
+        self.alarms: list[threading.Lock] = []
 
     def run(self, table: bytes, helpers: int, args: tuple[Array, ...]) -> None:
         with self.lock:
             run, helpers = native().run, max(min(self.size - 1, helpers), 0)
             while len(self.alarms) < helpers:
-                alarm = threading.Event()
-                threading.Thread(target=self._serve, args=(alarm,), name="minigrad", daemon=True).start()
-                self.alarms.append(alarm)
+                with uninterrupted():
+                    alarm = threading.Lock()
+                    threading.Thread(target=self._serve, args=(alarm,), name="minigrad", daemon=True).start()
+                    self.alarms.append(alarm)
             for alarm in self.alarms[:helpers]:
-                if not alarm.is_set():
-                    alarm.set()
+                if alarm.locked():
+                    alarm.release()
             run(table, args)
 
     @staticmethod
-    def _serve(alarm: threading.Event) -> None:
+    def _serve(alarm: threading.Lock) -> None:
         # A worker that dozes off just as a job arrives is harmless: the caller does its chunks.
-        while alarm.wait():
+        while alarm.acquire():
             native().serve(_POLLS_BEFORE_SLEEP)
-            alarm.clear()
+            alarm.acquire(blocking=False)
 
 
 pool = _Pool()

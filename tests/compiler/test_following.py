@@ -12,6 +12,7 @@ import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from profile import Profile
 
 import numpy as np
 import pytest
@@ -448,6 +449,12 @@ def test_observers_and_profilers_go_on_working():
     assert any(getattr(entry.code, "co_name", "") == "copy" for entry in profile.getstats())
     with pytest.raises(RuntimeError, match="sqrt"), mg.autograd.detect_anomaly():
         compiled(mg.zeros(1, requires_grad=True)).backward()
+
+
+def test_the_profiler_that_is_written_in_python_goes_on_working(replays):
+    double = mg.compile(lambda x: x * 2)
+    assert Profile().runcall(lambda: [double(mg.ones(1)).item() for _ in range(5)]) == [2] * 5
+    assert replays
 
 
 def test_threads_replay_at_once(replays):

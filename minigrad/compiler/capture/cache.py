@@ -17,6 +17,7 @@ from ...engine.guards.rules import Unreplayable
 from ...engine.mode import mode, observing
 from ...engine.op import Op
 from ...engine.trees import Tree
+from ...ops.autocast import autocast_state
 from ...ops.functors.functor import forget_traces
 from ...runtime.callers import call_site
 from ...tensors.tensor import Tensor
@@ -125,7 +126,7 @@ class Cache:
         is_full = len(self.signatures) >= _MOST_SIGNATURES
         oldest = self.signatures.pop(next(iter(self.signatures))).variants if is_full else []
         if self.new_in_a_row >= _MOST_NEW_IN_A_ROW or (is_full and not any(variant.replay for variant in oldest)):
-            what = f"the shapes, Python values or objects of {differing(key, next(reversed(self.signatures)))}"
+            what = f"the shapes, Python values or objects of {differing(key, next(reversed(self.signatures), key))}"
             self._thrashes(what, "pad to a few shapes, pass numbers as tensors, and leave out what is not read")
         # Arguments that never come again should cost nothing.
         return _Entry(rest=int(self.coverage.size > 0))
@@ -146,8 +147,15 @@ class Cache:
             self._fail(entry, fault, tolerated=not entry.failures)
             return eager() if entry.rest > 0 else self._record(key, entry, None, roots, numbers)
         forget_traces()  # so that the code of functors runs, and is seen
-        with observing(call.recorder), coverage.taking():
-            result = eager()
+        before, dtypes = vars(mode).copy(), autocast_state.dtypes
+        try:
+            with observing(call.recorder), coverage.taking():
+                result = eager()
+        except KeyboardInterrupt:
+            # It may have struck the trace function, halfway through noting a line or in the place of a `finally`.
+            vars(mode).update(before)
+            self.coverage, autocast_state.dtypes = Coverage(), dtypes
+            raise
         entry.variants = [other for other in entry.variants if other is not variant]
         try:
             if coverage.fault:

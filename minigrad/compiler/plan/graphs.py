@@ -46,7 +46,9 @@ class Arena:
     @staticmethod
     def of(backend: CudaBackend) -> Arena:
         """The one that there is, as long as any plan holds it."""
-        return _arenas.get(backend) or _arenas.setdefault(backend, Arena(backend))
+        arena = (_arenas[backend]() if backend in _arenas else None) or Arena(backend)
+        _arenas[backend] = weakref.ref(arena)
+        return arena
 
     def take(self, size: int) -> Array:
         """At least `size` bytes for one replay, which must hold the backend's lock."""
@@ -60,7 +62,7 @@ class Arena:
         return self._array
 
 
-_arenas: weakref.WeakValueDictionary[CudaBackend, Arena] = weakref.WeakValueDictionary()
+_arenas: dict[CudaBackend, weakref.ref[Arena]] = {}
 
 
 class _Captured(Queue):

@@ -97,10 +97,11 @@ class Recording:
         self.old_grads = {index: numbered[id(x._grad)] for index, x in enumerate(tensors) if x._grad is not None}
         #: For each of those that the call frees, how many steps it has made by then.
         self.freed: dict[int, int] = {}
-        self._callbacks = [weakref.ref(tensors[grad], partial(self._free, grad)) for grad in self.old_grads.values()]
+        self._callbacks = [weakref.ref(tensors[grad], self._on_free(grad)) for grad in self.old_grads.values()]
 
-    def _free(self, number: int, _: object) -> None:
-        self.freed[number] = len(self.recorder.steps)
+    def _on_free(self, number: int) -> Callable[[object], object]:
+        """`freed[number] = len(steps)` as a native callback. One written in Python would swallow a Ctrl-C."""
+        return partial(next, map(self.freed.setdefault, [number], map(len, [self.recorder.steps])))
 
     def finish(self, result: Tree) -> None:
         """Note the result and the changes. Raises `Unreplayable`."""
@@ -280,7 +281,7 @@ class Replay:
         self._kept = {position for position, *_ in self._made}.union(*(part.kept for part in call.parts))
         recorder.steps.clear()
         if schedule.sizes[1] >= SMALLEST:
-            empty_cache()  # what the eager calls left lies in pieces, and the plan needs its memory in one
+            empty_cache()  # the eager calls left many blocks, and the plan needs its memory in one
 
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
         """Whether it is safe for these inputs."""
