@@ -36,19 +36,20 @@ optimizer = mg.optim.AdamW(model.parameters())
 x = mg.randn(4096, 32)
 data = TensorDataset(x, x[:, :1] * x[:, 1:2])
 loader = DataLoader(data, 1024, shuffle=True, num_workers=2 * (kind == "workers"))
-def step(x, y):
+def plain(x, y):
     optimizer.zero_grad()
     loss = nn.functional.mse_loss(model(x), y)
     loss.backward()
     optimizer.step()
     return loss
-step = mg.compile(step, fullgraph=True, disable=kind != "compiled")
 def epoch():
     return [step(*batch) for batch in loader][-1].item()
 if kind == "workers":
     list(loader)
 import numpy.random  # Python itself may lose a signal during an import
-for _ in range(count):
+for number in range(count):
+    if number % 20 == 0:  # so that signals meet recordings too
+        step = mg.compile(plain, fullgraph=True, disable=kind != "compiled")
     try:
         os.write(1, b"ready\\n")
         while True:

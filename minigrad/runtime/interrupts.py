@@ -9,7 +9,7 @@ import io
 import operator
 import signal
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from typing import Generic, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
@@ -39,12 +39,12 @@ class native_exit(Generic[_T]):
 class Block:
     """A context manager and decorator from a generator, which is closed when the block ends."""
 
-    def __init__(self, start: Callable[[], Generator[None, None, None]]) -> None:
+    def __init__(self, start: Callable[[], Iterator[None]]) -> None:
         self._start, self._running = start, list[Callable[[], None]]()
 
     def __enter__(self) -> None:
         generator = self._start()
-        close = [generator.close]
+        close = [generator.close]  # type: ignore[attr-defined]
         for _ in generator:  # unlike `next`, this is no call
             self._running += close
             return
@@ -62,13 +62,13 @@ class Block:
         return call
 
 
-def block(function: Callable[_P, Generator[None, None, None]]) -> Callable[_P, Block]:
+def block(function: Callable[_P, Iterator[None]]) -> Callable[_P, Block]:
     """As `contextmanager`, for a generator with a `finally`. That is sure to run as far as its first call."""
     return functools.wraps(function)(lambda *args, **kwargs: Block(functools.partial(function, *args, **kwargs)))
 
 
 @block
-def uninterrupted() -> Generator[None, None, None]:
+def uninterrupted() -> Iterator[None]:
     """Hold back Ctrl-C until the end of a brief block or function."""
     handler, arrived = signal.getsignal(signal.SIGINT), []
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
