@@ -15,7 +15,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.runtime.interrupts import uninterrupted
+from minigrad.runtime.interrupts import delivering_interrupts, uninterrupted
 
 SIGNALS = int(os.environ.get("MINIGRAD_STRESS", 60))
 SAVES = SIGNALS // 10
@@ -108,6 +108,19 @@ except KeyboardInterrupt:
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["finished", "True"]
     with ThreadPoolExecutor(1) as executor:  # where Python allows no handlers
         assert executor.submit(uninterrupted()(abs), -1).result() == 1
+
+
+def test_an_interrupt_that_a_finalizer_swallows_is_raised_again(monkeypatch):
+    class Failing(list):
+        def __del__(self):
+            raise self[0]
+
+    reported = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda info: reported.append(info.exc_type))
+    with pytest.raises(KeyboardInterrupt), delivering_interrupts():
+        Failing([KeyboardInterrupt]), Failing([ValueError])
+    Failing([KeyboardInterrupt])
+    assert reported == [ValueError, KeyboardInterrupt]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

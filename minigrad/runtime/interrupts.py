@@ -8,6 +8,7 @@ import functools
 import io
 import operator
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Generic, ParamSpec, TypeVar
@@ -81,3 +82,19 @@ def uninterrupted() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
         if arrived:
             handler(*arrived[0])
+
+
+@block
+def delivering_interrupts() -> Iterator[None]:
+    """If a finalizer swallows a Ctrl-C inside the block, raise it at the end."""
+    hook, lost = sys.unraisablehook, []
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        sys.unraisablehook = lambda info: lost.append(True) if info.exc_type is KeyboardInterrupt else hook(info)
+        yield
+    finally:
+        sys.unraisablehook = hook
+        if lost:
+            raise KeyboardInterrupt
