@@ -15,7 +15,7 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
-from minigrad.runtime.interrupts import delivering_interrupts, uninterrupted
+from minigrad.runtime.interrupts import uninterrupted
 
 SIGNALS = int(os.environ.get("MINIGRAD_STRESS", 60))
 SAVES = SIGNALS // 10
@@ -110,17 +110,21 @@ except KeyboardInterrupt:
         assert executor.submit(uninterrupted()(abs), -1).result() == 1
 
 
-def test_an_interrupt_that_a_finalizer_swallows_is_raised_again(monkeypatch):
-    class Failing(list):
-        def __del__(self):
-            raise self[0]
-
-    reported = []
-    monkeypatch.setattr(sys, "unraisablehook", lambda info: reported.append(info.exc_type))
-    with pytest.raises(KeyboardInterrupt), delivering_interrupts():
-        Failing([KeyboardInterrupt]), Failing([ValueError])
-    Failing([KeyboardInterrupt])
-    assert reported == [ValueError, KeyboardInterrupt]
+@posix
+def test_a_signal_that_is_held_back_in_one_module_arrives_as_soon_as_that_returns():
+    code = """
+import signal
+from minigrad.runtime.interrupts import uninterrupted
+signal.signal(signal.SIGINT, signal.default_int_handler)
+inner = {"__name__": "inner", "signal": signal}
+try:
+    with uninterrupted("inner"), uninterrupted("inner"):
+        exec("signal.raise_signal(signal.SIGINT); [abs(1) for _ in range(9)]; print('finished')", inner)
+        print("too late")
+except KeyboardInterrupt:
+    print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["finished", "True"]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

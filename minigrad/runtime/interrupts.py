@@ -4,14 +4,17 @@ Python raises `KeyboardInterrupt` when a Python function starts, a native call r
 skip all of an `__exit__` that is written in Python, and in a finalizer it is printed and lost.
 """
 
+import _thread
 import functools
 import io
 import operator
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Generic, ParamSpec, TypeVar
+
+from .callers import frames
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -69,32 +72,26 @@ def block(function: Callable[_P, Iterator[None]]) -> Callable[_P, Block]:
 
 
 @block
-def uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the end of a brief block or function."""
+def uninterrupted(module: str | None = None) -> Iterator[None]:
+    """Hold back Ctrl-C until the end of a brief block or function, or only while code of `module` is running in it."""
     handler, arrived = signal.getsignal(signal.SIGINT), []
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if module is None:
+            arrived.append(frame)
+        elif handler is signal.default_int_handler and module in [x.f_globals.get("__name__") for x in frames()]:
+            _ = [*map(_thread.interrupt_main, [signal.SIGINT])]  # no call, or the signal would come again in here
+        else:
+            handler(number, frame)
+
     try:
-        signal.signal(signal.SIGINT, lambda *args: arrived.append(args))
+        signal.signal(signal.SIGINT, hold)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        if signal.getsignal(signal.SIGINT) is hold:
+            signal.signal(signal.SIGINT, handler)
         if arrived:
-            handler(*arrived[0])
-
-
-@block
-def delivering_interrupts() -> Iterator[None]:
-    """If a finalizer swallows a Ctrl-C inside the block, raise it at the end."""
-    hook, lost = sys.unraisablehook, []
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    try:
-        sys.unraisablehook = lambda info: lost.append(True) if info.exc_type is KeyboardInterrupt else hook(info)
-        yield
-    finally:
-        sys.unraisablehook = hook
-        if lost:
-            raise KeyboardInterrupt
+            handler(signal.SIGINT, arrived[0])

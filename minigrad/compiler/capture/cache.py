@@ -17,7 +17,6 @@ from ...engine.guards.rules import Unreplayable
 from ...engine.mode import mode, observing
 from ...engine.op import Op
 from ...engine.trees import Tree
-from ...ops.autocast import autocast_state
 from ...ops.functors.functor import forget_traces
 from ...runtime.callers import call_site
 from ...tensors.tensor import Tensor
@@ -147,15 +146,8 @@ class Cache:
             self._fail(entry, fault, tolerated=not entry.failures)
             return eager() if entry.rest > 0 else self._record(key, entry, None, roots, numbers)
         forget_traces()  # so that the code of functors runs, and is seen
-        before, dtypes = vars(mode).copy(), autocast_state.dtypes
-        try:
-            with observing(call.recorder), coverage.taking():
-                result = eager()
-        except KeyboardInterrupt:
-            # It may have struck the trace function, halfway through noting a line or in the place of a `finally`.
-            vars(mode).update(before)
-            self.coverage, autocast_state.dtypes = Coverage(), dtypes
-            raise
+        with observing(call.recorder), coverage.taking():
+            result = eager()
         entry.variants = [other for other in entry.variants if other is not variant]
         try:
             if coverage.fault:
