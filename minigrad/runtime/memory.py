@@ -5,6 +5,7 @@ Fresh pages from the system cost more than the kernel that fills them, and `mall
 
 import bisect
 import contextlib
+import ctypes
 import math
 import mmap
 import operator
@@ -117,7 +118,9 @@ def empty(shape: Shape, dtype: DType) -> np.ndarray:
 
 
 def empty_cache() -> None:
-    """Free the host memory that dead tensors have left for the next ones: at most 512 MiB."""
+    """Return to the system the host memory that freed tensors have left for the next ones: at most 512 MiB."""
     with _cache.lock:
         _cache.shrink(0)
         _cache.peak = 0
+    with contextlib.suppress(AttributeError):  # glibc holds on to the small blocks until it is asked
+        ctypes.pythonapi.malloc_trim(ctypes.c_size_t(0))

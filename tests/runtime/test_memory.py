@@ -1,5 +1,6 @@
 import mmap
 import os
+import platform
 import random
 import re
 import subprocess
@@ -70,6 +71,15 @@ def test_idle_memory_is_bounded_and_can_be_released(monkeypatch, has_madvise):
     mg.empty_cache()
     assert resident() - before < 30 * MIB
     assert tensors[0].sum() == 5 * MIB
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators decide for themselves")
+def test_small_blocks_between_those_in_use_are_released():
+    mg.ones(30_000)
+    mg.empty_cache()
+    before, kept = resident(), [mg.ones(30_000) for _ in range(1000)][::10]
+    mg.empty_cache()
+    assert resident() - before < 2 * sum(x.numpy().nbytes for x in kept)
 
 
 @on_linux
