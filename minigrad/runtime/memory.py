@@ -73,8 +73,10 @@ class _Cache:
         with self.lock:
             if not self.idle[index]:
                 grown = self.size + _SIZES[index]
-                self.peak = max(self.peak, grown - sum(map(operator.mul, _SIZES, map(len, self.idle))))
-                if grown > _SLACK * self.peak:  # else data that is kept would waste the larger blocks that it took
+                used = grown - sum(map(operator.mul, _SIZES, map(len, self.idle)))
+                self.peak = max(self.peak, used)
+                # A larger block is taken only if the cache may not grow and much is idle: data that is kept wastes it.
+                if grown > _SLACK * (self.peak if grown <= MOST_CACHED else used):
                     index += next((i for i, idle in enumerate(self.idle[index : index + _CHOICES]) if idle), 0)
             if self.idle[index]:
                 block = self._forget(self.idle[index].popitem()[0])

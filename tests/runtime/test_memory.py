@@ -94,7 +94,11 @@ def test_changing_shapes_do_not_fill_the_cache():
 
 
 @on_linux
-def test_results_that_are_kept_do_not_take_the_larger_blocks_of_temporaries():
+@pytest.mark.parametrize("most", [32 * MIB, memory.MOST_CACHED])
+def test_results_that_are_kept_do_not_take_the_larger_blocks_of_temporaries(monkeypatch, most):
+    monkeypatch.setattr(memory, "MOST_CACHED", most)
+    monkeypatch.delattr(mmap, "MADV_DONTNEED")
+
     def result():
         mg.ones(MIB)
         return mg.ones(MIB // 3)
