@@ -13,6 +13,7 @@ import safetensors
 import xxhash
 
 from ._files import StrPath, replacing
+from ._types import Settings
 from .runtime import dtypes, naming, threads
 from .runtime.host import HOST
 from .tensors.tensor import Tensor
@@ -57,7 +58,7 @@ def save(obj: object, f: StrPath) -> None:
         return len(text).to_bytes(8, "little") + text
 
     # The safetensors library cannot write this file: the checksum must be of the very bytes that are written.
-    start, written, after = len(header("0" * 16)), _digest(metadata, arrays), _digest(metadata, arrays)
+    start, written, after = len(header("0" * 16)), _digest(metadata, entries), _digest(metadata, entries)
     with replacing(f) as draft, draft.open("wb") as file:
         for name in sorted(arrays):
             file.seek(start + places[name])
@@ -86,10 +87,15 @@ def load(f: StrPath, map_location: str | naming.device | None = None, *, weights
     """
     if not weights_only:
         raise ValueError("load: weights_only=False asks for pickle, which minigrad never reads")
+    return load_cast(f, {}, map_location)
+
+
+def load_cast(f: StrPath, casts: Mapping[str, dtypes.DType], map_location: str | naming.device | None = None) -> Any:
+    """`load`, where the floating-point tensors that `casts` names take those dtypes as they are read."""
     with open(f, "rb") as file:  # also gives the usual errors for a missing or unreadable file
         try:
             with safetensors.safe_open(f, "np"):  # which checks the header against the file's size
-                return _read(file, naming.device(map_location or "cpu"))
+                return _read(file, casts, naming.device(map_location or "cpu"))
         except safetensors.SafetensorError as error:
             raise ValueError(f"cannot load {f}: {_diagnose(file.read(64), os.path.getsize(f), error)}") from None
         except (TypeError, ValueError) as error:
@@ -128,9 +134,9 @@ def _place(path: tuple[object, ...]) -> str:
     return "obj" + "".join(f"[{key!r}]" for key in path)
 
 
-def _digest(metadata: dict[str, str], arrays: Mapping[str, Tensor | np.ndarray]) -> xxhash.xxh3_64:
+def _digest(metadata: dict[str, str], entries: Mapping[str, Settings]) -> xxhash.xxh3_64:
     """The start of the checksum. The bytes of the arrays follow, in the order of their names."""
-    layouts = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
+    layouts = {name: [_DTYPES[entry["dtype"]].name, entry["shape"]] for name, entry in entries.items()}
     return xxhash.xxh3_64(json.dumps([metadata, layouts], sort_keys=True, separators=(",", ":")).encode())
 
 
@@ -148,7 +154,7 @@ def _pieces(array: np.ndarray) -> Iterator[bytes]:
             yield from _pieces(array[start : start + rows] if rows else array[start])
 
 
-def _read(file: BufferedReader, device: naming.device) -> Any:
+def _read(file: BufferedReader, casts: Mapping[str, dtypes.DType], device: naming.device) -> Any:
     header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     metadata, start = header.pop("__metadata__", None) or {}, file.tell()
     version, checksum = metadata.get(_VERSION_KEY), metadata.pop(_CHECKSUM_KEY, None)
@@ -159,15 +165,21 @@ def _read(file: BufferedReader, device: naming.device) -> Any:
         if entry["dtype"] not in _DTYPES:
             raise ValueError(f"the tensor {name!r} has dtype {entry['dtype']}, which minigrad does not support")
         # safetensors would copy into fresh pages, which takes several times as long as filling those of our pool.
-        arrays[name] = HOST.allocator(tuple(entry["shape"]), _DTYPES[entry["dtype"]])()
-    found = _digest(metadata, arrays)
+        dtype = _DTYPES[entry["dtype"]]
+        dtype = casts.get(name, dtype) if dtype in dtypes.FLOATS else dtype
+        arrays[name] = HOST.allocator(tuple(entry["shape"]), dtype)()
+    found = _digest(metadata, header)
     for name, array in arrays.items():
         file.seek(start + header[name]["data_offsets"][0])
-        whole = array.reshape(-1).view(np.uint8).data
-        for offset in range(0, len(whole), _PIECE):
-            if file.readinto(piece := whole[offset : offset + _PIECE]) != len(piece):
+        dtype, whole = _DTYPES[header[name]["dtype"]], array.reshape(-1)
+        for offset in range(0, len(whole), count := _PIECE // dtype.itemsize):
+            part = whole[offset : offset + count]
+            stored = part if part.dtype == dtype else np.empty(len(part), dtype)
+            if file.readinto(piece := stored.view(np.uint8).data) != len(piece):
                 raise ValueError("it was truncated while it was being read")
             found.update(piece)
+            if stored is not part:
+                HOST.store(part, stored)
     # Either sign is enough, as the damage may be in the other.
     if (checksum is not None or version == _VERSION) and checksum != found.hexdigest():
         raise ValueError("it is damaged, or another program has changed it: its checksum does not match")

@@ -107,6 +107,20 @@ def test_large_views_are_saved_without_a_copy(path, shape):
     assert described(mg.load(path)) == described(views)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+def test_tensors_are_cast_as_they_are_read(torch, path, dtype):
+    x = mg.randn(1001, 1001) * 30_000  # some overflow float16
+    mg.save({"x": x, "same": x[0], "ids": mg.arange(3)}, path)
+    tracemalloc.start()
+    loaded = serialization.load_cast(path, dict.fromkeys(["x", "ids"], getattr(mg, dtype)))
+    now, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak - now < 1 << 20
+    assert [each.dtype for each in loaded.values()] == [getattr(mg, dtype), mg.float32, mg.int64]
+    expected = torch.from_numpy(x.numpy()).to(getattr(torch, dtype)).double()
+    np.testing.assert_array_equal(loaded["x"].double().numpy(), expected.numpy())
+
+
 def test_an_edit_during_a_save_is_reported_and_the_file_loads(path, monkeypatch):
     state, pieces = {"a": mg.zeros(3), "b": mg.zeros(3)}, serialization._pieces
 
