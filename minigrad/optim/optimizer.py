@@ -12,7 +12,7 @@ from ..nn.module import clear_grad, listed_parameters
 from ..ops.fused import Fused
 from ..ops.together import apply_to_each
 from ..runtime.dtypes import compute_dtype
-from ..tensors.grad_mode import enable_grad, no_grad
+from ..tensors.grad_mode import enable_grad
 from ..tensors.tensor import Tensor
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Settings]
@@ -131,7 +131,8 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
         loss = None if closure is None else enable_grad(closure)()
-        with no_grad():
+        recording, mode.recording = mode.recording, False
+        try:
             for group in vars(self)["param_groups"]:
                 rule, names = self._rule(group)
                 params = [p for p in group["params"] if p._grad is not None]
@@ -141,6 +142,8 @@ class Optimizer:
                 numbers = self._advance(group, *[vars(self)["state"][p] for p in params])
                 calls = [(p, *self._buffers(p, group, names), p._grad, *own) for p, own in zip(params, numbers)]
                 apply_to_each(rule, calls, written=1 + len(names))
+        finally:
+            mode.recording = recording
         return loss
 
     # A built-in optimizer is one kernel. It takes the parameter, its named state, its gradient and some numbers, and
