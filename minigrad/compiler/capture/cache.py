@@ -125,7 +125,7 @@ class Cache:
         is_full = len(self.signatures) >= _MOST_SIGNATURES
         oldest = self.signatures.pop(next(iter(self.signatures))).variants if is_full else []
         if self.new_in_a_row >= _MOST_NEW_IN_A_ROW or (is_full and not any(variant.replay for variant in oldest)):
-            what = f"the shapes, Python values or objects of {differing(key, next(reversed(self.signatures)))}"
+            what = f"the shapes, Python values or objects of {differing(key, next(reversed(self.signatures), key))}"
             self._thrashes(what, "pad to a few shapes, pass numbers as tensors, and leave out what is not read")
         # Arguments that never come again should cost nothing.
         return _Entry(rest=int(self.coverage.size > 0))
