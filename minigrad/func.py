@@ -145,16 +145,18 @@ def functional_call(
     before = {name: table[key] for name, (table, key) in members.items()}
     parameters = {id(x): _as_parameter(x) for name, x in given.items() if isinstance(before[name], Parameter)}
     placed = {name: parameters.get(id(x), x) for name, x in given.items()}
+    tables, keys = [table for table, _ in members.values()], [key for _, key in members.values()]
+    reads, restores = map(dict.get, tables, keys), map(dict.__setitem__, tables, keys, before.values())
     try:
         for name, (table, key) in members.items():
             table[key] = placed[name]
         return module(*(args if isinstance(args, tuple) else (args,)), **(kwargs or {}))
     finally:
-        for name, (table, key) in members.items():
-            for each in dicts if table[key] is not placed[name] else ():  # `forward` has assigned a new buffer
+        found, _ = [*reads], [*restores]  # unlike a loop, these leave Ctrl-C no moment
+        for name, x in zip(members, found):
+            for each in dicts if x is not placed[name] and x is not before[name] else ():  # `forward` has assigned it
                 if isinstance(each, dict) and name in each:
-                    each[name] = table[key]
-            table[key] = before[name]
+                    each[name] = x
 
 
 def _as_parameter(x: Tensor) -> Tensor:

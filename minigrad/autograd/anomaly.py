@@ -2,18 +2,18 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 
 from ..engine.mode import Observer, mode, observing
 from ..engine.node import Arg, Differentiable, Node
 from ..runtime.callers import Site, call_site
+from ..runtime.interrupts import block
 from ..tensors.tensor import Tensor
 
 
 class _Detector(Observer):
     def __init__(self) -> None:
         #: For each node, the line that made it, and whether it was given NaN.
-        self.origins: weakref.WeakKeyDictionary[Node, tuple[Site, bool]] = weakref.WeakKeyDictionary()
+        self.origins: dict[weakref.ref[Node], tuple[Site, bool]] = {}
 
     def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         # A backward is judged as a whole, below. An op without arguments leaves its result unset.
@@ -29,13 +29,13 @@ class _Detector(Observer):
                 + f"called from {call_site().quoted()}"
             )
         if node is not None:
-            self.origins[node] = call_site(), inherited
+            self.origins[weakref.ref(node, self.origins.pop)] = call_site(), inherited
 
     def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
         for position, (grad, edge) in enumerate(zip(results, node.edges)):
             if edge is not None and grad is not None and _count_nans([grad]):
                 upstream = [each for each in grads if each is not None]
-                site, inherited = self.origins.get(node, (None, False))
+                site, inherited = self.origins.get(weakref.ref(node), (None, False))
                 how = "was given" if inherited or _count_nans(upstream) else "made the first"
                 raise RuntimeError(
                     f"the backward of {node.name()} {how} NaN; it is in the gradient of input {position}\n"
@@ -85,8 +85,8 @@ def _switch(detector: Observer | None) -> Observer | None:
     return before
 
 
-@contextmanager
+@block
 def detect_anomaly() -> Iterator[None]:
     """Inside the block, an op that makes NaN raises an error with its name and the line that called it."""
-    with set_detect_anomaly(True):
+    with observing(*[_Detector()] * (not any(isinstance(each, _Detector) for each in mode.observers))):
         yield

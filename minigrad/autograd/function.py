@@ -8,7 +8,6 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -24,6 +23,7 @@ from ..ops.inplace import check_editable, overlap, rewrite_history
 from ..runtime.arrays import Layout
 from ..runtime.checks import InplaceError, ShapeError
 from ..runtime.dtypes import FLOATS
+from ..runtime.interrupts import block
 from ..tensors.grad_mode import no_grad
 from ..tensors.tensor import Tensor
 from .call import Call, FunctionCtx, or_looped
@@ -106,7 +106,7 @@ def _by_position(function: type[Function], args: tuple[object, ...], kwargs: dic
 _signature = functools.lru_cache(maxsize=128)(inspect.signature)
 
 
-@contextmanager
+@block
 def _unrecorded(dependence: Dependence | None) -> Iterator[None]:
     before = mode.recording, mode.observers
     try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from .._types import UserFunction
 from ..engine.trees import Tree
 from ..runtime.checks import ShapeError
-from ..tensors.grad_mode import set_grad_enabled
+from ..tensors.grad_mode import enable_grad, no_grad
 from ..tensors.tensor import Tensor
 from .grad import as_tuple, grad
 from .vjp import Pullback
@@ -22,7 +22,7 @@ def jacobian(
     With `strict`, an output that does not depend on an input is an error and not zeros.
     It takes a backward pass for each output element, or with `vectorize` one batched pass.
     """
-    with set_grad_enabled(create_graph):
+    with enable_grad() if create_graph else no_grad():
         call = _called("jacobian", func, inputs, strict=False)
         for y in call.outputs if strict else ():
             _gradient(y, call.variables, strict)
@@ -42,14 +42,14 @@ def hessian(
 
 def vjp(func: UserFunction, inputs: Tree, v: Tree = None, create_graph: bool = False, strict: bool = False) -> Tree:
     """`func(inputs)`, and the product of `v` with its Jacobian. For one output element `v` may be left out."""
-    with set_grad_enabled(create_graph):
+    with enable_grad() if create_graph else no_grad():
         call = _called("vjp", func, inputs, strict)
         return call.output, _like(inputs, call.pull(_vectors("vjp", v, call.outputs)))
 
 
 def jvp(func: UserFunction, inputs: Tree, v: Tree = None, create_graph: bool = False, strict: bool = False) -> Tree:
     """`func(inputs)`, and the product of its Jacobian with `v`. For one input element `v` may be left out."""
-    with set_grad_enabled(create_graph):
+    with enable_grad() if create_graph else no_grad():
         call = _called("jvp", func, inputs, strict)
         return call.output, _like(call.output, call.push(_vectors("jvp", v, call.variables)))
 
@@ -61,7 +61,7 @@ def hvp(func: UserFunction, inputs: Tree, v: Tree = None, create_graph: bool = F
         y = func(*(x.clone() for x in xs))
         return _gradient(_scalar("hvp", y), xs, strict), y
 
-    with set_grad_enabled(create_graph):
+    with enable_grad() if create_graph else no_grad():
         call = Pullback("hvp", gradient, _tensors("the inputs", inputs), has_aux=True)
         return call.aux, _like(inputs, call.pull(_vectors("hvp", v, call.variables)))  # a Hessian is symmetric
 

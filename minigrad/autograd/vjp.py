@@ -23,11 +23,11 @@ from .vmap import vmap
 #: A Jacobian, by output and then by variable.
 Blocks = list[list[Tensor]]
 #: The leaves that transforms have made for themselves, once no function can ask for their gradients any more.
-_private: weakref.WeakSet[Node] = weakref.WeakSet()
+_private: set[weakref.ref[Node]] = set()
 
 
 def _retire(tensors: Sequence[Tensor]) -> None:
-    _private.update(edge[0] for x in tensors if (edge := x._edge) and edge[0].op is None)
+    _private.update(weakref.ref(e[0], _private.discard) for x in tensors if (e := x._edge) and e[0].op is None)
 
 
 def _is_needed(tensors: Sequence[Tree]) -> bool:
@@ -35,7 +35,7 @@ def _is_needed(tensors: Sequence[Tree]) -> bool:
     nodes = list({edge[0] for x in tensors if isinstance(x, Tensor) and (edge := x._current_edge())})
     seen = set(nodes)
     for node in nodes if mode.recording else ():
-        if node.op is None and node not in _private:
+        if node.op is None and weakref.ref(node) not in _private:
             return True
         fresh = set(node.parents()) - seen
         seen |= fresh

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, TypeVar, TypeVarTuple
 
 from ..formula.symbol import untraceable
 from ..runtime.dtypes import FLOATS, DType, float64
+from ..runtime.interrupts import block
 from .node import Arg, Differentiable, Node
 
 _Args = TypeVarTuple("_Args")
@@ -102,7 +102,7 @@ def lifted(dtype: DType) -> DType:
     return float64 if mode.checking and mode.checking.lifts and dtype in FLOATS else dtype
 
 
-@contextmanager
+@block
 def observing(*observers: Observer, instead: bool = False) -> Iterator[None]:
     """Show every op that this thread applies inside the block to `observers`, besides or `instead` of the others."""
     before = mode.observers

@@ -14,8 +14,7 @@ from ..nn import Embedding, LayerNorm, Linear, Module, RMSNorm, init
 from ..nn.state import overrides as has_own
 from ..runtime.callers import is_ours
 from ..runtime.dtypes import DType, float32
-from ..runtime.memory import empty_cache
-from ..serialization import load, save
+from ..serialization import load_cast, save
 from ..tensors.functions import equal
 from ..tensors.tensor import Tensor
 from . import hub
@@ -227,14 +226,10 @@ def _read_weights(source: StrPath, revision: str | None, dtypes: dict[str, DType
         raise ValueError(f"{paths[0]} needs a weight_map that names files beside it")
     stored: StateDict = {}
     for path in [hub.find(source, name, revision=revision) for name in sorted(set(shards.values()))] or paths:
-        entries = load(path)
+        entries = load_cast(path, dtypes)
         if not isinstance(entries, dict) or not any(isinstance(value, Tensor) for value in entries.values()):
             raise ValueError(f"{path} holds nested state, not just a model's weights")
-        while entries:  # cast one at a time and the newest first, so that each takes the memory that others left
-            name, value = entries.popitem()
-            if shards.get(name, path.name) == path.name:
-                stored[name] = value.to(dtypes[name]) if name in dtypes and value.is_floating_point() else value
-    empty_cache()  # of the file's own tensors, where they were cast
+        stored |= {name: value for name, value in entries.items() if shards.get(name, path.name) == path.name}
     return stored
 
 

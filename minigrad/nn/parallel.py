@@ -1,11 +1,11 @@
 """The wrapper that trains one model in several processes."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 from .. import tape
 from ..engine.trees import leaves, map_leaves
+from ..runtime.interrupts import block
 from ..runtime.naming import device
 from ..tensors.grad_mode import is_grad_enabled
 from ..tensors.tensor import Tensor
@@ -42,7 +42,7 @@ class DistributedDataParallel(Module):
         self.require_backward_grad_sync = self.require_forward_param_sync = True
         distributed.broadcast_parameters(module)
 
-    @contextmanager
+    @block
     def no_sync(self) -> Iterator[None]:
         """Leave the gradients of the forward passes in this block unaveraged until the next one outside it."""
         before, self.require_backward_grad_sync = self.require_backward_grad_sync, False

@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ..engine.mode import mode
@@ -15,6 +14,7 @@ from ..engine.operand import Operand
 from ..runtime.arrays import Array
 from ..runtime.checks import DTypeError
 from ..runtime.dtypes import FLOATS, HALVES, DType, as_dtype, bfloat16, float64
+from ..runtime.interrupts import block
 from ..runtime.naming import device
 from .shape import Copy
 from .together import apply_to_each, can_share_launches
@@ -83,7 +83,7 @@ class _Autocast(threading.local):
 autocast_state = _Autocast()
 
 
-@contextmanager
+@block
 def autocast(device_type: str | None = None, dtype: DType = bfloat16, enabled: bool = True) -> Iterator[None]:
     """Run matrix products and attention in `dtype`, on one type of device or on all. Weights stay as they are."""
     if enabled and as_dtype(dtype) not in HALVES:

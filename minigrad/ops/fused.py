@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from types import CodeType
 from typing import NamedTuple
@@ -107,7 +107,7 @@ class Fused(Op, eq=False):
         return gradient(self.function, _kinds(inputs), needs, given, saves)
 
 
-_made: weakref.WeakValueDictionary[tuple[object, ...], Fused] = weakref.WeakValueDictionary()
+_made: dict[tuple[object, ...], weakref.ref[Fused]] = {}
 _lock = fork_safe(threading.RLock())
 
 
@@ -121,7 +121,11 @@ def fused(
     """The op for a function of symbols. It serves as a decorator too."""
     fields = name or function.__name__, function, saves, origin, fixed
     with _lock:
-        return _made.setdefault(fields, Fused(*fields))
+        known = _made.get(fields)
+        if known is None or (op := known()) is None:
+            op = Fused(*fields)
+            _made[fields] = weakref.ref(op, partial(_made.pop, fields))
+        return op
 
 
 def primitive_op(primitive: Primitive, saves: frozenset[DType] = frozenset()) -> Fused:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
 from ..engine.mode import mode
+from ..runtime.interrupts import native_exit
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -34,16 +35,17 @@ class _GradMode:
         self._before: list[bool] = []
 
     def __enter__(self) -> None:
-        self._before.append(mode.recording)
+        self._before += [mode.recording]
         mode.recording = self._enabled
 
-    def __exit__(self, *exception: object) -> None:
-        mode.recording = self._before.pop()
+    @native_exit
+    def __exit__(self) -> Callable[[], None]:
+        return map(setattr, [mode], ["recording"], iter(self._before.pop, None)).__next__
 
     def __call__(self, function: _F) -> _F:
         @functools.wraps(function)
         def call(*args: object, **kwargs: object) -> Any:
-            with set_grad_enabled(self._enabled):
+            with _GradMode(self._enabled):
                 return function(*args, **kwargs)
 
         @functools.wraps(function)
@@ -53,7 +55,7 @@ class _GradMode:
             resume, sent = generator.send, None
             while True:
                 try:
-                    with set_grad_enabled(self._enabled):
+                    with _GradMode(self._enabled):
                         item = resume(sent)
                 except StopIteration as stop:
                     return stop.value

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tracemalloc
 
 import pytest
 import safetensors.numpy
@@ -70,6 +71,21 @@ def test_half_weights_widen_unless_asked(saved, tmp_path, half, batch):
     assert {parameter.dtype for parameter in widened.parameters()} == {mg.float32}
     assert same_weights(kept, saved)
     assert same_weights(widened, saved.float())
+
+
+@pytest.mark.parametrize("half", [mg.float16, mg.bfloat16])
+def test_a_wider_file_is_cast_as_it_is_read(make, tmp_path, monkeypatch, half):
+    model = make(BertModel, vocab_size=200_000)
+    model.save_pretrained(tmp_path)
+    blank, size = BertModel._blank(model.config), sum(2 * x.numel() for x in model.parameters())
+    monkeypatch.setattr(BertModel, "_blank", lambda _: blank)  # its pages are never written, but would be counted
+    tracemalloc.start()
+    try:
+        loaded = BertModel.from_pretrained(tmp_path, dtype=half)
+        assert size <= tracemalloc.get_traced_memory()[1] < 1.2 * size
+    finally:
+        tracemalloc.stop()
+    assert same_weights(loaded, model.to(half))
 
 
 @pytest.mark.parametrize("named", ["a", "b"])

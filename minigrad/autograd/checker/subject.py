@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from ...kernels.program import in_order
 from ...ops.batching.batched import leave
 from ...runtime.checks import DTypeError
 from ...runtime.dtypes import float64
+from ...runtime.interrupts import block
 from ...tape import gradients
 from ...tensors.grad_mode import enable_grad
 from ...tensors.tensor import Tensor
@@ -178,7 +179,7 @@ class Subject:
             found = gradients(roots, seeds, list(edges.values()), True, recorded) if roots else {}
         return {name: host(found[e]) if e in found else np.zeros_like(self.values[name]) for name, e in edges.items()}
 
-    @contextmanager
+    @block
     def _on_copies(self, moved: Mapping[str, np.ndarray]) -> Iterator[None]:
         values, checking = self.conditions.values, mode.checking
         for x in self._tensors:
@@ -188,7 +189,8 @@ class Subject:
         copies = dict(self._copies)
         for name, value in moved.items():
             copies[id(self.variables[name])] = Tensor._wrap(value).to(self.variables[name].device)
-        contents = [(x._array, x._layout, x._memory, x._edge, x._origin, x._grad) for x in self._tensors]
+        names = "_array", "_layout", "_memory", "_edge", "_origin", "_grad"
+        restores = starmap(setattr, [(x, name, getattr(x, name)) for x in self._tensors for name in names])
         states = [generator.get_state() for generator in self._generators]
         attributes = [dict(vars(module)) for module in self._modules]
         try:
@@ -199,8 +201,7 @@ class Subject:
             yield
         finally:
             mode.checking = checking
-            for x, content in zip(self._tensors, contents):
-                x._array, x._layout, x._memory, x._edge, x._origin, x._grad = content
+            _ = [*restores]  # unlike a loop, this leaves Ctrl-C no moment
             for generator, state in zip(self._generators, states):
                 generator.set_state(state)
             for module, before in zip(self._modules, attributes):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeAlias
 
 from ...runtime.callers import Site, call_site, is_ours, is_users
+from ...runtime.interrupts import block, uninterrupted
 from ..mode import Observer, observing
 from .bytecode import Use, mentions
 from .rules import EFFECTS, ESCAPES, Unreplayable, is_opaque
@@ -90,7 +90,7 @@ class Coverage(Observer):
     def reading_attribute(self, owner: object, name: str) -> None:
         self._add(Use.REFLECTION, name, id(type(owner)))
 
-    @contextmanager
+    @block
     def taking(self) -> Iterator[None]:
         """Note what this thread runs. A debugger or a coverage tool that is tracing it goes on doing so."""
         before: Any = sys.gettrace()
@@ -101,7 +101,7 @@ class Coverage(Observer):
                 sys.settrace(trace)  # a native tracer installs itself when it is called
             return _both(None if self._importing else self._enter(frame), theirs)
 
-        with observing(self):
+        with observing(self), uninterrupted(__name__):  # Python drops some of a trace function's errors
             sys.settrace(trace)
             try:
                 yield

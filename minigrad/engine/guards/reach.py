@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 from abc import ABCMeta, get_cache_token
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -21,7 +21,11 @@ from .rules import MISSING, Unreplayable, UserObject, is_patch, is_pinned, is_pl
 _MOST_VALUES, _MOST_ARRAY_BYTES = 200_000, 1 << 20
 _ITEM, _ITEM_IS, _OWN_DICT = "{0}[{1}]", "{0}[{1}] is {2}", "{1}.__getattribute__({0}, '__dict__')"
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-_slot_names: Callable[[type], list[str]] = copyreg._slotnames  # type: ignore[attr-defined]
+
+
+def _slot_names(cls: type) -> list[str]:
+    # For an immutable class copyreg runs into a bare `except`, which would swallow a Ctrl-C.
+    return [] if cls.__flags__ & rules.IMMUTABLE_TYPE else copyreg._slotnames(cls)  # type: ignore[attr-defined]
 
 
 class Reach:

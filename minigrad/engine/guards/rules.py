@@ -38,7 +38,7 @@ _PINNED = (Op, Layout, Backend, Generator, re.Pattern, types.CodeType, np.finfo,
 _DESCRIPTORS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType)
 _DICTS: tuple[dict[None, None], ...] = {}, collections.OrderedDict()
 _OPAQUE = ("abc", "importlib._bootstrap", "importlib._bootstrap_external", "_frozen_importlib")
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 # fmt: off
 #: Native modules whose functions and classes have no effect, and read nothing but their arguments.
@@ -134,7 +134,7 @@ def same(a: object, b: object) -> bool:
 
 def is_native(cls: type) -> bool:
     """Whether a class is written in C, so that its objects may hold more than their attributes."""
-    if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
+    if cls.__flags__ & (_HEAP_TYPE | IMMUTABLE_TYPE) != _HEAP_TYPE:
         return True
     return any(type(x) in _DESCRIPTORS and x.__objclass__ is cls for x in vars(cls).values())
 

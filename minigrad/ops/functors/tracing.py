@@ -7,7 +7,7 @@ through `Tensor` as it would on real ones, and only `apply` tells the difference
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from types import CodeType
@@ -28,6 +28,7 @@ from ...runtime.arrays import Backend, Layout, Shape, dense
 from ...runtime.checks import broadcast
 from ...runtime.dtypes import FLOATS, NUMBER, DType
 from ...runtime.host import HOST
+from ...runtime.interrupts import block
 from ..fused import Fused, fused
 from ..shape import Copy, Reshape, reshape
 
@@ -115,7 +116,7 @@ class Trace(Observer):
         #: False once the code has done something that a later call must do again.
         self.repeatable = True
 
-    @contextmanager
+    @block
     def running(self) -> Iterator[None]:
         """Take over the ops on stand-ins."""
         before, mode.tracer = mode.tracer, self.apply

@@ -7,7 +7,6 @@ import multiprocessing.connection
 import pickle
 import random
 import signal
-import threading
 import time
 import traceback
 import weakref
@@ -20,6 +19,7 @@ import numpy as np
 
 from ...engine.random import manual_seed
 from ...engine.trees import Tree
+from ...runtime.interrupts import uninterrupted
 from ...runtime.threads import set_num_threads
 from .dataset import IterableDataset
 from .snapshots import restore, snapshot
@@ -126,7 +126,7 @@ class Workers:
             args = (theirs, self._stop, info, fetch, loader.worker_init_fn, states.get(index, {}))
             self._workers.append((process := context.Process(target=_serve, args=args, daemon=True), ours, theirs))
             # The hooks around a fork would lose a Ctrl-C too. A spawn has none, and may block until it gets one.
-            with _interrupts_held() if context.get_start_method() == "fork" else contextlib.nullcontext():
+            with uninterrupted() if context.get_start_method() == "fork" else contextlib.nullcontext():
                 process.start()
             theirs.close()  # so that the pipe ends when the worker does
 
@@ -171,18 +171,3 @@ class Workers:
             answer.add_note(note)
             raise answer
         return answer, state
-
-
-@contextlib.contextmanager
-def _interrupts_held() -> Iterator[None]:
-    handler, held = signal.getsignal(signal.SIGINT), []
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for arguments in held:
-            handler(*arguments)
