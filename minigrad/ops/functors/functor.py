@@ -118,7 +118,8 @@ class Functor:
                 signature.append(arg._layout)
             elif type(arg) not in OF_NUMBER:
                 return self._on_arrays(args, inplace)
-        op, extra, dropped = self._bind(args, inplace, signature).taken_from(args, vars(self))
+        binding = self._bind(args, inplace, signature)
+        op, extra, dropped = binding.taken_from(args, vars(self)) if binding.extra else binding
         if inplace:
             return edit(x, op, *extra)  # type: ignore[type-var]
         results = apply(op, (*args, *extra) if extra else args)
