@@ -54,8 +54,11 @@ def with_children(tree: Tree, values: Mapping[Tree, Tree]) -> Tree:
 
 def leaves(tree: Tree) -> list[Tree]:
     """All that is no container, in order."""
-    found = children(tree)
-    return [tree] if found is None else [leaf for child in found.values() for leaf in leaves(child)]
+    if type(tree) not in (tuple, list):
+        if (found := children(tree)) is None:
+            return [tree]
+        tree = found.values()
+    return [leaf for child in tree for leaf in leaves(child)]
 
 
 def leaves_with_paths(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:
@@ -70,6 +73,9 @@ def leaves_with_paths(tree: Tree, path: str = "") -> Iterator[tuple[str, Tree]]:
 
 def map_leaves(function: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """The same containers, with what `function` makes of each leaf. One whose leaves all stay is not copied."""
+    if type(tree) is tuple:  # the usual container, which needs no dict of its children
+        items = tuple([map_leaves(function, child) for child in tree])
+        return tree if all(map(operator.is_, items, tree)) else items
     found = children(tree)
     if found is None:
         return function(tree)
