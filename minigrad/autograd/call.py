@@ -43,6 +43,8 @@ class FunctionCtx:
         self._constant: tuple[Tensor, ...] = ()
         self._dirty: tuple[Tensor, ...] = ()
         self._materialize = True
+        #: Whether `forward` may have left something that varies with the inputs, unknown to the tape.
+        self._hides = False
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         """Keep tensors on the tape, which frees them after backward and notices if they are edited."""
@@ -114,10 +116,8 @@ class Call(Op, eq=False):
     #: Where the node keeps each tensor that was saved for backward, and for `jvp`.
     slots: tuple[int | None, ...]
     forward_slots: tuple[int | None, ...]
-    #: The saved arguments themselves, by position.
-    originals: Mapping[int, weakref.ref[Tensor]]
-    #: Whether ctx may hold something that varies with the inputs, unknown to the tape.
-    hides: bool
+    #: The saved tensors themselves, by position, unless they are results or constants.
+    originals: Mapping[int, weakref.ref[Tensor] | Tensor]
 
     @property
     def name(self) -> str:
@@ -141,7 +141,7 @@ class Call(Op, eq=False):
         """The saved tensors. An argument is the very object, with its attributes, unless that has changed since."""
         saved = dict(kept)
         for slot, original in self.originals.items():
-            x, then = original(), kept[slot]
+            x, then = original if isinstance(original, Tensor) else original(), kept[slot]
             if isinstance(x, Tensor) and x._layout is then._layout and not (mode.recording and x._edge != then._edge):
                 is_same = x._array is then._array or (not x._layout.batched and address(x) == address(then))
                 saved[slot] = x if is_same else then
@@ -173,7 +173,7 @@ class Call(Op, eq=False):
         is_once = getattr(rule, "_once", False)
         for index, x in enumerate(results):
             if dependence and isinstance(x, Tensor):
-                missed = INPUTS | GRADIENTS if is_once else dependence.missed(x) | INPUTS * self.hides
+                missed = INPUTS | GRADIENTS if is_once else dependence.missed(x) | INPUTS * self.ctx._hides
                 why = "is marked once_differentiable, so it has no second derivative" if is_once else _UNRECORDED
                 behind = [edge for source in edges if source & missed for edge in edges[source]]
                 results[index] = refusing(x, behind, self.function, f"{self.name}.{method} {why}") if any(behind) else x

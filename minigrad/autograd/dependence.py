@@ -6,8 +6,9 @@ the inputs. A mask or a constant does no harm.
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ..engine.guards.rules import UserObject
@@ -52,14 +53,22 @@ class Dependence(Observer):
         self._missed: dict[Memory, int] = defaultdict(int)
         for x, source in sources:
             self._varies[x._memory] |= source
+        self._inputs = {memory for memory, source in self._varies.items() if source == INPUTS}
         #: What the values that Python has read vary with. Any float that comes from Python later may do so too.
         self._read = 0
         #: Views of a detached tensor that was made to require grad again.
         self._detached: set[Node] = set()
+        #: The buffers that NumPy was handed, so that it may have written there too.
+        self._exposed: set[Memory] = set()
+        #: What the ops have made, for as long as anything keeps it.
+        self._made: list[tuple[Memory, Callable[[], object]]] = []
         self._notes: list[tuple[Arg, Sequence[Arg], Sequence[Arg], Node | None]] = []
 
     def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         self._notes.append((op, [*map(_seen, args)], [*map(_seen, results)], node))
+        for y in results:
+            if isinstance(y, Tensor) and not (y._origin or y._layout.batched or y._memory.version):
+                self._made.append((y._memory, weakref.ref(y._array)))
 
     def reading(self, x: Tensor) -> None:
         self._notes.append((None, [_seen(x)], (), None))
@@ -71,6 +80,13 @@ class Dependence(Observer):
         """What a tensor varies with unknown to the tape."""
         self._evaluate()
         return self._unrecorded(_seen(x))
+
+    def has_left(self, outputs: Collection[Memory]) -> bool:
+        """Whether an intermediate that varies is still kept anywhere, such as in an argument or a closure."""
+        left = [memory for memory, array in self._made if array() is not None and memory not in outputs]
+        if left:
+            self._evaluate()
+        return any(self._varies[memory] for memory in left)
 
     def has_read(self) -> bool:
         """Whether Python has read values that vary."""
@@ -86,7 +102,11 @@ class Dependence(Observer):
     def _evaluate(self) -> None:
         for op, args, results, node in self._notes:
             if op is None:
-                self._read |= self._varies[args[0].memory]
+                self._read |= self._varies[memory := args[0].memory]
+                self._exposed |= {memory} if memory.exposed and memory not in self._inputs else set()
+                for memory in self._exposed:
+                    self._varies[memory] |= self._read
+                    self._missed[memory] |= self._read
             elif not op.is_view:
                 self._propagate(op, args, results, node is not None)
             elif node and not self._is_on_tape(args[0]):

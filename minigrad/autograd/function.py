@@ -89,8 +89,14 @@ class Function:
         outputs = output if isinstance(output, tuple) else (output,)
         if versions and any(map(_holds_floats, outputs)):
             raise TypeError(f"{cls.__name__}.forward: tensors in a container would get no gradient; return one tuple")
-        results = _record(cls, ctx, args, edges, outputs, bool(versions) and _hides(ctx, args, outputs, dependence))
-        return with_children(output, dict(enumerate(results))) if isinstance(output, tuple) else results[0]
+        ctx._hides = bool(versions) and _hides(ctx, args, outputs, dependence)
+        results = _record(cls, ctx, args, edges, outputs)
+        result = with_children(output, dict(enumerate(results))) if isinstance(output, tuple) else results[0]
+        # The results are new objects, and one of the old that is still kept elsewhere has no place on the tape.
+        old = [weakref.ref(y) for y in outputs if isinstance(y, Tensor) and versions and _position(y, args) is None]
+        del output, outputs
+        ctx._hides |= any((y := each()) is not None and dependence.missed(y) for each in old)
+        return result
 
 
 def _by_position(function: type[Function], args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, ...]:
@@ -153,6 +159,9 @@ def _by_vmap_rule(function: type[Function], args: Sequence[Tree]) -> Tree:
 
 def _hides(ctx: FunctionCtx, args: Sequence[Tree], outputs: Sequence[Tree], dependence: Dependence) -> bool:
     """Whether ctx may hold something that varies with the inputs, and that the tape does not know to."""
+    outputs = [y for y in outputs if isinstance(y, Tensor) and _position(y, ctx._constant) is None]
+    if dependence.has_left({y._memory for y in (*outputs, *ctx._constant)}):
+        return True
     saved = [x for x in (*ctx._to_save, *ctx._for_forward) if _position(x, outputs) is None]
     held = [x for x in (*saved, *ctx._attributes()) if x is not None and _position(x, args) is None]
     if not held:
@@ -188,12 +197,7 @@ def once_differentiable(backward: _F) -> _F:
 
 
 def _record(
-    function: type[Function],
-    ctx: FunctionCtx,
-    args: Sequence[Any],
-    edges: list[Edge | None],
-    outputs: Sequence[Any],
-    hides: bool,
+    function: type[Function], ctx: FunctionCtx, args: Sequence[Any], edges: list[Edge | None], outputs: Sequence[Any]
 ) -> list[Any]:
     """The outputs as results of a new node."""
     if any(_position(x, args) is None or _position(x, outputs) is None for x in ctx._dirty):
@@ -206,9 +210,14 @@ def _record(
         if result is not None and (position is None or _position(x, ctx._dirty) is not None):
             position = OUT - result
         slots.append(None if x is None else len(args) + index if position is None else position)
-    originals = {slot: weakref.ref(args[slot]) for slot in slots if slot is not None and 0 <= slot < len(args)}
+    # An intermediate with a graph of its own, which backward may walk, has nobody else to keep it.
+    originals = {
+        slot: weakref.ref(x) if slot < len(args) else x
+        for slot, x in zip(slots, to_save)
+        if slot is not None and slot >= 0 and x is not None and (slot < len(args) or x._edge)
+    }
     taken, made, count = tuple(map(_layout, args)), tuple(map(_layout, outputs)), len(ctx._to_save)
-    op = Call(function, ctx, tuple(edges), taken, made, tuple(slots[:count]), tuple(slots[count:]), originals, hides)
+    op = Call(function, ctx, tuple(edges), taken, made, tuple(slots[:count]), tuple(slots[count:]), originals)
     batched = [x._array for x in (*args, *outputs) if isinstance(x, Tensor) and x._layout.batched]
     node = (
         Node.of(batched[0].on_tape(op, args, outputs) if batched else op, (), edges + [None] * len(slots))

@@ -49,8 +49,8 @@ class Observer:
     def reading_attribute(self, owner: object, name: str) -> None:
         """Called when minigrad reads an attribute on behalf of its caller, whose code need not name it."""
 
-    def assigning(self, module: object, name: str) -> None:
-        """Called before an attribute of a module is set."""
+    def assigning(self, owner: object, name: str) -> None:
+        """Called before an attribute of a module, or the `data` of a tensor, is set."""
 
     def detaching(self, x: Arg) -> None:
         """Called with what `detach` is about to return for a tensor that requires grad."""

@@ -1,9 +1,8 @@
 """A functor that is also a module."""
 
-from functools import partial
-from typing import Any
+import inspect
 
-from .._types import UserFunction
+from ..engine.node import Arg
 from ..ops.functors import functor
 from .hooks import call_with_hooks
 from .module import Module
@@ -16,6 +15,15 @@ class Functor(Module, functor.Functor):
     inputs; that by the parameters is derived from `forward`. In all else it is an ordinary module.
     """
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
-        kernel: UserFunction = partial(functor.Functor.__call__, self)
-        return call_with_hooks(self, kernel, args, kwargs) if self._hooks else kernel(*args, **kwargs)
+    def __call__(self, *args: Arg, **kwargs: Arg) -> Arg:
+        return call_with_hooks(self, self._kernel, args, kwargs) if self._hooks else self._kernel(*args, **kwargs)
+
+    def _kernel(self, *args: Arg, inplace: bool = False, **kwargs: Arg) -> Arg:
+        if kwargs:
+            bound = inspect.signature(self.forward).bind(*args, **kwargs)
+            if bound.kwargs:
+                raise TypeError(
+                    f"{self._name}: a formula takes its inputs in order, so pass all before {min(bound.kwargs)}"
+                )
+            args = bound.args
+        return functor.Functor.__call__(self, *args, inplace=inplace)

@@ -71,6 +71,8 @@ class Tensor(Edited):
             raise TypeError(f"assigning .data: expected a tensor, got {type(other).__name__}")
         for x in (self, other):
             x._refuse_in_formula("assigning .data")
+        for observer in mode.observers:
+            observer.assigning(self, "data")
         if (other.shape, other.dtype, other.device) != (self.shape, self.dtype, self.device):
             # Graphs recorded so far would deliver gradients that no longer fit.
             wanted, self._edge, self._grad, self._origin = self.requires_grad, None, None, None
@@ -128,7 +130,7 @@ class Tensor(Edited):
     # Leaving minigrad
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if mode.recording and self._edge and not _only_reads():
+        if mode.recording and not self._layout.traced and self.requires_grad and not _only_reads():
             raise RuntimeError(
                 "NumPy was given a tensor that requires grad, and no gradient could flow through its result. To train, "
                 "use the tensor's own ops or an autograd.Function; to read the values, pass tensor.detach()"

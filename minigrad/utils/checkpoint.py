@@ -101,12 +101,12 @@ class _Log(Observer):
         self.entries: list[_Entry] = []
         self.digests: dict[int, list[Tensor]] = {}
         self.saved: dict[int, list[Saved]] = {}
-        #: Each attribute of a module that the run has set, with its value before.
+        #: Each attribute of a module or tensor that the run has set, with its value before.
         self.assigned: list[tuple[object, str, object]] = []
 
-    def assigning(self, module: object, name: str) -> None:
-        if name in vars(module):
-            self.assigned.append((module, name, vars(module)[name]))
+    def assigning(self, owner: object, name: str) -> None:
+        if name in vars(owner) or isinstance(owner, Tensor):
+            self.assigned.append((owner, name, getattr(owner, name)))
 
     def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         if node is None:
@@ -206,8 +206,8 @@ class _Replay(_Log):
             with observing(instead=True), no_grad():
                 for x, content in zip(self.edited, contents):
                     x.copy_(content)
-            for module, name, value in reversed(log.assigned):
-                vars(module)[name] = value
+            for owner, name, value in reversed(log.assigned):
+                object.__setattr__(owner, name, value)
         for first, second in zip(self.entries, [*log.entries, "nothing"]):
             if repr(first) != repr(second):  # as text, NaN equals NaN
                 raise RuntimeError(

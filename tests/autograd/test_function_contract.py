@@ -155,6 +155,18 @@ def recomputed(ctx, g):
         return grad(x[:].atan(), x, g, create_graph=True)
 
 
+def written_by_numpy(ctx, x):
+    array = (kept := mg.empty_like(x)).numpy()
+    array[:] = slope(x.numpy())
+    ctx.save_for_backward(kept)
+
+
+def inner_graph(ctx, x):
+    with mg.enable_grad():
+        ctx.save_for_backward(inner := x.detach().requires_grad_(), inner.atan())
+
+
+STATE = {}
 #: Ways to write arctan: what forward keeps, and backward.
 UNRECORDED = {
     "intermediate": (lambda ctx, x: ctx.save_for_backward(slope(x)), lambda ctx, g: g * saved(ctx)),
@@ -171,6 +183,8 @@ UNRECORDED = {
     "data": (lambda ctx, x: ctx.save_for_backward(x), lambda ctx, g: g * slope(saved(ctx).data)),
     "no_grad": (lambda ctx, x: ctx.save_for_backward(x), lambda ctx, g: g * mg.no_grad(slope)(saved(ctx))),
     "gradient": (lambda ctx, x: ctx.save_for_backward(x), lambda ctx, g: g.detach() * slope(saved(ctx))),
+    "global": (lambda ctx, x: STATE.update(kept=slope(x).detach()), lambda ctx, g: g * STATE["kept"]),
+    "written by NumPy": (written_by_numpy, lambda ctx, g: g * saved(ctx)),
     "recomputed": (lambda ctx, x: ctx.save_for_backward(x), recomputed),
 }
 
@@ -185,6 +199,28 @@ def test_a_second_derivative_that_the_tape_cannot_follow_is_refused(name):
     (first,) = grad(arctan(*UNRECORDED[name])(x) * x, x, create_graph=True)
     assert first.item() == pytest.approx(np.pi / 4 + 0.5)
     with pytest.raises(RuntimeError, match=r"Mine\.backward uses a value that the tape did not record"):
+        grad(first, x)
+
+
+def test_backward_may_walk_a_saved_graph():
+    apply, x = arctan(inner_graph, lambda ctx, g: grad(ctx.saved_tensors[1], saved(ctx), g)), leaf(1.0)
+    assert grad(apply(x), x)[0].item() == 0.5
+
+
+def constant_output(ctx, x):
+    ctx.save_for_backward(kept := x.exp())
+    ctx.mark_non_differentiable(kept)
+    return x.exp(), kept
+
+
+@pytest.mark.parametrize(
+    ("forward", "kept"),
+    [(constant_output, saved), (lambda ctx, x: (STATE.setdefault("out", x.exp()), 0), lambda ctx: STATE.pop("out"))],
+)
+def test_an_output_that_is_not_on_the_tape_is_refused_too(forward, kept):
+    apply, x = defined(forward=forward, backward=lambda ctx, g, _: g * kept(ctx)), leaf(0.5)
+    (first,) = grad(apply(x)[0] * x, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="did not record"):
         grad(first, x)
 
 

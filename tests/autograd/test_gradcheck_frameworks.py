@@ -1,5 +1,6 @@
 """The checker on functions and modules of PyTorch and JAX."""
 
+import numpy as np
 import pytest
 
 from minigrad.autograd import CoverageWarning, KinkWarning, gradcheck, gradgradcheck
@@ -65,14 +66,49 @@ def test_a_pytorch_module_is_checked_and_left_as_it_was(torch, captured):
 
 
 def test_pytorch_kinks_second_derivatives_and_gaps(torch):
-    x, weight = torch.tensor([-0.7, 0.0, 2.0], requires_grad=True), torch.ones(3, requires_grad=True)
+    x = torch.tensor([-0.7, 0.0, 2.0], requires_grad=True)
     with pytest.warns(KinkWarning, match="1 of 3"):
         assert gradcheck(torch.relu, x)
     assert gradgradcheck(lambda x: {"y": torch_square(torch, 1)(x).sin()}, x, torch.ones(3))
-    with pytest.warns(CoverageWarning, match="captured weight"):
-        assert gradcheck(lambda x: x @ weight, x)
+    with pytest.raises(TypeError, match="complex"):
+        gradcheck(lambda x: (x, torch.fft.fft(x)), x)
     with pytest.raises(ValueError, match="returns only float"):
         gradcheck(lambda x: x.sum().item(), x)
+
+
+@pytest.mark.parametrize("factor", [1, 0.5])
+def test_other_references_to_pytorch_tensors(torch, factor):
+    square, linear, free = torch_square(torch, factor), torch.nn.Linear(2, 2), torch.randn(2, requires_grad=True)
+    x, weight = torch.randn(2, requires_grad=True), linear.weight
+    for function in lambda _: square(x), lambda x: linear(x) @ square(weight), lambda x: x * square(free) * free:
+        assert bool(gradcheck(function, x, raise_exception=False)) == (factor == 1)
+
+
+def test_a_pytorch_modules_caches_and_generators_stay_as_they_were(torch):
+    class Caching(torch.nn.Module):
+        def forward(self, x):
+            return x @ self.cache.setdefault(3, torch.eye(3)) * torch.rand(3, generator=self.generator)
+
+    model = Caching()
+    model.cache, model.generator = {}, torch.Generator()
+    state = model.generator.get_state()
+    assert gradcheck(model, torch.randn(3, requires_grad=True))
+    assert not model.cache and torch.equal(model.generator.get_state(), state)
+
+
+def test_float32_from_numpy_in_pytorch_limits_the_verdict(torch):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return torch.from_numpy(np.sin(x.detach().numpy().astype(np.float32)))
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0].cos()
+
+    with pytest.warns(CoverageWarning, match="float32"):
+        assert gradcheck(lambda x: Sine.apply(x) * 2, torch.tensor([0.3, -0.8], requires_grad=True))
 
 
 def jax_square(jax, factor):

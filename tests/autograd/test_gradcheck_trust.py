@@ -89,6 +89,14 @@ def test_a_check_with_nothing_to_compare_is_an_error(function, values, message):
         gradcheck(function, mg.tensor(values, requires_grad=True), raise_exception=False)
 
 
+def test_what_is_passed_over_is_reported():
+    with pytest.warns(CoverageWarning, match="an output of type float"):
+        assert gradcheck(lambda x: (x.sin(), x.sum().item()), randn(2))
+    rules = {"forward": lambda ctx, x: -x, "backward": lambda ctx, g: -g, "jvp": lambda ctx, t: t}
+    with pytest.warns(CoverageWarning, match=r"Negative\.jvp"):
+        assert gradcheck(type("Negative", (mg.autograd.Function,), rules).apply, randn(2))
+
+
 def test_inputs_that_all_lie_on_kinks_are_checked_nearby():
     assert "a wrong sign" in report(
         planted(mg.abs, lambda g, x: -g * (2 * (x > 0) - 1)), mg.zeros(3, requires_grad=True)

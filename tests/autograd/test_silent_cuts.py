@@ -31,6 +31,13 @@ def test_numpy_takes_only_tensors_whose_gradient_it_cannot_lose(function):
     np.testing.assert_array_equal(mg.no_grad(function)(x), expected, strict=True)
 
 
+def test_a_view_whose_base_has_come_to_require_grad():
+    view = (base := mg.zeros(2))[:1]
+    base += leaf(1.0, 2.0)
+    with pytest.raises(RuntimeError, match="requires grad"):
+        np.exp(view)
+
+
 def test_scipy_cannot_cut_the_tape():
     special, signal = (pytest.importorskip(f"scipy.{name}") for name in ("special", "signal"))
     for function in special.erf, special.logsumexp, lambda x: signal.convolve(x, [1, 1]):
@@ -182,16 +189,18 @@ def test_a_copy_of_a_model_has_no_gradients():
 class Counting(nn.BatchNorm1d):
     def forward(self, x):
         self.calls, self.total = self.calls + 1, self.total + x.detach().sum()
+        self.twice.data = self.twice + 2
         return super().forward(x)
 
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_side_effects_under_checkpoint_happen_once(nested):
     norm = Counting(1, momentum=0.5)
-    norm.calls, norm.total = 0, mg.zeros(())
+    norm.calls, norm.total, norm.twice = 0, mg.zeros(()), mg.zeros(())
     function = (lambda x: checkpoint(norm, x * 1).sin()) if nested else norm
     checkpoint(function, leaf([2.0], [6.0])).sum().backward()
     assert (norm.running_mean.item(), norm.num_batches_tracked.item(), norm.calls, norm.total.item()) == (2, 1, 1, 8)
+    assert norm.twice == 2
 
 
 @pytest.mark.parametrize("whole_step", [False, True])

@@ -617,3 +617,15 @@ def test_what_backward_leaves_on_ctx_is_there_for_the_next_pass(create_graph, re
         ]
         assert mg.cat(grads).tolist() == [1, 2, 3]
     assert replays
+
+
+def test_the_garbage_collector_is_no_part_of_the_function(replays):
+    runs, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(lambda phase, info: runs.append(time.time()))
+    gc.set_threshold(20)
+    try:
+        settled(lambda: mg.ones(2) * 2, fullgraph=True)()
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
+    assert runs and replays and gc.isenabled()

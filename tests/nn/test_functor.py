@@ -10,6 +10,7 @@ from minigrad import func, nn, ops
 from minigrad.autograd import grad, gradcheck, gradgradcheck
 from minigrad.engine.mode import Observer, observing
 from minigrad.nn import functional as F
+from minigrad.utils.checkpoint import checkpoint
 
 
 class Snake(nn.Functor):
@@ -107,6 +108,23 @@ def test_it_trains_as_an_activation_in_a_compiled_step(replays):
 
     eager = train(False)
     assert mg.allclose(train(True), eager, rtol=1e-2) and not mg.allclose(eager, Polynomial().weight) and replays
+
+
+class Mixed(Polynomial):
+    def forward(self, x, gate=1.0):
+        return x * gate * self.weight.softmax(0)[0]
+
+
+@pytest.mark.parametrize("make", [Polynomial, Mixed, lambda: Snake(7)])
+def test_it_runs_under_checkpoint_from_the_first_call(make):
+    layer, x = make(), mg.randn(7, requires_grad=True)
+    grads = [grad(checkpoint(layer, x).sum(), layer.parameters())[0] for _ in range(4)]
+    assert all(mg.allclose(each, grad(layer.forward(x).sum(), layer.parameters())[0], atol=1e-4) for each in grads)
+
+
+def test_inputs_by_keyword():
+    layer, x = Mixed(), mg.randn(3)
+    assert mg.allclose(layer(x, gate=x), layer(x) * x)
 
 
 class Scaled(ops.Functor):

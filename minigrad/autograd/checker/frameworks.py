@@ -19,6 +19,7 @@ from ...engine.trees import Tree, leaves, leaves_with_paths, map_leaves
 from ...runtime.dtypes import DType, as_dtype, finfo, float64
 from ...tensors.tensor import Tensor
 from ..function import Function
+from .restoring import restoring
 
 #: Tensors or arrays of the other framework.
 Values: TypeAlias = Sequence[UserObject]
@@ -28,8 +29,6 @@ class Framework:
     """A function and its arguments in another framework. Its variables are listed by the names that reports use."""
 
     variables: dict[str, Tensor]
-    #: The names of tensors that require grad, but cannot be given other values.
-    unchecked: Sequence[str] = ()
     #: The narrowest dtype that the values still pass through.
     narrowest: DType = float64
     #: Those of the last call's outputs that are no tensors.
@@ -49,7 +48,13 @@ class Framework:
 
     def ours(self, value: UserObject, requires_grad: bool = False) -> Tensor:
         """One of the framework's arrays as a tensor in host memory."""
+        if np.iscomplexobj(value):
+            raise TypeError("gradcheck cannot check complex inputs or outputs; use their real and imaginary parts")
         return Tensor(np.asarray(value, float64), dtype=float64, requires_grad=requires_grad)
+
+    def passes_through(self, name: str) -> None:
+        """Note a dtype to which values are rounded."""
+        self.narrowest = max(self.narrowest, as_dtype(name), key=lambda dtype: finfo(dtype).eps)
 
     def derivative(self, counts: Sequence[int], values: Values, again: bool = True) -> Values:
         """The function, or for each of `counts` one more backward pass, whose upstream gradients end `values`."""
@@ -87,7 +92,7 @@ def framework_of(func: UserFunction, args: Sequence[Tree], labels: Sequence[str]
 
 
 class _Torch(Framework):
-    """The modules get copies of their members for each call, and the user's tensors are never touched."""
+    """Each call runs on copies, which take the originals' places in the arguments, the modules and every op."""
 
     def __init__(self, func: UserObject, args: Sequence[Tree], labels: Sequence[str]) -> None:
         self.torch, self.func, self.args = sys.modules["torch"], func, args
@@ -99,8 +104,9 @@ class _Torch(Framework):
         given += [(f"parameter {name}", x) for _, root in roots if root is func for name, x in root.named_parameters()]
         captured = [pair for path, root in roots for pair in root.named_parameters(f"captured {path or 'module'}")]
         self.gpus = {x.device for _, x in found if issubclass(type(x), self.torch.Tensor) and x.is_cuda}
-        members = {id(x) for _, x in given + captured}
-        self.unchecked = [f"captured {path}" for path, x in found if self._wants_grad(x) and id(x) not in members]
+        captured += [(f"captured {path}", x) for path, x in found if self._wants_grad(x) and x.is_leaf]
+        self.generators = [x for _, x in found if issubclass(type(x), self.torch.Generator)]
+        self.copies: dict[int, UserObject] = {}
         self._choose(given + captured)
         # As with our own tensors, a captured one that backward does not reach is a constant.
         with self.in_float64():
@@ -110,77 +116,85 @@ class _Torch(Framework):
         self._choose(given + [pair for pair, grad in zip(self.named, grads) if grad is not None])
 
     def _wants_grad(self, x: UserObject) -> bool:
-        return issubclass(type(x), self.torch.Tensor) and x.requires_grad and x.is_floating_point()
+        return issubclass(type(x), self.torch.Tensor) and x.requires_grad
 
     def _choose(self, named: Sequence[tuple[str, UserObject]]) -> None:
         unique: dict[int, tuple[str, UserObject]] = {}
         for name, x in (pair for pair in named if self._wants_grad(pair[1])):
             unique.setdefault(id(x), (name, x))
         self.named = list(unique.values())
+        self.edges = [self.torch.autograd.graph.get_gradient_edge(x) for _, x in self.named]
         self.variables = {name: self.ours(x, requires_grad=True) for name, x in self.named}
 
     def ours(self, value: UserObject, requires_grad: bool = False) -> Tensor:
-        return super().ours(value.double().numpy(force=True), requires_grad)
+        return super().ours((value if value.is_complex() else value.double()).numpy(force=True), requires_grad)
 
     @contextmanager
     def in_float64(self) -> Iterator[None]:
-        torch, attributes = self.torch, [dict(vars(module)) for module in self.modules]
-        default = torch.get_default_dtype()
+        torch, states = self.torch, [generator.get_state() for generator in self.generators]
+        default, members = torch.get_default_dtype(), {"__torch_function__": lambda _, *call: self._dispatch(*call)}
+        lifting = type("Lifting", (torch.overrides.TorchFunctionMode,), members)()
         try:
             torch.set_default_dtype(torch.float64)
-            with torch.random.fork_rng(self.gpus), torch.enable_grad(), _lifting(torch):
+            with torch.random.fork_rng(self.gpus), torch.enable_grad(), restoring(self.modules), lifting:
                 yield
         finally:
             torch.set_default_dtype(default)
-            for module, before in zip(self.modules, attributes):
-                vars(module).clear()
-                vars(module).update(before)
+            self.copies = {}
+            for generator, state in zip(self.generators, states):
+                generator.set_state(state)
+
+    def _dispatch(self, function: UserFunction, types: object, args: Values = (), kwargs: Tree = None) -> Tree:
+        """One of PyTorch's functions, on the copies and with float64 for each narrower dtype."""
+        kind = self.torch.Tensor
+        function = kind.double if function in (kind.float, kind.half, kind.bfloat16) else function
+        return function(*self._lifted(args), **{name: self._lifted(x) for name, x in (kwargs or {}).items()})
+
+    def _lifted(self, x: UserObject) -> UserObject:
+        torch = self.torch
+        if type(x) in (tuple, list):
+            return type(x)(map(self._lifted, x))
+        if isinstance(x, torch.dtype) and x.is_floating_point:
+            return torch.float64
+        if id(x) not in self.copies and isinstance(x, torch.Tensor) and x.is_floating_point() and x.itemsize < 8:
+            self.copies[id(x)] = x, x.double()  # the original is kept, so that no other takes its id
+            if x.grad_fn is not None:  # as from NumPy, inside a Function
+                self.passes_through(str(x.dtype).removeprefix("torch."))
+        return self.copies.get(id(x), (x, x))[1]
 
     def call(self, values: Values) -> Values:
         # Clones, since the function may edit its arguments.
-        copies = {id(x): value.to(x.device).clone() for (_, x), value in zip(self.named, values)}
+        self.copies = {id(x): (x, value.to(x.device).clone()) for (_, x), value in zip(self.named, values)}
 
         def copied(x: UserObject) -> UserObject:
-            if isinstance(x, self.torch.Tensor) and id(x) not in copies:
-                copies[id(x)] = x.detach().clone()
-            return copies.get(id(x), x)
+            if isinstance(x, self.torch.Tensor) and id(x) not in self.copies:
+                self.copies[id(x)] = x, x.detach().clone()
+            return self._lifted(x) if isinstance(x, self.torch.Tensor) else x
 
         for module, table in ((module, table) for module in self.modules for table in ("_parameters", "_buffers")):
             vars(module)[table] = {name: copied(x) for name, x in vars(module)[table].items()}
         outputs = leaves(self.func(*map_leaves(copied, self.args)))
         self.others = [y for y in outputs if not isinstance(y, self.torch.Tensor)]
-        return [y for y in outputs if isinstance(y, self.torch.Tensor) and y.is_floating_point()]
+        return [y for y in outputs if isinstance(y, self.torch.Tensor) and (y.is_floating_point() or y.is_complex())]
 
     def _gradients(self, outputs: Values, values: Values, upstream: Values, again: bool) -> Values:
-        # Given tensors, PyTorch would leave the mode of `_lifting` for the backward pass. Given edges, it does not.
+        # Given tensors, PyTorch would leave the mode of `_dispatch` for the backward pass. Given edges, it does not.
         edge_of = self.torch.autograd.graph.get_gradient_edge
         seeds = [grad.to(y) for y, grad in zip(outputs, upstream) if y.requires_grad]
         if not (seeds and values):
             return [None] * len(values)
         edges = [edge_of(y) for y in outputs if y.requires_grad]
-        return self.torch.autograd.grad(edges, [*map(edge_of, values)], seeds, create_graph=again, allow_unused=True)
+        # No mode sees the arguments of a Function, so the gradient of an original may go to that.
+        targets = [*map(edge_of, values), *self.edges]
+        grads = [*self.torch.autograd.grad(edges, targets, seeds, create_graph=again, allow_unused=True)]
+        for index, grad in enumerate(grads[len(values) :]):
+            if grad is not None:
+                grads[index] = grad.to(values[index]) + (0 if grads[index] is None else grads[index])
+        return grads[: len(values)]
 
     def vjp(self, function: Callable[[Values], Values], values: Values, upstream: Values, again: bool) -> Values:
         grads = self._gradients(function(values), values, upstream, again)
         return [self.torch.zeros_like(x) if grad is None else grad for x, grad in zip(values, grads)]
-
-
-def _lifting(torch: UserObject) -> AbstractContextManager[object]:
-    """A mode in which PyTorch's functions get float64 for each narrower dtype or tensor."""
-    casts, wide = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16), dict[int, Values]()
-
-    def lifted(x: UserObject) -> UserObject:
-        if type(x) in (tuple, list):
-            return type(x)(map(lifted, x))
-        if isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64:
-            return wide.setdefault(id(x), (x, x.double()))[1]
-        return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
-
-    def dispatch(self: object, function: UserFunction, types: object, args: Values = (), kwargs: Tree = None) -> Tree:
-        keywords = {name: lifted(x) for name, x in (kwargs or {}).items()}
-        return (torch.Tensor.double if function in casts else function)(*lifted(args), **keywords)
-
-    return type("Lifting", (torch.overrides.TorchFunctionMode,), {"__torch_function__": dispatch})()
 
 
 class _Jax(Framework):
@@ -197,18 +211,18 @@ class _Jax(Framework):
         # JAX cannot trace a function that branches on values in Python. Its casts then show as wrong gradients.
         with self.in_float64(), suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             program = jax.make_jaxpr(self.call)([self.converted(x._on_host()) for x in self.variables.values()])
-            casts = map(as_dtype, re.findall(r"new_dtype=(b?float(?:16|32))", str(program)))
-            self.narrowest = max([float64, *casts], key=lambda dtype: finfo(dtype).eps)
+            for name in re.findall(r"(?:new_dtype|preferred_element_type)=(b?float(?:16|32))", str(program)):
+                self.passes_through(name)
 
     def _is_float(self, x: UserObject) -> bool:
-        return isinstance(x, self.jax.Array) and self.jax.numpy.issubdtype(x.dtype, np.floating)
+        return isinstance(x, self.jax.Array) and self.jax.numpy.issubdtype(x.dtype, np.inexact)
 
     def call(self, values: Values) -> Values:
         given = dict(zip(self.positions, values))
         args = self.structure.unflatten([given.get(index, x) for index, x in enumerate(self.leaves)])
         outputs = self.jax.tree.leaves(self.func(*args))
         self.others = [y for y in outputs if not isinstance(y, self.jax.Array)]
-        return [y.astype(float64) for y in outputs if self._is_float(y)]
+        return [y.astype(np.result_type(y.dtype, float64)) for y in outputs if self._is_float(y)]
 
     def vjp(self, function: Callable[[Values], Values], values: Values, upstream: Values, again: bool) -> Values:
         return self.jax.vjp(function, list(values))[1](list(upstream))[0]

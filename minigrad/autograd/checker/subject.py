@@ -27,6 +27,7 @@ from ...tensors.tensor import Tensor
 from ..grad import grad
 from .frameworks import Framework, framework_of
 from .holding import Holding
+from .restoring import restoring
 
 
 def host(x: Tensor) -> np.ndarray:
@@ -192,21 +193,18 @@ class Subject:
         names = "_array", "_layout", "_memory", "_edge", "_origin", "_grad"
         restores = starmap(setattr, [(x, name, getattr(x, name)) for x in self._tensors for name in names])
         states = [generator.get_state() for generator in self._generators]
-        attributes = [dict(vars(module)) for module in self._modules]
         try:
             mode.checking = self.conditions.checking
             for x in self._tensors:
                 x._share(copies[id(x)])
                 x._edge, x._origin, x._grad = self._edges.get(id(x)), None, None
-            yield
+            with restoring(self._modules):
+                yield
         finally:
             mode.checking = checking
             _ = [*restores]  # unlike a loop, this leaves Ctrl-C no moment
             for generator, state in zip(self._generators, states):
                 generator.set_state(state)
-            for module, before in zip(self._modules, attributes):
-                vars(module).clear()
-                vars(module).update(before)
 
 
 def _is_module(x: object) -> bool:

@@ -10,10 +10,11 @@ import numpy as np
 
 from ...engine.guards.rules import is_plain
 from ...engine.mode import observing
-from ...runtime.callers import call_site, definition
+from ...runtime.callers import call_site, definition, is_ours
 from ...runtime.checks import DTypeError
-from ...runtime.dtypes import float64
+from ...runtime.dtypes import FLOATS, float64
 from ...tensors.tensor import Tensor
+from ..call import Call
 from ..dependence import BackwardError
 from . import report
 from .blame import Suspect, suspects
@@ -58,8 +59,11 @@ def check(subject: Subject, settings: Settings, order: int, upstream: Sequence[T
         probe = Probe(subject, settings)
         probe.backward(np.ones_like(probe.centre))
     gaps = [*coverage.gaps(), *outcome.gaps]
-    if (framework := subject.conditions.framework) and framework.unchecked:
-        gaps.append(_unchecked(framework.unchecked, "it belongs to no module. Pass it as an input."))
+    if floats := [x for x in subject.others if isinstance(x, float) or getattr(x, "dtype", None) in FLOATS]:
+        gaps.append(_unchecked([f"an output of type {type(floats[0]).__name__}"], "only tensors have gradients."))
+    functions = [step.op.function for step in probe.trace.steps.values() if isinstance(step.op, Call)]
+    if rules := sorted({f"{x.__name__}.jvp" for x in functions if hasattr(x, "jvp") and not is_ours(x.__module__)}):
+        gaps.append(_unchecked(rules, "only backward is compared."))
     if moved := subject.perturbed():
         quickly = replace(settings, fast_mode=settings.fast_mode is not False)
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -94,6 +95,7 @@ class Coverage(Observer):
     def taking(self) -> Iterator[None]:
         """Note what this thread runs. A debugger or a coverage tool that is tracing it goes on doing so."""
         before: Any = sys.gettrace()
+        collects = gc.isenabled()
 
         def trace(frame: FrameType, event: str, arg: object) -> _Tracer | None:
             theirs = before and before(frame, event, arg)
@@ -104,8 +106,11 @@ class Coverage(Observer):
         with observing(self), uninterrupted(__name__):  # Python drops some of a trace function's errors
             sys.settrace(trace)
             try:
+                gc.disable()  # its callbacks and finalizers would count as part of the code
                 yield
             finally:
+                if collects:
+                    gc.enable()
                 self._importing = False
                 if sys.gettrace() is trace:
                     sys.settrace(before)

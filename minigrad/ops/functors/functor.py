@@ -13,7 +13,7 @@ from ...engine.guards.guard import Guard
 from ...engine.guards.reach import Reach
 from ...engine.guards.reads import changes
 from ...engine.guards.rules import Unreplayable, is_plain, spelled
-from ...engine.mode import mode
+from ...engine.mode import mode, observing
 from ...engine.node import Arg
 from ...engine.op import apply, as_operands, layout_of_arg
 from ...engine.operand import Operand
@@ -41,6 +41,8 @@ class _Traces:
     #: None if every call must be traced.
     coverage: Coverage | None = field(default_factory=lambda: Coverage(["forward", *_FORMS.values(), *_PARTIALS]))
     variants: list[tuple[Guard, Binding]] = field(default_factory=list)
+    #: False once the code has failed with stand-ins for the functor's own tensors.
+    takes_stand_ins: bool = True
 
 
 _traces: dict[tuple[object, ...], _Traces] = {}
@@ -197,7 +199,7 @@ class Functor:
                 _traces.clear()
             traces = _traces[key] = _Traces()
         if traces.coverage is None or (traces.coverage.size and _reads_attributes(traces.coverage, args)):
-            return self._trace(Trace(self._name, args), args, inplace)
+            return self._trace_always(traces, args, inplace)
         for guard, binding in traces.variants:  # noqa: B007
             if guard.check([self]):
                 break
@@ -222,7 +224,7 @@ class Functor:
         """A user's code is traced twice: first to learn what it reads, and then with that under watch."""
         trace, reach = Trace(self._name, args), self._reach(traces)
         if reach is None:
-            return self._trace(trace, args, inplace)
+            return self._trace_always(traces, args, inplace)
         coverage, is_users = reach.coverage, reach.has_users_code()
         guard = Guard(reach) if coverage.size or not is_users else None
 
@@ -232,27 +234,35 @@ class Functor:
 
         trace.has_numbers = has_numbers
         with coverage.taking() if is_users else nullcontext():
-            binding = (self._trace_copy if guard else self._trace)(trace, args, inplace)
+            binding = self._trace_copy(traces, trace, args, inplace)
         if binding is None or coverage.fault or (guard and (not trace.repeatable or any(changes(reach.reads)))):
             traces.coverage = None
         elif guard and coverage.size == reach.size:
             traces.variants = [(guard, binding), *traces.variants[: _MOST_VARIANTS - 1]]
+        return binding or self._trace_always(traces, args, inplace)
+
+    def _trace_always(self, traces: _Traces, args: Sequence[Arg], inplace: bool) -> Binding:
+        """A trace that is not kept. It gives the same ops as one that is, as `checkpoint` demands."""
+        binding = self._trace_copy(traces, Trace(self._name, args), args, inplace)
         return binding or self._trace(Trace(self._name, args), args, inplace)
 
-    def _trace_copy(self, trace: Trace, args: Sequence[Arg], inplace: bool) -> Binding | None:
+    def _trace_copy(self, traces: _Traces, trace: Trace, args: Sequence[Arg], inplace: bool) -> Binding | None:
         """Trace a copy whose own tensors are stand-ins too. None if that fails, as for `self.weight.item()`."""
-        own = {name: trace.input(x, name) for name, x in vars(self).items() if isinstance(x, Operand)}
+        attributes = vars(self) if traces.takes_stand_ins else {}
+        own = {name: trace.input(x, name) for name, x in attributes.items() if isinstance(x, Operand)}
         if not own:
             return self._trace(trace, args, inplace)
         functor, random_state = object.__new__(type(self)), dict(vars(default_generator))
         vars(functor).update(before := vars(self) | own)
         with suppress(Exception):
             binding = functor._trace(trace, args, inplace)
-            extra = binding.taken_from(args, vars(self)).extra
+            with observing(instead=True):
+                extra = binding.taken_from(args, vars(self)).extra
             binding.op.infer(*map(layout_of_arg, (*args, *extra)))
             if [*map(id, vars(functor).values())] == [*map(id, before.values())]:  # a change is lost with the copy
                 return binding
         vars(default_generator).update(random_state)
+        traces.takes_stand_ins = False
         return None
 
     def _trace(self, trace: Trace, args: Sequence[Arg], inplace: bool) -> Binding:
@@ -260,7 +270,7 @@ class Functor:
             raise TypeError(f"{self._name} must define forward")
         first, written = layout_of_arg(args[0]), None
         binary = len(args) == 2 and not self._written().isdisjoint(_PARTIALS)
-        if not binary and not self.forms() and not self._written().isdisjoint(_PARTIALS):
+        if not binary and not self._written().isdisjoint(_PARTIALS):
             raise TypeError(f"{self._name} defines dx or dy, so it takes two inputs, not {len(args)}")
         form = None if binary else "out" if inplace else self._form(first.dtype in HALVES and not first.traced)
         with trace.running():
