@@ -38,8 +38,9 @@ def test_custom_layers(example, gpu, replays, capsys):  # noqa: F811
         example("custom_layer").main(["--steps", "8", "--device", device])
         results.append(numbers(capsys.readouterr().out.partition("step    1")[2]))
         assert replays
-    (loss, percent_right), expected = results[1], results[0]
-    assert loss == pytest.approx(expected[0], abs=1.1e-4) and percent_right == pytest.approx(expected[1], abs=0.11)
+    (loss, *widths, percent_right), expected = results[1], results[0]
+    assert loss == pytest.approx(expected[0], abs=1.1e-4) and percent_right == pytest.approx(expected[-1], abs=0.11)
+    assert widths == pytest.approx(expected[1:-1], abs=0.011)
 
 
 @pytest.mark.filterwarnings("error:compile")
