@@ -23,7 +23,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
 # It says "ready" from inside the `try`, and gets one signal for each time that it does.
 TRAINING = """
-import os, signal, sys, threading, warnings, minigrad as mg
+import gc, os, signal, sys, threading, warnings, minigrad as mg
 from minigrad import nn
 from minigrad.utils.data import DataLoader, TensorDataset
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -55,7 +55,7 @@ for number in range(count):
         while True:
             epoch()
     except KeyboardInterrupt:
-        assert mg.is_grad_enabled() and sys.gettrace() is None
+        assert mg.is_grad_enabled() and sys.gettrace() is None and gc.isenabled()
 # Another thread finds no lock taken, even those for compiling.
 other = threading.Thread(target=lambda: mg.randn(300, 300).sinh().sum().item())
 other.start()
@@ -117,8 +117,9 @@ import signal
 from minigrad.runtime.interrupts import uninterrupted
 signal.signal(signal.SIGINT, signal.default_int_handler)
 inner = {"__name__": "inner", "signal": signal}
+is_inner = lambda frame: frame.f_globals is inner
 try:
-    with uninterrupted("inner"), uninterrupted("inner"):
+    with uninterrupted(is_inner), uninterrupted(is_inner):
         exec("signal.raise_signal(signal.SIGINT); [abs(1) for _ in range(9)]; print('finished')", inner)
         print("too late")
 except KeyboardInterrupt:

@@ -72,17 +72,20 @@ def block(function: Callable[_P, Iterator[None]]) -> Callable[_P, Block]:
 
 
 @block
-def uninterrupted(module: str | None = None) -> Iterator[None]:
-    """Hold back Ctrl-C until the end of a brief block or function, or only while code of `module` is running in it."""
+def uninterrupted(inside: Callable[[FrameType], bool] | None = None) -> Iterator[None]:
+    """Hold back Ctrl-C until the end of a brief block or function, or only while a frame that is `inside` is running.
+
+    Such a frame must not be traced: there the signal would come again and again at one instruction.
+    """
     handler, arrived = signal.getsignal(signal.SIGINT), []
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
 
     def hold(number: int, frame: FrameType | None) -> None:
-        if module is None:
+        if inside is None:
             arrived.append(frame)
-        elif handler is signal.default_int_handler and module in [x.f_globals.get("__name__") for x in frames()]:
+        elif handler is signal.default_int_handler and any(map(inside, frames())):
             _ = [*map(_thread.interrupt_main, [signal.SIGINT])]  # no call, or the signal would come again in here
         else:
             handler(number, frame)

@@ -95,7 +95,7 @@ class Coverage(Observer):
     def taking(self) -> Iterator[None]:
         """Note what this thread runs. A debugger or a coverage tool that is tracing it goes on doing so."""
         before: Any = sys.gettrace()
-        collects = gc.isenabled()
+        after, collects = before, gc.isenabled()
 
         def trace(frame: FrameType, event: str, arg: object) -> _Tracer | None:
             theirs = before and before(frame, event, arg)
@@ -103,19 +103,25 @@ class Coverage(Observer):
                 sys.settrace(trace)  # a native tracer installs itself when it is called
             return _both(None if self._importing else self._enter(frame), theirs)
 
-        with observing(self), uninterrupted(__name__):  # Python drops some of a trace function's errors
-            sys.settrace(trace)
+        with observing(self), uninterrupted(_is_tracer):  # Python drops some of a trace function's errors
             try:
                 gc.disable()  # its callbacks and finalizers would count as part of the code
+                sys.settrace(trace)
                 yield
             finally:
-                if collects:
-                    gc.enable()
                 self._importing = False
-                if sys.gettrace() is trace:
-                    sys.settrace(before)
-                else:
-                    self.fault = Unreplayable(call_site(), "a debugger or another tracer starts", "start it outside")
+                try:
+                    if sys.gettrace() is not trace:
+                        after = sys.gettrace()
+                        self.fault = Unreplayable(
+                            call_site(), "a debugger or another tracer starts", "start it outside"
+                        )
+                finally:  # Ctrl-C may come after any call
+                    try:
+                        sys.settrace(after)
+                    finally:
+                        if collects:
+                            gc.enable()
 
     def _enter(self, frame: FrameType) -> _Tracer | None:
         """The tracer for a frame's lines, if they matter."""
@@ -204,6 +210,10 @@ class StaticCoverage(Coverage):
             self._ran[id(code)] = code
             self._cover(code, namespace, None, mentions(code))
             codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+
+
+def _is_tracer(frame: FrameType) -> bool:
+    return frame.f_globals is globals() and frame.f_code.co_name in ("trace", "<lambda>", "_until_imported")
 
 
 def _class_of_self(frame: FrameType) -> int | None:
