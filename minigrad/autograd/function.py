@@ -7,7 +7,7 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..engine.mode import mode
 from ..engine.node import OUT, Edge, Node
 from ..engine.op import save
 from ..engine.trees import Tree, leaves, matched, rebuilt, with_children
-from ..ops.batching.batched import Level, enter, leave
+from ..ops.batching.batched import enter, leave, levels_of
 from ..ops.inplace import check_editable, overlap, rewrite_history
 from ..runtime.arrays import Layout
 from ..runtime.checks import InplaceError, ShapeError
@@ -74,7 +74,7 @@ class Function:
         versions = [(i, x, x._memory.version) for i, x in enumerate(args) if edges[i]]
         dependence = Dependence((x, INPUTS) for _, x, _ in versions)
         with _unrecorded(dependence if versions else None):
-            if hasattr(cls, "vmap") and any(isinstance(x, Tensor) and x._layout.batched for x in args):
+            if hasattr(cls, "vmap") and any(map(levels_of, args)):
                 output = _by_vmap_rule(cls, args)
             else:
                 output = cls.forward(*args) if hasattr(cls, "setup_context") else cls.forward(ctx, *args)
@@ -134,9 +134,7 @@ def _by_vmap_rule(function: type[Function], args: Sequence[Tree]) -> Tree:
     """`forward` for all the examples of the latest `vmap` at once."""
     if not hasattr(function, "setup_context"):
         raise TypeError(f"{function.__name__}.vmap takes no ctx, so the class must define setup_context too")
-    levels: list[Collection[Level]] = [
-        x._array.strides if isinstance(x, Tensor) and x._layout.batched else {} for x in args
-    ]
+    levels = [*map(levels_of, args)]
     level, before = max(each for found in levels for each in found), mode.levels
     whole = [leave(x, level) if level in found else x for x, found in zip(args, levels)]
     try:

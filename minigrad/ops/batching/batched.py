@@ -35,7 +35,7 @@ class Level(NamedTuple):
             raise RuntimeError(
                 f"vmap: {call_site()} draws random numbers; pass randomness='different' or 'same', or call eval()"
             )
-        return number if self.randomness == "same" else _with(number, {**_strides(number), self: 0}, None)
+        return number if self.randomness == "same" else _with(number, {**levels_of(number), self: 0}, None)
 
 
 class Batch(NamedTuple):
@@ -58,17 +58,17 @@ class Batch(NamedTuple):
     @staticmethod
     def spread(x: Operand, others: Sequence[Operand]) -> Arg:
         """`x`, as if each example of the others' levels had its own. They all share its memory."""
-        return _spread(x, [level for other in others for level in _strides(other)])
+        return _spread(x, [level for other in others for level in levels_of(other)])
 
     @staticmethod
     def on_tape(op: Differentiable, args: Sequence[Arg], results: Sequence[Arg]) -> Differentiable:
         """The op as the node for these tensors must have it."""
-        return Mapped(op, *(tuple([frozenset(_strides(x)) for x in each]) for each in (args, results)))
+        return Mapped(op, *(tuple([frozenset(levels_of(x)) for x in each]) for each in (args, results)))
 
     @staticmethod
     def looped(function: Callable[..., Arg], args: Sequence[Arg]) -> Arg:
         """What a function that must read its arguments gives, from a call for each example of the latest level."""
-        level = max(level for x in args for level in _strides(x))
+        level = max(level for x in args for level in levels_of(x))
         columns = [
             leave(_spread(x, [level]), level).unbind() if isinstance(x, Operand) else [x] * level.size for x in args
         ]
@@ -86,14 +86,14 @@ class Batch(NamedTuple):
         edges = [x._current_edge() if recording and isinstance(x, Operand) else None for x in args]
         needs = tuple([edge is not None for edge in edges])
         outputs, several, tracked, keeps = _planned(op, inputs, needs, tuple([y._layout for y in out]))
-        levels = {level for x in (*args, *out) for level in _strides(x)}
-        if any(not levels <= _strides(y).keys() for y in out):
+        levels = {level for x in (*args, *out) for level in levels_of(x)}
+        if any(not levels <= levels_of(y).keys() for y in out):
             raise InplaceError(
                 f"vmap: in-place {op.name} at {call_site()} would store each example's values in one tensor; "
                 "use the out-of-place form, or make the tensor from a batched one, as by x.new_zeros. "
                 "For BatchNorm's statistics, call eval() or use GroupNorm"
             )
-        level, mapped = max(levels), tuple([max(levels) in _strides(x) for x in args])
+        level, mapped = max(levels), tuple([max(levels) in levels_of(x) for x in args])
         mode.recording = False
         try:
             whole = [_opened(x, level, None) if is_mapped else _untracked(x) for x, is_mapped in zip(args, mapped)]
@@ -130,7 +130,8 @@ def _flagged(layout: Layout) -> Layout:
     return replace(layout, batched=True)
 
 
-def _strides(x: Arg) -> dict[Level, int]:
+def levels_of(x: Arg) -> dict[Level, int]:
+    """The calls of `vmap` that batch a value, each with the bytes to its next example."""
     return x._array.strides if isinstance(x, Operand) and x._layout.batched else {}
 
 
@@ -155,7 +156,7 @@ def _with(x: Arg, strides: dict[Level, int], edge: Edge | None, first: tuple[Arr
 
 def _opened(x: Operand, level: Level, edge: Edge | None) -> Arg:
     """All of a level's examples, along a new first axis."""
-    (first, layout), others = _first(x), dict(_strides(x))
+    (first, layout), others = _first(x), dict(levels_of(x))
     stride = others.pop(level, 0)
     if layout.backend is not None:
         shape, strides = (level.size, *layout.shape), (stride, *layout.strides)
@@ -169,7 +170,7 @@ def _closed(x: Operand, level: Level, edge: Edge | None) -> Arg:
     """The first axis as a level's examples."""
     array, whole = _first(x)
     layout = make_layout(whole.shape[1:], whole.dtype, whole.strides[1:], whole.backend, whole.writeable)
-    return _with(x, {**_strides(x), level: whole.strides[0]}, edge, (array[0, ...], layout))
+    return _with(x, {**levels_of(x), level: whole.strides[0]}, edge, (array[0, ...], layout))
 
 
 def _edge_through(op: Differentiable, x: Operand) -> Edge | None:
@@ -184,13 +185,13 @@ def enter(x: Operand, level: Level, is_argument: bool = False) -> Arg:
 
 def leave(x: Operand, level: Level) -> Arg:
     """The whole batch of a tensor, be it batched or the same for all."""
-    if level not in _strides(x):
+    if level not in levels_of(x):
         return x.expand(level.size, *x.shape)  # type: ignore[attr-defined]
     return _opened(x, level, _edge_through(_Leave(level), x))
 
 
 def _spread(x: Operand, levels: Collection[Level]) -> Arg:
-    own = _strides(x)
+    own = levels_of(x)
     if all(level in own for level in levels):
         return x
     strides = dict.fromkeys(levels, 0) | own

@@ -269,8 +269,8 @@ class Functor:
         if not hasattr(self, "forward"):
             raise TypeError(f"{self._name} must define forward")
         first, written = layout_of_arg(args[0]), None
-        binary = len(args) == 2 and not self._written().isdisjoint(_PARTIALS)
-        if not binary and not self._written().isdisjoint(_PARTIALS):
+        binary = not self._written().isdisjoint(_PARTIALS)
+        if binary and len(args) != 2:
             raise TypeError(f"{self._name} defines dx or dy, so it takes two inputs, not {len(args)}")
         form = None if binary else "out" if inplace else self._form(first.dtype in HALVES and not first.traced)
         with trace.running():
