@@ -1,5 +1,6 @@
 """Tests that take `gpu` run twice: on the stand-in for CuPy, and on a real GPU if there is one."""
 
+import gc
 import shutil
 import sys
 
@@ -52,6 +53,12 @@ def machine(session_machine, monkeypatch):
 @pytest.fixture(autouse=True)
 def tf32_restored(monkeypatch):
     monkeypatch.setattr(cublas, "allow_tf32", False)
+
+
+@pytest.fixture
+def no_garbage():
+    """For tests that count bytes: an earlier test's tensors in reference cycles could be freed between two counts."""
+    gc.collect()
 
 
 class Gpu:

@@ -114,6 +114,7 @@ def test_a_graph_is_captured_again_only_once_for_an_input_that_moves(machine):
     assert captures == [True] * 5 + [False] * 4
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_graphs_share_their_temporary_memory_as_it_grows(gpu, replays):
     compiled = mg.compile(lambda x: (x @ x @ x).sum(), fullgraph=True, mode=GRAPH)
     inputs = [mg.full((size, size), 0.5, device=gpu.name) for size in (4, 64, 32)]

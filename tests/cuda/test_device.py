@@ -174,6 +174,7 @@ def test_out_of_memory(gpu):
     assert mg.ones(2, device=gpu.name).sum().item() == 2
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_memory_is_counted_and_given_back(gpu):
     mg.cuda.reset_peak_memory_stats()
     before = mg.cuda.memory_allocated()

@@ -210,6 +210,7 @@ def test_one_weights_gradient_needs_no_other_layers_backward(gpu):
         assert grad.tolist() == hidden.sum(0).float().expand(8, 8).tolist()
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_no_cast_outlives_its_block(gpu):
     model, x, used = layers(4, gpu.name), mg.ones(2, 8, device=gpu.name), []
     for _ in range(3):
