@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from .engine.mode import python_step, replayed
 from .formula.symbol import Symbol
 from .formula.value import where
 from .ops.autocast import autocast
@@ -14,6 +15,7 @@ from .tensors.grad_mode import no_grad
 from .tensors.tensor import Tensor
 
 __all__ = ["GradScaler", "autocast"]
+_decides = python_step("GradScaler asks whether the gradients are finite")
 
 
 @fused
@@ -26,6 +28,8 @@ class GradScaler:
 
     It works on whatever device the tensors are. If it is not `enabled`, it only passes calls on.
     """
+
+    _guarded_by_name = True
 
     def __init__(
         self,
@@ -50,14 +54,21 @@ class GradScaler:
         if not self._enabled:
             return outputs
         if isinstance(outputs, Tensor):
-            return outputs._wide() * self._state["scale"]
+            return outputs._wide() * self._factor()[0]
         return (tuple if isinstance(outputs, tuple) else list)(map(self.scale, outputs))
 
-    @no_grad()
+    @replayed
+    def _factor(self) -> tuple[float]:
+        return (float(vars(self)["_state"]["scale"]),)  # by naming it, a compiled step would depend on all its values
+
     def unscale_(self, optimizer: Any) -> None:
         """Divide the gradients by the scale now, in order to clip or read them before `step`."""
-        if not self._enabled:
-            return
+        if self._enabled:
+            self._unscale(optimizer)
+
+    @_decides
+    @no_grad()
+    def _unscale(self, optimizer: Any) -> None:
         if id(optimizer) in self._overflowed:
             raise RuntimeError(
                 "GradScaler: this optimizer's gradients are already unscaled; call update() after step()"
@@ -71,8 +82,10 @@ class GradScaler:
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Unscale the gradients if that is still to do, and call `optimizer.step` if they are all finite."""
-        if not self._enabled:
-            return optimizer.step(*args, **kwargs)
+        return self._step(optimizer, *args, **kwargs) if self._enabled else optimizer.step(*args, **kwargs)
+
+    @_decides
+    def _step(self, optimizer: Any, *args: Any, **kwargs: Any) -> object:
         if "closure" in kwargs or any(map(callable, args)):
             raise RuntimeError("GradScaler: a closure's gradients would not be unscaled")
         if id(optimizer) in self._stepped:
@@ -89,8 +102,11 @@ class GradScaler:
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """End an iteration: lower the scale after an overflow, and raise it after `growth_interval` without one."""
-        if not self._enabled:
-            return
+        if self._enabled:
+            self._update(new_scale)
+
+    @_decides
+    def _update(self, new_scale: float | Tensor | None) -> None:
         state, overflowed = self._state, self._overflowed
         self._overflowed, self._stepped = {}, set()
         if new_scale is not None:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Self, TypeVar
 
 from .engine.exposure import is_unchanged
-from .engine.mode import mode
+from .engine.mode import CROSSES_STEP, mode, python_step
 from .engine.node import Arg, Edge, Kept, Needs, Node
 from .engine.op import apply, described
 from .engine.operand import Operand, wrap
@@ -162,6 +162,7 @@ def gradients(
     return found
 
 
+@python_step(CROSSES_STEP)
 def accumulate(
     outputs: Sequence[Operand],
     grads: Sequence[Operand | None],

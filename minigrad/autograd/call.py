@@ -10,7 +10,7 @@ from typing import Any
 from .._types import UserFunction
 from ..engine.guards.guard import address
 from ..engine.guards.rules import UserObject
-from ..engine.mode import mode, observing
+from ..engine.mode import as_step, mode, observing
 from ..engine.node import Edge, Kept, Needs, Node
 from ..engine.op import Inputs, Op
 from ..engine.trees import leaves
@@ -166,7 +166,7 @@ class Call(Op, eq=False):
         dependence = self._dependence(given, saved) if mode.recording else None
         try:
             with observing(dependence) if dependence else nullcontext():
-                returned = or_looped(call, [*given, *saved])
+                returned = as_step(or_looped, self.function)(call, [*given, *saved])
         finally:
             self.ctx._saved = None  # a saved output points back at this node
         results = list(returned) if isinstance(returned, tuple | list) else [returned]

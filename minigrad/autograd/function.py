@@ -14,7 +14,7 @@ import numpy as np
 
 from .._types import UserFunction
 from ..engine.guards.rules import is_plain
-from ..engine.mode import mode
+from ..engine.mode import as_step, mode
 from ..engine.node import OUT, Edge, Node
 from ..engine.op import save
 from ..engine.trees import Tree, leaves, matched, rebuilt, with_children
@@ -47,6 +47,7 @@ class Function:
     vmap: UserFunction
     #: Whether `backward` takes its gradients as one list.
     boxed_grads_call = False
+    _guarded_by_name = True
 
     def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
@@ -65,7 +66,7 @@ class Function:
         """Run `forward` without recording, and put the call on the tape as one node."""
         if kwargs or hasattr(cls, "setup_context"):
             args = _by_position(cls, args, kwargs)
-        return or_looped(cls._apply, args)
+        return as_step(or_looped, cls)(cls._apply, args)
 
     @classmethod
     def _apply(cls, *args: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ..engine.mode import CROSSES_STEP, python_step
 from ..tape import accumulate, edge_of, gradients
 from ..tensors.tensor import Tensor
 
@@ -14,6 +15,7 @@ def as_tuple(tensors: Any) -> tuple[Any, ...]:
     return (tensors,) if isinstance(tensors, Tensor) else tuple(tensors)
 
 
+@python_step(CROSSES_STEP)
 def grad(
     outputs: Tensors,
     inputs: Tensors,

@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from ..autograd.decorator import Decorator, P, R
+from ..engine.mode import as_step
+from ..engine.mode import mode as thread_mode
 from ..nn.functor import Functor
 from ..nn.module import Module
-from .capture.cache import Cache, Options
+from .capture.cache import Cache, Options, caches
 from .capture.signature import signature_of
 
 _M = TypeVar("_M", bound=Module)
@@ -27,20 +29,43 @@ class Compiled(Decorator[P, R]):
         self._replays = Cache(function, options=options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._replays(args, kwargs)
+        before = thread_mode.compiling
+        try:
+            thread_mode.compiling = True
+            return self._replays(args, kwargs)
+        finally:
+            thread_mode.compiling = before
 
     def _explain(self, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
         """The plan for these arguments, or without any the one that was used last."""
-        signatures = self._replays.signatures
-        chosen = [signatures.get(signature_of(args, kwargs))] if args or kwargs else [*signatures.values()][::-1]
-        for replay in (variant.replay for entry in chosen if entry for variant in entry.variants):
-            if replay is not None:
-                return replay.schedule.describe()
+        entry = self._replays.signatures.get(signature_of(args, kwargs)) if args or kwargs else self._replays.latest
+        for variant in entry.variants if entry else ():
+            if variant.plan and variant.is_ready:
+                return variant.plan.describe()
+        if entry and entry.reason:
+            return f"The function runs eagerly. {entry.reason}"
         raise RuntimeError("explain: the function has no plan for such arguments yet; call it three times first")
 
 
-def _compiled_module(module: _M, options: Options) -> _M:
-    """An object of the module's class that shares all its attributes, and whose `forward` is compiled."""
+class Disabled(Decorator[P, R]):
+    """What `disable` makes of a function."""
+
+    _unguarded = ("_function", "__wrapped__")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return as_step(self._run, self, "it is marked with compiler.disable")(*args, **kwargs)
+
+    def _run(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        before = thread_mode.compiling
+        try:
+            thread_mode.compiling = False
+            return self._function(*args, **kwargs)
+        finally:
+            thread_mode.compiling = before
+
+
+def _compiled_module(module: _M, options: Options | None) -> _M:
+    """An object of the module's class that shares all its attributes. Its `forward` is compiled, or else disabled."""
     kind = type(module)
 
     def reduce(self: Module, protocol: int) -> Any:
@@ -52,7 +77,7 @@ def _compiled_module(module: _M, options: Options) -> _M:
     def replace(self: Module, other: Callable[..., object]) -> None:
         type(self).forward = staticmethod(other)
 
-    compiled = Compiled(forward, options)
+    compiled = Disabled(forward) if options is None else Compiled(forward, options)
     members = {
         "forward": property(lambda self: compiled, replace),  # so that a `forward` among the attributes cannot hide it
         "__new__": lambda cls, *args, **kwargs: kind(*args, **kwargs),  # as in `type(model)(config)`
@@ -87,7 +112,7 @@ def compile(
     mode: str | None = None,
     disable: bool = False,
 ) -> Any:
-    """A function or module that gives what `model` gives, and from its fourth call on does so without Python.
+    """A function or module that gives what `model` gives, by replaying its ops from the fourth call on.
 
     What cannot be replayed runs eagerly with a warning, or raises if `fullgraph` is set. Each shape gets a plan of its
     own whatever `dynamic` says, and the only `mode` that differs is "reduce-overhead": on a GPU it makes a CUDA graph.
@@ -102,3 +127,33 @@ def compile(
         return model
     options = Options(strict=fullgraph, graphs=mode == "reduce-overhead")
     return _compiled_module(model, options) if isinstance(model, Module) else Compiled(model, options)
+
+
+@overload
+def disable(fn: _M, recursive: bool = True, *, reason: str | None = None) -> _M: ...
+@overload
+def disable(fn: Callable[P, R], recursive: bool = True, *, reason: str | None = None) -> Callable[P, R]: ...
+@overload
+def disable(*, recursive: bool = True, reason: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def disable(fn: object = None, recursive: bool = True, *, reason: str | None = None) -> object:
+    """Mark a function or module that runs as Python on every call of a compiled function, while the rest is replayed.
+
+    It may read tensors' values, print, count, or use shapes that depend on data. Gradients flow through it. What it
+    calls runs eagerly too, unless that is compiled itself; `recursive` and `reason` are accepted as in PyTorch.
+    """
+    if fn is None:
+        return disable
+    if not callable(fn) or isinstance(fn, type):
+        raise TypeError(f"compiler.disable: expected a function or a module, got {fn!r}")
+    return _compiled_module(fn, None) if isinstance(fn, Module) else Disabled(fn)
+
+
+def is_compiling() -> bool:
+    """Whether the caller is inside a compiled function, be it recorded or run eagerly, and not under `disable`."""
+    return thread_mode.compiling
+
+
+def reset() -> None:
+    """Discard the plans of all compiled functions. Each is recorded again when it is next called."""
+    for cache in list(caches):
+        cache.reset()

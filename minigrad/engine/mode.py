@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar, TypeVarTuple
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeVar, TypeVarTuple
 
 from ..formula.symbol import untraceable
+from ..runtime.arrays import Launch
 from ..runtime.dtypes import FLOATS, DType, float64
 from ..runtime.interrupts import block
 from .node import Arg, Differentiable, Node
 
 _Args = TypeVarTuple("_Args")
+_P = ParamSpec("_P")
 _R = TypeVar("_R")
+#: Why a backward pass is a Python step, where it is one.
+CROSSES_STEP = "the backward pass reaches ops that ran before a Python step, or before the call"
 
 
 class Observer:
@@ -31,8 +35,8 @@ class Observer:
     def preparing(self, op: Differentiable) -> None:
         """Called before an op is checked and compiled for layouts that it has not met."""
 
-    def launching(self, op: Differentiable) -> None:
-        """Called just before the work of each op but a view, when its results have been allocated."""
+    def launching(self, op: Differentiable) -> Launch | None:
+        """Called just before the work of each op but a view. A launch that it returns is run instead."""
 
     def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         """Called after each op, with its node if the tape recorded it."""
@@ -42,6 +46,9 @@ class Observer:
 
     def made(self, x: Arg) -> None:
         """Called when a tensor has been made from data."""
+
+    def wrapped(self, x: Arg) -> None:
+        """Called when a tensor has been made without an op, over memory that exists, as by `detach`."""
 
     def reading(self, x: Arg) -> None:
         """Called before Python reads a tensor's values."""
@@ -57,6 +64,14 @@ class Observer:
 
     def calling(self, function: Callable[..., _R]) -> Callable[..., _R]:
         """Called before a `replayed` function. What it returns is called instead."""
+        return function
+
+    def speculating(self, function: Callable[..., int]) -> Callable[..., int]:
+        """Called before a `speculated` function. What it returns is called instead."""
+        return function
+
+    def stepping(self, function: Callable[..., _R], key: object, reason: str) -> Callable[..., _R]:
+        """Called before a function that is, or may become, a `python_step`. What it returns is called instead."""
         return function
 
 
@@ -88,6 +103,8 @@ class _Mode(threading.local):
         #: What to call when the running backward pass has filled `.grad`.
         self.then: dict[Callable[[], object], None] | None = None
         self.checking: Checking | None = None
+        #: Whether a compiled function is running.
+        self.compiling = False
         #: The `vmap` calls that are running, outermost first.
         self.levels: tuple[Any, ...] = ()
         #: Takes over the ops on tensors that only stand for a formula's values.
@@ -131,3 +148,33 @@ def replayed(function: Callable[[*_Args], _R]) -> Callable[[*_Args], _R]:
         return observed(*args)
 
     return call
+
+
+def speculated(function: Callable[[], int]) -> int:
+    """A count that depends on a tensor's values. A replay assumes that it is as recorded, so an op must check that."""
+    for observer in mode.observers:
+        function = observer.speculating(function)
+    return function()
+
+
+def as_step(function: Callable[_P, _R], key: object, reason: str = "") -> Callable[_P, _R]:
+    """`function` as `python_step` would call it. Functions with the same `key` become Python steps together."""
+    for observer in mode.observers:
+        function = observer.stepping(function, key, reason)
+    return function
+
+
+def python_step(reason: str = "") -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Mark a function that each replay of a compiled function calls as Python, between two recorded segments.
+
+    Without a `reason` its ops are recorded like any others, until something in it turns out not to be replayable.
+    """
+
+    def mark(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            return as_step(function, function, reason)(*args, **kwargs)
+
+        return call
+
+    return mark

@@ -190,7 +190,7 @@ def apply(op: Op, args: Sequence[Arg], out: Sequence[Operand] = ()) -> Arg:
     launch, observers = plan.launch, mode.observers
     if observers:
         for observer in observers:
-            observer.launching(op)
+            launch = observer.launching(op) or launch
     launch(tuple(arrays))
     if node is not None:
         if plan.several:

@@ -76,6 +76,8 @@ class Operand(Value):
     def _share(self, other: Operand) -> None:
         """Take the contents of `other`."""
         self._array, self._layout, self._memory = other._array, other._layout, other._memory
+        for observer in mode.observers:
+            observer.wrapped(self)
 
     @property
     def shape(self) -> Shape:
@@ -199,4 +201,6 @@ def wrap(array: Array, layout: Layout, memory: Memory, edge: Edge | None) -> Any
     x._memory = memory
     x._edge = edge
     x._grad = x._origin = None
+    for observer in mode.observers:
+        observer.wrapped(x)
     return x

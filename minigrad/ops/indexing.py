@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from .._types import Index
+from ..engine.mode import speculated
 from ..engine.node import Arg, Kept, Needs
 from ..engine.op import Inputs, Op, View
 from ..engine.operand import Operand
@@ -78,14 +79,20 @@ class Nonzero(Op):
     def infer(self, mask: Layout) -> tuple[Layout, ...]:
         return (mask.like((self.count,), int64),) * max(mask.ndim, 1)
 
+    def can_raise(self, inputs: Inputs) -> bool:
+        return True
+
     def run(self, backend: Backend, out: Array, mask: Array) -> None:
-        for each, positions in zip(out if mask.ndim > 1 else [out], mask.reshape(mask.shape or (1,)).nonzero()):
+        found = mask.reshape(mask.shape or (1,)).nonzero()
+        if len(found[0]) != self.count:  # as a replay may find
+            raise ShapeError(f"nonzero: the mask has {len(found[0])} true elements, but had {self.count}")
+        for each, positions in zip(out if mask.ndim > 1 else [out], found):
             each[...] = positions
 
 
 def nonzero(mask: Operand) -> tuple[Arg, ...]:
     """`Nonzero`, which has to wait for the count."""
-    return Nonzero(mask.sum().item())(mask)
+    return Nonzero(speculated(lambda: mask.sum().item()))(mask)
 
 
 class Arange(Op):

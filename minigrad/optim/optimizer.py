@@ -1,12 +1,13 @@
 """Parameter groups and state, shared by all optimizers."""
 
 import copy
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, ClassVar, TypedDict
 
 from .._types import Settings, StateDict
-from ..engine.mode import mode, replayed
+from ..engine.mode import mode, python_step, replayed
 from ..formula.value import Value
 from ..nn.module import clear_grad, listed_parameters
 from ..ops.fused import Fused
@@ -73,7 +74,13 @@ class Optimizer:
     param_groups: list[Settings] = _handed_out("param_groups")
     state: defaultdict[Tensor, StateDict] = _handed_out("state")
     # `step` and `zero_grad` read their numbers only in `_advance`, which each replay of a compiled step calls.
-    _guarded_loosely = ("param_groups", "state")
+    _guarded_loosely: ClassVar = {"param_groups": None, "state": "_advance"}
+    _guarded_by_name = True
+
+    def __init_subclass__(cls, **keywords: object) -> None:
+        super().__init_subclass__(**keywords)
+        if inspect.isfunction(vars(cls).get("step")):
+            cls.step = python_step()(cls.step)  # type: ignore[method-assign]
 
     def __init__(self, params: Params, defaults: Settings) -> None:
         if isinstance(params, Tensor):

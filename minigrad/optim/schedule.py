@@ -2,12 +2,16 @@
 
 import bisect
 import copy
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._pickles import completed
 from .._types import Settings, StateDict
+from ..engine.mode import python_step
 from .optimizer import Optimizer
+
+_counts_steps = python_step("a schedule counts its steps")
 
 
 @completed
@@ -16,6 +20,12 @@ class LRScheduler:
 
     _step_count: int
     _last_lr: list[float] | None
+    _guarded_by_name = True
+
+    def __init_subclass__(cls, **keywords: object) -> None:
+        super().__init_subclass__(**keywords)
+        if inspect.isfunction(vars(cls).get("step")):
+            cls.step = _counts_steps(cls.step)  # type: ignore[method-assign]
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self.optimizer, self.last_epoch = optimizer, last_epoch
@@ -56,6 +66,7 @@ class LRScheduler:
             group["lr"] = rate
         self._last_lr = list(rates)
 
+    @_counts_steps
     def step(self, epoch: int | None = None) -> None:
         """Set the learning rates of the next step, or those that this schedule alone has at `epoch`."""
         self._step_count += 1

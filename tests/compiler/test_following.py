@@ -353,10 +353,9 @@ def hooking(x):
 
 def unreplayable():
     log, counts, items, clock = [], {"calls": 0}, iter(range(99)), functools.partial(next, iter(range(99)))
-    rng, outer = np.random.default_rng(0), mg.ones(3, requires_grad=True) + 1
+    rng = np.random.default_rng(0)
     return {
         "reads a tensor's values": lambda x: x * x.sum().item(),
-        "indexing by a mask": lambda x: x[x > 0],
         "changes log": lambda x: log.append(x) or x,
         "changes counts": lambda x: counts.update(calls=counts["calls"] + 1) or x * counts["calls"],
         "uses items .a range_iterator": lambda x: x * next(items),
@@ -365,7 +364,6 @@ def unreplayable():
         "uses rng .a Generator": lambda x: x + mg.tensor(rng.random(3)),
         "error is caught": catching,
         "shares a list": hooking,
-        "before the call": lambda x: (x + outer).sum().backward() or x,
     }
 
 
@@ -407,9 +405,11 @@ def test_changing_shapes_are_cached_within_a_bound(replays):
         assert compiled(mg.zeros(size)).tolist() == [1] * size
     assert len(replays) == 15
     with pytest.warns(UserWarning, match="seldom replayed.*shapes.*argument 0") as seen:
-        for size in range(200):
+        for size in range(400):
             assert compiled(mg.zeros(size)).tolist() == [1] * size
-    assert len(seen) == 1 and len(compiled._replays.signatures) <= 64
+    assert len(seen) == 1 and len(compiled._replays.signatures) <= 256
+    replays.clear()
+    assert compiled(mg.zeros(3)).tolist() == [1] * 3 and replays  # shapes that came once have pushed out no plan
 
 
 def test_a_number_that_always_changes_warns():

@@ -15,12 +15,18 @@ from ...optim.optimizer import Optimizer
 from ...runtime.devices import current_gpu
 from ...tensors.tensor import Tensor
 
-Signature: TypeAlias = tuple[Hashable, ...]
+Signature: TypeAlias = tuple[Tree, ...]
 
 
 def modes() -> Signature:
     """The settings that decide what ops do: grad mode, the current GPU and autocast. No guard compares these."""
     return mode.recording, current_gpu[0], *autocast_state.dtypes.items()
+
+
+def set_modes(settings: Signature) -> None:
+    """Return to what `modes` gave."""
+    mode.recording, current_gpu[0], *dtypes = settings
+    autocast_state.dtypes = dict(dtypes)
 
 
 def signature_of(args: Sequence[Tree], kwargs: Mapping[str, Tree]) -> Signature:

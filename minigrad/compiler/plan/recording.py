@@ -55,7 +55,7 @@ Argument = Ref | Given | Fixed
 
 @dataclass(frozen=True)
 class Step:
-    """An op; or a `replayed` function, which gives the next `Given` numbers."""
+    """An op; or a `replayed` function, or `int` for a `speculated` count, which gives the next `Given` numbers."""
 
     op: Any
     args: tuple[Argument, ...]
@@ -125,7 +125,7 @@ class Recorder(Observer):
         self.has_changed: Callable[[set[int]], bool] = lambda owners: False
         self.lines: dict[int, Site] = {}
         self.fault: Unreplayable | None = None
-        self.age, self._strict = Node.of(None).age, strict
+        self.age, self.strict = Node.of(None).age, strict
         self._buffers = {x._memory: (index, address(x)) for index, x in reversed(list(enumerate(inputs)))}
         #: The buffer of each input, which is that of the first one with the same memory.
         self.buffers = [self._buffers[x._memory][0] for x in inputs]
@@ -142,10 +142,10 @@ class Recorder(Observer):
             self._consult([x])
             return
         self.refuse(
-            "Python reads a tensor's values (as `.item()`, `if`, printing and indexing by a mask do)",
-            "return the tensor and read it outside, or use `where`",
+            "Python reads a tensor's values (as `.item()`, `if` and printing do)",
+            "return the tensor and read it outside, use `where`, or read it in a function under compiler.disable",
         )
-        if self._strict and self.fault:
+        if self.strict and self.fault:
             raise self.fault
 
     def made(self, x: Operand) -> None:
@@ -173,6 +173,18 @@ class Recorder(Observer):
             self.values.append(value)
         return result
 
+    def speculating(self, function: Callable[..., int]) -> Callable[..., int]:
+        def count() -> int:
+            consulted, self._calling = set(self.consulted), True
+            try:
+                self.values.append(found := function())
+            finally:
+                self.consulted, self._calling = consulted, False
+            self.steps.append(Step(int, (Fixed.of(found),), (), call_site()))
+            return found
+
+        return function if self._calling else count
+
     def launching(self, op: Differentiable) -> None:
         self.check_finished()
         self._launched = call_site()
@@ -198,7 +210,7 @@ class Recorder(Observer):
 
     def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
         if any(each.op and each.age > self.age for each in (node, *node.parents())):
-            self.refuse("backward reaches ops that ran before the call", "call backward outside, or detach")
+            self.refuse("backward reaches ops that ran before the call", "call backward or autograd.grad itself")
 
     def _consult(self, args: Sequence[object]) -> None:
         self.consulted.update(self.buffer(x._memory) for x in args if isinstance(x, Operand))

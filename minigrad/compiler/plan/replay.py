@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...engine.guards.coverage import Coverage
 from ...engine.guards.guard import Found, Guard
-from ...engine.guards.reach import Reach
 from ...engine.guards.reads import Write, changes, place_on_tape
 from ...engine.guards.rules import Unreplayable
 from ...engine.node import Memory
@@ -21,8 +21,6 @@ from ...engine.trees import Tree
 from ...ops.inplace import overlap
 from ...ops.shape import Full
 from ...runtime.arrays import Array
-from ...runtime.callers import call_site
-from ...runtime.memory import SMALLEST, empty_cache
 from ...tensors.tensor import Tensor
 from .recording import Fixed, Given, Recorder, Ref
 from .schedule import CheckFailed, Schedule
@@ -79,17 +77,15 @@ def _overlap(tensors: Sequence[Any], written: Collection[int]) -> bool:
 class Recording:
     """One call. Its tensors are numbered: first the inputs, and then those that it `made`."""
 
-    def __init__(self, reach: Reach, numbers: Sequence[object], strict: bool) -> None:
-        self.guard, self._coverage = Guard(reach), reach.coverage
-        found = self.guard.check(reach.roots)
-        if found is None:
-            name = self.guard.difference(reach.roots)
-            raise Unreplayable(call_site(), f"{name} changes while it is read", "read it outside")
+    def __init__(
+        self, guard: Guard, roots: list[Tree], found: Found, coverage: Coverage, numbers: Sequence[object], strict: bool
+    ) -> None:
+        self.guard, self._coverage = guard, coverage
         tensors, objects = found
         self.recorder = recorder = Recorder(tensors, [*objects, *numbers], strict)
         #: How many of the given values are the guard's objects. The numbers follow.
         self.objects = len(objects)
-        self._reads = reads = [read for read in reach.reads if not isinstance(read.args[0], Tensor) or read.write]
+        self._reads = reads = [x for x in guard.reads(roots, found) if not isinstance(x.args[0], Tensor) or x.write]
         recorder.has_changed = lambda owners: any(changes(read for read in reads if id(read.args[0]) in owners))
         self._before = list(map(_Before.of, tensors))
         numbered = {id(x): index for index, x in enumerate(tensors)}
@@ -98,6 +94,10 @@ class Recording:
         #: For each of those that the call frees, how many steps it has made by then.
         self.freed: dict[int, int] = {}
         self._callbacks = [weakref.ref(tensors[grad], self._on_free(grad)) for grad in self.old_grads.values()]
+
+    def alive(self) -> list[Tensor]:
+        """The inputs that still exist."""
+        return [x for was in self._before if (x := was.tensor()) is not None]
 
     def _on_free(self, number: int) -> Callable[[object], object]:
         """`freed[number] = len(steps)` as a native callback. One written in Python would swallow a Ctrl-C."""
@@ -138,7 +138,7 @@ class Recording:
                 holes = [Fixed.of(x) if (hole := self._hole(x)) is None else hole for x in args]
                 self.stores.append(_Store(write, tuple(holes)))
             elif self.recorder.fault is None:
-                remedy = "change it outside, or make it one tensor"
+                remedy = "change it outside or in a function under compiler.disable, or make it one tensor"
                 self.recorder.fault = Unreplayable(self._coverage.site_of(path), f"the call changes {path}", remedy)
 
     def _note_tensors(self, inputs: dict[int, Tensor], before: Sequence[_Before]) -> None:
@@ -234,6 +234,8 @@ class Recording:
         for first, second in zip(a.steps, b.steps):
             if first != second:
                 name = getattr(second.op, "name", None) or second.op.__name__
+                if first.op is second.op is int:
+                    raise Unreplayable(second.line, "a mask has another number of true elements", "use `where`")
                 what = f"{name} gets other arguments" if first.op == second.op else "another op runs"
                 raise Unreplayable(second.line, f"{what} than in the call before", remedy)
         for buffer, array in b.constants.items():
@@ -252,11 +254,15 @@ class Recording:
 class Replay:
     """Does what a recording did, to other tensors of the same kinds."""
 
-    def __init__(self, call: Recording, compile: Callable[..., Callable[..., Any]], graphs: bool) -> None:
-        recorder, buffers = call.recorder, Counter(x.ref.buffer for x in call.made)
-        self.call, self.inputs = call, recorder.inputs
-        saved = set().union(*(part.buffers for part in call.parts))
-        self.schedule = schedule = Schedule(recorder, buffers, saved, call.objects, graphs)
+    def __init__(self, call: Recording, graphs: bool) -> None:
+        self.call, self.inputs = call, call.recorder.inputs
+        results, saved = {x.ref.buffer for x in call.made}, set().union(*(part.buffers for part in call.parts))
+        self.schedule = Schedule(call.recorder, results, saved, call.objects, graphs)
+
+    def finish(self, compile: Callable[..., Callable[..., Any]]) -> None:
+        """Compile the kernels. `compile` will make the replay of each later backward pass."""
+        call, recorder, schedule = self.call, self.call.recorder, self.schedule
+        schedule.finish()
         for part in call.parts:
             part.place(schedule.places, compile)
         #: For each new tensor its array's position, where in that it lies (None for all of it), and its layout.
@@ -280,8 +286,6 @@ class Replay:
         self._at_risk = [index for index, buffer in enumerate(recorder.buffers) if buffer in schedule.at_risk]
         self._kept = {position for position, *_ in self._made}.union(*(part.kept for part in call.parts))
         recorder.steps.clear()
-        if schedule.sizes[1] >= SMALLEST:
-            empty_cache()  # the eager calls left many blocks, and the plan needs its memory in one
 
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
         """Whether it is safe for these inputs."""
@@ -308,7 +312,7 @@ class Replay:
 
         return undo
 
-    def __call__(self, found: Found, numbers: Sequence[Tree]) -> Tree:
+    def __call__(self, found: Found, numbers: Sequence[Tree], answers: list[object]) -> Tree:
         """Raises `CheckFailed` if an op finds a bad value, and leaves everything as it was."""
         call, schedule, inputs, (tensors, objects) = self.call, self.schedule, self.inputs, found
         given = [*objects, *numbers]
@@ -322,7 +326,7 @@ class Replay:
             tensors[index]._memory.version += 1
         values: list[Any] = [None if x is None else x._array for x in tensors]
         try:
-            schedule.run(values, given)
+            schedule.run(values, given, answers)
         except CheckFailed:
             assert undo is not None
             undo()

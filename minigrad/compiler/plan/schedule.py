@@ -55,9 +55,16 @@ class Schedule:
     def __init__(
         self, recording: Recorder, results: Collection[int], saved: Collection[int], objects: int, graphs: bool
     ) -> None:
-        self._inputs, layouts, kept = recording.inputs, list(recording.layouts), {*results, *saved}
-        (steps, constants), lasting = folded(recording.steps, recording.constants), kept.union(range(self._inputs))
-        self.tasks = gathered(optimized(steps, lasting, constants), layouts, lasting)
+        """Only the `tasks` are chosen here. Compiling them takes longer, and is left to `finish`."""
+        self._inputs, self._layouts, self._objects = recording.inputs, list(recording.layouts), objects
+        self._results, self._kept, self._graphs = results, {*results, *saved}, graphs
+        steps, self._constants = folded(recording.steps, recording.constants)
+        lasting = self._kept.union(range(self._inputs))
+        self.tasks = gathered(optimized(steps, lasting, self._constants), self._layouts, lasting)
+
+    def finish(self) -> None:
+        """Compile the tasks and plan their memory."""
+        layouts, results, kept, constants = self._layouts, self._results, self._kept, self._constants
         written = {y for task in self.tasks for y in task.writes}
         #: The inputs that are written, and those that are needed at all.
         self.written = sorted(y for y in written if y < self._inputs)
@@ -67,7 +74,6 @@ class Schedule:
         #: In bytes: the temporary buffers one by one, the arrays that they share, and the results.
         self.sizes = [0, 0, 0]
         self._makers: list[Callable[[], Array]] = []
-        self._graphs = graphs
         #: The position of the arena of each GPU that runs graphs.
         self._arenas: dict[CudaBackend, int] = {}
 
@@ -83,7 +89,8 @@ class Schedule:
             self.places[buffer] = self._inputs + len(self._makers), 0
             self._makers.append(partial(_copy, layouts[buffer], array) if buffer in kept | written else array.view)
         self._join(prepared, places | self.places, {self.places[buffer][0] for buffer in new if buffer in results})
-        self._find_checks(objects)
+        self._find_checks(self._objects)
+        self.description, self.tasks = self._describe(), []
 
     def _find_checks(self, objects: int) -> None:
         """Note what a replay changes before the last op that may raise, since it must be able to undo that."""
@@ -100,7 +107,7 @@ class Schedule:
                 for x in step.args
                 if (type(x) is Given and x.number < objects) or (type(x) is Fixed and not is_plain(x.value))
             ]
-            if not mutable:
+            if not mutable and step.op is not int:
                 cause = "ranks exchange data before an op that checks its values, as an embedding or a loss does"
                 raise Unreplayable(step.line, cause, "exchange it outside the function, or last")
             self.objects_at_risk.update(mutable)
@@ -177,22 +184,23 @@ class Schedule:
                 else:
                     stretch.native.append(Jobs(list(run)).launch)
 
-    def run(self, values: list[Any], numbers: Sequence[object]) -> None:
-        """`values` begins as the inputs' arrays, and ends as the whole list."""
+    def run(self, values: list[Any], numbers: Sequence[object], answers: list[object]) -> None:
+        """`values` begins as the inputs' arrays, and ends as the whole list. `answers` gets each call's result."""
         if not self._arenas:
-            return self._run(values, numbers)
+            return self._run(values, numbers, answers)
         with ExitStack() as stack:
             for gpu in sorted(self._arenas, key=id):
                 stack.enter_context(gpu.lock)
-            self._run(values, numbers)
+            self._run(values, numbers, answers)
 
-    def _run(self, values: list[Any], numbers: Sequence[object]) -> None:
+    def _run(self, values: list[Any], numbers: Sequence[object], answers: list[object]) -> None:
         values += [make() for make in self._makers]
         values += self._fixed
         values += numbers
         for number, stretch in enumerate(self._stretches):
             for function, positions in stretch.calls:
-                values += numbers_in(function(*[values[position] for position in positions]))
+                answers.append(function(*[values[position] for position in positions]))
+                values += numbers_in(answers[-1])
             for launch in stretch.native:
                 launch(tuple(values))
             if stretch.python is not None:
@@ -207,7 +215,7 @@ class Schedule:
                         raise CheckFailed from error
                     raise
 
-    def describe(self) -> str:
+    def _describe(self) -> str:
         """A line for each task, and one for the memory."""
         lines = []
         for task in self.tasks:

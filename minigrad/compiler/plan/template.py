@@ -83,7 +83,9 @@ class Template:
         writer.dump(value)
         self.text, self.holes = file.getvalue(), writer.holes
         #: The mutable objects of which each new value has a copy. Whoever has looked at them clears it.
-        self.copied = {key: x for key, (_, x) in writer.memo.copy().items() if not isinstance(x, tuple | str | bytes)}
+        self.copied = {
+            id(x): x for _, x in sorted(writer.memo.copy().values()) if not isinstance(x, tuple | str | bytes)
+        }
         #: The objects that every copy refers to.
         self.shared = [x.value for x in self.holes if type(x) is Fixed and x.key not in writer.namespaces]
 

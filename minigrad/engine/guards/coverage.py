@@ -6,6 +6,7 @@ import gc
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeAlias
 
@@ -42,6 +43,9 @@ class Coverage(Observer):
         self.fault: Unreplayable | None = None
         #: Counts the additions. State that was found before the last of them may be incomplete.
         self.size = 0
+        #: The function that is running, of those that may become a Python step, and the one in which each line ran.
+        self.inside: object = None
+        self.owners: dict[Site | None, object] = {}
         # Classes and code go by their `id`. Should another class take over an id, it only watches more.
         self._names: set[tuple[Use, str, int | None]] = {(Use.ATTRIBUTE, name, None) for name in attributes}
         self._ran: dict[int, CodeType] = {}
@@ -49,6 +53,7 @@ class Coverage(Observer):
         self._lines: set[tuple[int, int, int | None, int | None]] = set()
         self._sites: dict[str, Site] = {}
         self._importing = False
+        self._outer: _Tracer | None = None
 
     def ran(self, code: CodeType) -> bool:
         """Whether a function has run. Of minigrad's own only those count that guarded code calls."""
@@ -95,7 +100,7 @@ class Coverage(Observer):
     def taking(self) -> Iterator[None]:
         """Note what this thread runs. A debugger or a coverage tool that is tracing it goes on doing so."""
         before: Any = sys.gettrace()
-        after, collects = before, gc.isenabled()
+        self._outer, after, collects = before, before, gc.isenabled()
 
         def trace(frame: FrameType, event: str, arg: object) -> _Tracer | None:
             theirs = before and before(frame, event, arg)
@@ -123,17 +128,30 @@ class Coverage(Observer):
                         if collects:
                             gc.enable()
 
+    @block
+    def paused(self) -> Iterator[None]:
+        """Inside `taking`, note nothing for a while."""
+        trace, outer = sys.gettrace(), self._outer
+        try:
+            sys.settrace(outer)
+            yield
+        finally:
+            self._outer = outer  # the same function may have been recorded meanwhile
+            if sys.gettrace() is outer:
+                sys.settrace(trace)
+
     def _enter(self, frame: FrameType) -> _Tracer | None:
         """The tracer for a frame's lines, if they matter."""
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         is_called = frame.f_back is not None and id(frame.f_back.f_code) in self._followed
-        if is_ours(module):
+        if (is_stateful := _is_stateful(module)) is not None:
             if is_called and EFFECTS.fullmatch(f"{module}.{code.co_qualname}"):
                 self.fault = Unreplayable(call_site(), f"{code.co_qualname} is called", "call it outside")
-            if is_called or module.startswith(_STATEFUL):
+            if is_called or is_stateful:
                 self._ran[id(code)] = code
-            if module.startswith(_STATEFUL):
-                self._cover(code, frame.f_globals, _class_of_self(frame), mentions(code))
+            if is_stateful and (key := (id(code), 0, _class_of_self(frame), None)) not in self._lines:
+                self._cover(code, frame.f_globals, key[2], mentions(code))
+                self._lines.add(key)
             return None
         if code.co_name == "_find_and_load":  # a module's code runs only once
             self._importing = True
@@ -157,6 +175,8 @@ class Coverage(Observer):
             if (key := (id(code), id(namespace), owner, line)) not in self._lines:
                 for use, name in mentions(code).get(line, ()):
                     self._mention(use, name, code, namespace, owner)
+                if self.inside is not None and line is not None:
+                    self.owners[Site(code.co_filename, line)] = self.inside
                 self._lines.add(key)
 
     def _mention(self, use: Use, name: str, code: CodeType, namespace: Namespace, owner: int | None) -> None:
@@ -165,7 +185,8 @@ class Coverage(Observer):
             if use in (Use.REFLECTION, Use.IMPORT) or name == "__dict__":
                 return
         else:
-            self._sites.setdefault(name.partition(".")[0], call_site())
+            if (first := name.partition(".")[0]) not in self._sites or self.inside is not None:
+                self._sites[first] = call_site()
             if name in ESCAPES and use is not Use.CELL:
                 self.fault = Unreplayable(call_site(), f"the code uses {name}", "use it outside")
         if use is Use.GLOBAL:
@@ -210,6 +231,12 @@ class StaticCoverage(Coverage):
             self._ran[id(code)] = code
             self._cover(code, namespace, None, mentions(code))
             codes += [each for each in code.co_consts if isinstance(each, CodeType)]
+
+
+@cache
+def _is_stateful(module: str) -> bool | None:
+    """None if the module is not minigrad's. This is asked on every call of any function."""
+    return module.startswith(_STATEFUL) if is_ours(module) else None
 
 
 def _is_tracer(frame: FrameType) -> bool:

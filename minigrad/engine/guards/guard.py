@@ -6,20 +6,22 @@ with the same layout. So a guard keeps none of a user's objects alive, and hands
 
 from __future__ import annotations
 
+import copy
+import functools
 import operator
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from types import CodeType
-from typing import TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
+from ...runtime.arrays import Layout
 from ..operand import Operand
 from .reach import Reach
-from .reads import HELPERS, Read
+from .reads import HELPERS, LAYOUT, Read
 from .rules import UserObject, is_pinned, is_plain
 
-_FUNCTION = """def check(roots, report=id):
+_FUNCTION = """def check(layouts, roots, report=id):
     try:
         {}
     except Exception as error:  # an assertion, or a read of what is no longer there
@@ -32,26 +34,62 @@ _MEMORY = operator.attrgetter("_memory")
 Found: TypeAlias = tuple[list[UserObject], list[UserObject]]
 
 
+class _Variable(NamedTuple):
+    """Stands for the roots or for one of the objects that are found, by its position among all those."""
+
+    position: int
+
+
 class Guard:
     """Passes where the walk that made `reach` would find the same again."""
 
     def __init__(self, reach: Reach) -> None:
         source = _Source(reach)
         self.source, self._paths = _FUNCTION.format("\n        ".join(source.lines)), source.paths
-        #: The identities of the objects that it holds.
-        self.pinned = set(map(id, source.constants.values()))
+        #: The identities of the objects that it holds, and the size of the coverage that it allows for.
+        self.pinned, self.size = set(map(id, source.constants.values())), reach.size
         namespace: dict[str, UserObject] = HELPERS | source.constants | {"sharing": _sharing}
         exec(_compiled(self.source), namespace)
-        #: Takes a list of roots, and gives what they lead to if the state is the same.
-        self.check: Callable[..., Found | None] = namespace.pop("check")
+        #: Takes the tensors' layouts or None for any, and a list of roots. Gives what they lead to if all is the same.
+        self.check_for: Callable[..., Found | None] = namespace.pop("check")
+        self._expect([x._layout for x in source.tensors])
+        self._tensor_paths = [reach.found.get(id(x), ("a tensor",))[0] for x in source.tensors]
+        variables = {id(x): _Variable(index) for index, x in enumerate([reach.roots, *source.tensors, *source.others])}
+        self._reads = _substituted(reach.reads, lambda x: variables.get(id(x), x))
+
+    def _expect(self, layouts: list[Layout]) -> None:
+        self._layouts, self.check = layouts, functools.partial(self.check_for, layouts)
+
+    def for_tensors(self, tensors: Sequence[Operand]) -> Self:
+        """The guard for the same state with tensors of other shapes. That is far quicker than another walk."""
+        guard = copy.copy(self)
+        guard._expect([x._layout for x in tensors])
+        return guard
+
+    def reads(self, roots: list[UserObject], found: Found) -> list[Read]:
+        """The reads of the walk, for the objects that a check has found."""
+        objects = [roots, *found[0], *found[1]]
+        return _substituted(self._reads, lambda x: objects[x.position] if type(x) is _Variable else x)
 
     def difference(self, roots: list[UserObject]) -> str | None:
         """The name of the first thing that is no longer the same."""
         lines: list[int] = []
-        return None if self.check(roots, lines.append) else self._paths[lines[0] - 3]
+        if (found := self.check_for(None, roots, lines.append)) is None:
+            return self._paths[lines[0] - 3]
+        tensors = zip(self._tensor_paths, found[0], self._layouts)
+        return next(
+            (f"the shape, strides or dtype of {path}" for path, x, was in tensors if x._layout is not was), None
+        )
 
 
-@lru_cache(maxsize=256)
+def _substituted(reads: Sequence[Read], new: Callable[[UserObject], object]) -> list[Read]:
+    return [
+        Read(path, how, tuple(map(new, args)), tuple(map(new, values)), keys and tuple(map(new, keys)), write)
+        for path, how, args, values, keys, write in reads
+    ]
+
+
+@functools.lru_cache(maxsize=256)
 def _compiled(source: str) -> CodeType:
     return compile(source, "<guard>", "exec", optimize=0)  # which keeps the assertions
 
@@ -66,15 +104,17 @@ class _Source:
         self._variables = {id(reach.roots): "roots"}
         self._found: list[UserObject] = []
         for read in reach.reads:
-            self._read(read)
-        tensors = [x for x in self._found if issubclass(type(x), Operand)]
-        others = [x for x in self._found if not issubclass(type(x), Operand)]
+            if read.how != LAYOUT:
+                self._read(read)
+        tensors = self.tensors = [x for x in self._found if issubclass(type(x), Operand)]
+        others = self.others = [x for x in self._found if not issubclass(type(x), Operand)]
         self._path = "which of its tensors and objects are the same ones, or share memory"
         # A store into one object must not show in another. Objects of different classes cannot be the same.
         counts = Counter(map(type, self._found))
         if alike := [x for x in self._found if counts[type(x)] > 1 and type(x) is not tuple]:
             self._add(f"assert len(set(map(id, {self._listed(alike)}))) == {len(alike)}")
         self._add(f"tensors = {self._listed(tensors)}")
+        self._add("assert layouts is None or [x._layout for x in tensors] == layouts")
         if len(tensors) > 1:
             self._add(f"assert sharing(tensors) == {self._constant(_sharing(tensors))}")
         if id(id) in reach.found:  # a dict may hold something for one particular object

@@ -15,7 +15,7 @@ from ...runtime.callers import is_ours
 from ..operand import Operand
 from . import rules
 from .coverage import Coverage, Namespace
-from .reads import Keys, Read, Write, reader, slot
+from .reads import LAYOUT, Keys, Read, Write, reader, slot
 from .rules import MISSING, Unreplayable, UserObject, is_patch, is_pinned, is_plain
 
 _MOST_VALUES, _MOST_ARRAY_BYTES = 200_000, 1 << 20
@@ -33,11 +33,17 @@ class Reach:
 
     One of minigrad's classes may set:
     - `_unguarded`: its attributes that are mere caches.
+    - `_guarded_by_name`: that minigrad reads the attributes of its objects only by name, as a user's code does.
     - `_guarded_loosely`: its dicts and lists whose numbers matter only by being zero or not, unless it hands them out.
+      Each comes with the only method that reads it, or None.
     - `_member_classes`: that it reads of a user's direct subclass only the attributes of these classes.
+
+    If the code is in the middle of a call, the last root lists the objects that its variables may hold. `held` says so.
     """
 
-    def __init__(self, coverage: Coverage, roots: Mapping[str, UserObject], lenient: bool = False) -> None:
+    def __init__(
+        self, coverage: Coverage, roots: Mapping[str, UserObject], lenient: bool = False, held: bool = False
+    ) -> None:
         self.coverage, self.roots = coverage, list(roots.values())
         #: The coverage's size. If the walk meets reflection, that grows and the walk starts again.
         self.size = -1
@@ -50,11 +56,17 @@ class Reach:
             self.namespaces: set[int] = set()
             self._queue: list[tuple[str, UserObject, bool]] = []
             self._done: set[object] = set()
-            for index, name in enumerate(roots):
+            variables = tuple(self.roots[-1]) if held else ()
+            self.reads += [Read("a local variable", "{0}[-1]", (self.roots,), variables, (), None)] * held
+            for index, name in enumerate(list(roots)[: len(roots) - held]):
                 self._read(name, _ITEM, self.roots, index)
             for namespace, chain in list(coverage.globals.values()):
                 self._global(namespace, chain)
             self._walk(lenient)
+            for x in variables:  # last, so that each keeps the name and the treatment that it has where it is stored
+                if id(x) not in self.found and self._is_new(id(x), "__dict__"):
+                    self._meet("a local variable", x)
+                    self._walk(lenient)
 
     def has_users_code(self) -> bool:
         """Whether any function or class was found that is not minigrad's, NumPy's or native."""
@@ -75,6 +87,7 @@ class Reach:
                 if not lenient:
                     is_refusal = isinstance(error, Unreplayable)
                     raise error if is_refusal else self._refusal(path, f"cannot be inspected: {error!r}") from None
+        self._queue.clear()
 
     def _refusal(self, path: str, why: str, remedy: str = "use it outside the function") -> Unreplayable:
         return Unreplayable(self.coverage.site_of(path), f"the code uses {path or 'an object'} ({why})", remedy)
@@ -203,7 +216,7 @@ class Reach:
         elif base.__name__ == "partial":
             self._arguments(path, "{0}.keywords", value)
         elif issubclass(kind, Operand):
-            self._read(path, "{0}._layout", value, follow=False)
+            self._read(path, LAYOUT, value, follow=False)
             self._read(f"{path}.grad", "{0}._grad", value)
             self._read(f"a hook of {path}", "({0}._edge or {0}._origin) and place_on_tape({0})", value)
 
@@ -215,7 +228,8 @@ class Reach:
             self._read_all(path, how, value, base, keys=keys, write=dict.__setitem__, loose=loose)
         for key in keys if loose and is_plain(keys) else ():
             is_number = isinstance(value[key], int | float | np.floating | tuple) and is_plain(value[key])
-            how, write = ("not {0}[{1}]", None) if is_number else (_ITEM, dict.__setitem__)
+            test = "is_plain({0}[{1}])" if key == "lr" else "not {0}[{1}]"  # a warm-up starts from zero
+            how, write = (test, None) if is_number else (_ITEM, dict.__setitem__)
             self._read(f"{path}[{key!r}]", how, value, key, write=write)
 
     def _arguments(self, path: str, how: str, function: object, names: Sequence[str] = ()) -> None:
@@ -253,15 +267,18 @@ class Reach:
                 if self._is_new(id(base), None):
                     self._read_all(f"the attributes of {base.__name__}", how, cls)
                 for name, entry in list(vars(base).items()):
-                    if self._is_used(kind, name, entry, bool(ours)) and self._is_new(id(base), name):
-                        self._read(f"{base.__name__}.{name}", how + "[{1}]", cls, name)
+                    if self._is_used(kind, name, entry, ours) and self._is_new(id(base), name):
+                        write = None if position else type.__setattr__
+                        self._read(f"{base.__name__}.{name}", how + "[{1}]", cls, name, write=write)
 
-    def _is_used(self, kind: type | None, name: str, entry: object, extends_ours: bool) -> bool:
+    def _is_used(self, kind: type | None, name: str, entry: object, ours: Sequence[type]) -> bool:
         """Whether the code may use an entry of a class, by its name or as Python and minigrad do implicitly."""
         if function := _function_of(entry):
             self.coverage.reached(function)
             return self.coverage.ran(function.__code__) or self._is_named(kind, name, entry)
-        is_implicit = _is_callable(entry) if name.startswith("__") else extends_ours
+        is_implicit = _is_callable(entry) if name.startswith("__") else bool(ours)
+        if is_implicit and ours and hasattr(ours[0], "_guarded_by_name"):
+            is_implicit = _is_callable(entry) or hasattr(ours[0], name)
         return (is_implicit or self._is_named(kind, name, entry)) and not isinstance(entry, _SLOTS)
 
     def _our_class(self, cls: type, kind: type | None) -> None:
@@ -287,7 +304,7 @@ class Reach:
         kind, base, ours = type(value), rules.native_base(type(value)), _our_bases(type(value))
         members = vars(ours[0]).get("_member_classes", ()) if ours else ()
         # minigrad may read any attribute of its own objects, as `==` and `repr` do of a namespace.
-        is_whole = (ours and not members) or base is types.SimpleNamespace
+        is_whole = (ours and not (members or hasattr(ours[0], "_guarded_by_name"))) or base is types.SimpleNamespace
         for name in _slot_names(kind):
             is_internal = Operand in ours and name in Operand.__slots__
             if not is_internal and (is_whole or self._is_named(kind, name, slot(value, name))):
@@ -298,11 +315,14 @@ class Reach:
             return
         how = "{0}.__dict__" if kind.__getattribute__ is base.__getattribute__ else _OWN_DICT
         own = self._read(path, how, value, base, follow=False)
+        self._is_new(id(own), "__dict__")
         self._read_all(f"the attributes of {path}", "{0}", own)  # a name that is read may be missing as yet
-        unguarded, loose = (getattr(kind, each, ()) if ours else () for each in ("_unguarded", "_guarded_loosely"))
+        unguarded = getattr(kind, "_unguarded", ()) if ours else ()
+        loose = getattr(kind, "_guarded_loosely", {}) if ours else {}
         for name, found in [(name, found) for name, found in own.items() if name not in unguarded]:
             is_member = members and (issubclass(type(found), members) or name == "_buffers")
-            if is_whole or is_member or self._is_named(kind, name, found):
+            is_read = name in loose and (loose[name] is None or self.coverage.reads(kind, loose[name], True))
+            if is_whole or is_member or is_read or self._is_named(kind, name, found):
                 is_handed = self.coverage.was_handed(kind, name) or self.coverage.reads(kind, "__dict__")
                 self._read(f"{path}.{name}", _ITEM, own, name, write=dict.__setitem__, follow=False)
                 self._meet(f"{path}.{name}", found, loose=name in loose and not is_handed)

@@ -12,6 +12,7 @@ from .rules import MISSING, UserObject, is_patch, is_plain, same
 #: Stores into an object. It takes the object, a key and the value.
 Write: TypeAlias = Callable[[UserObject, UserObject, UserObject], object]
 Keys: TypeAlias = Sequence[UserObject]
+LAYOUT = "{0}._layout"
 
 
 def place_on_tape(x: Operand) -> object:
@@ -37,7 +38,7 @@ def referents(owner: object) -> list[object]:
 
 #: The globals of the expressions. By its `__name__`, `Coverage` takes their code for minigrad's.
 HELPERS: dict[str, object] = {"__name__": __name__, "MISSING": MISSING}
-HELPERS |= {each.__name__: each for each in (place_on_tape, slot, referents, is_patch, get_cache_token, same)}
+HELPERS |= {each.__name__: each for each in (place_on_tape, slot, referents, is_patch, is_plain, get_cache_token, same)}
 
 
 @cache

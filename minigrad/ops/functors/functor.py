@@ -113,7 +113,7 @@ class Functor:
         checking = mode.checking
         if checking and checking.holds and not (inplace or self._written()):  # the check must see each `detach`
             return self.forward(*args)
-        signature: list[object] = [inplace, mode.recording, checking, *autocast_state.dtypes.items()]
+        signature: list[object] = [inplace, mode.recording, mode.compiling, checking, *autocast_state.dtypes.items()]
         for arg in args:
             signature.append(type(arg))
             if isinstance(arg, Operand):

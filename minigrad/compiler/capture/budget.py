@@ -1,0 +1,56 @@
+"""When a signature is worth recording.
+
+Everything is counted in calls and nothing is timed, so that two runs of a program round alike.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+
+from ..plan.passes import Task
+
+#: A function with no more signatures than this has each recorded at once.
+_FEW_SIGNATURES = 8
+#: Otherwise a signature must have come this often,
+_FEWEST_CALLS = 6
+#: and earlier calls must have paid for the work, which keeps it to about a tenth of the time. A replay pays more.
+_RECORDING, _PLANNING, _KERNEL, _REPLAY, _MOST_CREDIT = 30, 40, 25, 1, 40
+
+
+class Budget:
+    """The account of one function."""
+
+    def __init__(self) -> None:
+        self.signatures = self._credit = 0
+        self._programs: set[int] = set()
+        self._waiting: deque[Task] = deque()
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether the function has met many signatures."""
+        return self.signatures > _FEW_SIGNATURES
+
+    def earn(self, replays: bool) -> None:
+        """Count a call, and compile a kernel that is waiting if there is credit for it."""
+        self._credit = min(self._credit + 1 + _REPLAY * replays, _MOST_CREDIT)
+        if self._waiting and self._credit >= 0:
+            self._credit -= _KERNEL
+            self._waiting.popleft().prepared()
+
+    def allows_recording(self, calls: int) -> bool:
+        """Whether to record a signature that has come so many times. If so, the recording is paid for."""
+        is_allowed = not self.is_limited or (calls >= _FEWEST_CALLS and self._credit >= 0 and not self._waiting)
+        self._credit -= _RECORDING * (is_allowed and self.is_limited)
+        return is_allowed
+
+    def plan(self, tasks: Iterable[Task]) -> None:
+        """Pay for a plan. Its new kernels are compiled one at a time, between later calls."""
+        new = {hash(task.kernel.program): task for task in tasks if task.kernel and len(task.names) > 1}
+        if self.is_limited:
+            self._credit -= _PLANNING
+            self._waiting += [task for key, task in new.items() if key not in self._programs]
+        self._programs.update(new)
+
+    @property
+    def is_compiling(self) -> bool:
+        """Whether kernels are waiting."""
+        return bool(self._waiting)
