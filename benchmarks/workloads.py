@@ -154,6 +154,43 @@ def encoder(setup, width=128, batch=16, tokens=128):
     return regression(setup, model, batch, width, tokens)
 
 
+def own_optimizer(setup):
+    """`encoder32` with an optimizer that is written by hand and counts its steps, and a schedule inside the step."""
+    lib, (Mlp, Attention) = setup.lib, blocks(setup)
+
+    class Momentum(lib.optim.Optimizer):
+        def __init__(self, params, lr):
+            super().__init__(params, {"lr": lr})
+            self.count = 0
+
+        @lib.no_grad()
+        def step(self):
+            self.count += 1
+            for group in self.param_groups:
+                for p in group["params"]:
+                    if "mean" not in (state := self.state[p]):
+                        state["mean"] = lib.zeros_like(p)
+                    state["mean"].mul_(0.9).add_(p.grad, alpha=0.1)
+                    p.add_(state["mean"], alpha=-group["lr"] / (1 - 0.9**self.count))
+
+    model = lib.nn.Sequential(Attention(32, 2), Mlp(32), Attention(32, 2), Mlp(32))
+    seed_matrices(lib, model)
+    x, target = (lib.tensor(normal(seed, 4 * setup.scale, 16, 32)) for seed in (100, 101))
+    optimizer, forward = Momentum(model.parameters(), 1e-3), setup.compile(model)
+    schedule = lib.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100_000)
+
+    @setup.compile_step
+    def step():
+        optimizer.zero_grad()
+        loss = lib.nn.functional.mse_loss(forward(x), target)
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        return loss
+
+    return step
+
+
 def second_order(setup):
     """The residual of Burgers' equation for a small network u(x, t), which takes second derivatives."""
     lib, nn = setup.lib, setup.lib.nn
@@ -221,6 +258,7 @@ def minilm(setup):
 
 TRAINING = {
     "encoder32": functools.partial(encoder, width=32, batch=4, tokens=16),
+    "own_optimizer": own_optimizer,
     "second_order": second_order,
     "mlp_128": functools.partial(mlp, 128),
     "mlp_768": functools.partial(mlp, 768),

@@ -1,5 +1,6 @@
 """Tell a user's code from minigrad's, so that a message can name their line."""
 
+import functools
 import inspect
 import linecache
 import os
@@ -23,6 +24,7 @@ def is_ours(module: object) -> bool:
     return package_of(module) == "minigrad"
 
 
+@functools.lru_cache(maxsize=1024)
 def is_users(module: object) -> bool:
     """Whether a module of this name may hold a user's model or settings."""
     return package_of(module) not in _NOT_USERS and not str(module).startswith("namedtuple_")
@@ -51,8 +53,10 @@ def frames() -> Iterator[FrameType]:
 
 def call_site() -> Site:
     """The innermost line of a user's code that is now running."""
-    sites = (Site(f.f_code.co_filename, f.f_lineno) for f in frames() if is_users(f.f_globals.get("__name__")))
-    return next(sites, Site("<unknown>", 0))
+    frame = inspect.currentframe()  # a recording asks for each op, while every call and generator is traced
+    while frame and not is_users(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site("<unknown>", 0)
 
 
 def definition(function: Callable[..., object] | CodeType | None) -> Site | None:

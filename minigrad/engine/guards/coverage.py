@@ -103,9 +103,13 @@ class Coverage(Observer):
         self._outer, after, collects = before, before, gc.isenabled()
 
         def trace(frame: FrameType, event: str, arg: object) -> _Tracer | None:
-            theirs = before and before(frame, event, arg)
-            if before:
-                sys.settrace(trace)  # a native tracer installs itself when it is called
+            if not before:
+                is_plain = _is_stateful(frame.f_globals.get("__name__")) is False
+                if self._importing or (is_plain and id(frame.f_back and frame.f_back.f_code) not in self._followed):
+                    return None  # as for nearly all calls
+                return self._enter(frame)
+            theirs = before(frame, event, arg)
+            sys.settrace(trace)  # a native tracer installs itself when it is called
             return _both(None if self._importing else self._enter(frame), theirs)
 
         with observing(self), uninterrupted(_is_tracer):  # Python drops some of a trace function's errors
@@ -234,9 +238,9 @@ class StaticCoverage(Coverage):
 
 
 @cache
-def _is_stateful(module: str) -> bool | None:
+def _is_stateful(module: object) -> bool | None:
     """None if the module is not minigrad's. This is asked on every call of any function."""
-    return module.startswith(_STATEFUL) if is_ours(module) else None
+    return str(module).startswith(_STATEFUL) if is_ours(module) else None
 
 
 def _is_tracer(frame: FrameType) -> bool:

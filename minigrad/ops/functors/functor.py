@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ...engine.guards.coverage import Coverage
 from ...engine.guards.guard import Guard
@@ -34,13 +34,22 @@ _SCALARS = {type(None), bool, int, float, str}
 _MOST_KEYS, _MOST_VARIANTS = 4096, 8
 
 
+class _Variant(NamedTuple):
+    """The trace for each signature, which holds for as long as the guard passes."""
+
+    guard: Guard
+    has_users_code: bool
+    has_numbers: bool
+    bindings: dict[tuple[object, ...], Binding]
+
+
 @dataclass(slots=True)
 class _Traces:
-    """The traces of one functor for one signature, each with the guard that tells whether it still holds."""
+    """The traces of one functor."""
 
     #: None if every call must be traced.
     coverage: Coverage | None = field(default_factory=lambda: Coverage(["forward", *_FORMS.values(), *_PARTIALS]))
-    variants: list[tuple[Guard, Binding]] = field(default_factory=list)
+    variants: list[_Variant] = field(default_factory=list)
     #: False once the code has failed with stand-ins for the functor's own tensors.
     takes_stand_ins: bool = True
 
@@ -192,7 +201,7 @@ class Functor:
 
     def _bind(self, args: Sequence[Arg], inplace: bool, signature: Sequence[object]) -> Binding:
         """The op for these arguments. The formula is traced again only if something that it can read has changed."""
-        key = (type(self), *signature, *map(_outline, vars(self).values()))
+        key, signature = (type(self), *map(_outline, vars(self).values())), tuple(signature)
         traces = _traces.get(key)
         if traces is None:
             if len(_traces) >= _MOST_KEYS:
@@ -200,12 +209,10 @@ class Functor:
             traces = _traces[key] = _Traces()
         if traces.coverage is None or (traces.coverage.size and _reads_attributes(traces.coverage, args)):
             return self._trace_always(traces, args, inplace)
-        for guard, binding in traces.variants:  # noqa: B007
-            if guard.check([self]):
-                break
-        else:
-            binding = self._trace_and_keep(traces, args, inplace)
-        return binding
+        for variant in traces.variants:
+            if variant.guard.check([self]):
+                return variant.bindings.get(signature) or self._trace_and_keep(traces, variant, signature, args, inplace)
+        return self._trace_and_keep(traces, None, signature, args, inplace)
 
     def _settled(self, args: Sequence[Arg]) -> Binding:
         """The op that calls with such arguments come to use, after the first."""
@@ -220,25 +227,36 @@ class Functor:
             traces.coverage = None
             return None
 
-    def _trace_and_keep(self, traces: _Traces, args: Sequence[Arg], inplace: bool) -> Binding:
+    def _trace_and_keep(
+        self, traces: _Traces, known: _Variant | None, signature: tuple[object, ...], args: Sequence[Arg], inplace: bool
+    ) -> Binding:
         """A user's code is traced twice: first to learn what it reads, and then with that under watch."""
-        trace, reach = Trace(self._name, args), self._reach(traces)
-        if reach is None:
-            return self._trace_always(traces, args, inplace)
-        coverage, is_users = reach.coverage, reach.has_users_code()
-        guard = Guard(reach) if coverage.size or not is_users else None
+        trace, coverage, roots, variant = Trace(self._name, args), traces.coverage, [self], known
+        assert coverage is not None
+        if variant is None or variant.guard.size != coverage.size:
+            if (reach := self._reach(traces)) is None:
+                return self._trace_always(traces, args, inplace)
+            variant = _Variant(Guard(reach), reach.has_users_code(), bool(reach.numbers()), {})
+        found = variant.guard.check(roots)
+        reads = variant.guard.reads(roots, found) if found and variant.has_users_code else []
+        is_watched = bool(coverage.size) or not variant.has_users_code
 
         def has_numbers() -> bool:
-            now = reach if coverage.size == reach.size else self._reach(traces)
-            return now is None or bool(now.numbers())
+            if coverage.size == variant.guard.size:
+                return variant.has_numbers
+            return (now := self._reach(traces)) is None or bool(now.numbers())
 
         trace.has_numbers = has_numbers
-        with coverage.taking() if is_users else nullcontext():
+        with coverage.taking() if variant.has_users_code else nullcontext():
             binding = self._trace_copy(traces, trace, args, inplace)
-        if binding is None or coverage.fault or (guard and (not trace.repeatable or any(changes(reach.reads)))):
+        if binding is None or coverage.fault or (is_watched and (not trace.repeatable or any(changes(reads)))):
             traces.coverage = None
-        elif guard and coverage.size == reach.size:
-            traces.variants = [(guard, binding), *traces.variants[: _MOST_VARIANTS - 1]]
+        elif is_watched and coverage.size == variant.guard.size:
+            if variant is not known:
+                traces.variants = [variant, *traces.variants[: _MOST_VARIANTS - 1]]
+            if len(variant.bindings) >= _MOST_KEYS:
+                variant.bindings.clear()
+            variant.bindings[signature] = binding
         return binding or self._trace_always(traces, args, inplace)
 
     def _trace_always(self, traces: _Traces, args: Sequence[Arg], inplace: bool) -> Binding:
@@ -320,8 +338,8 @@ def _reads_attributes(coverage: Coverage, args: Sequence[Arg]) -> bool:
 def forget_traces() -> None:
     """Have the code of each user's formula run again when it is next called."""
     for traces in list(_traces.values()):
-        if traces.coverage and traces.coverage.size:
-            traces.variants = []
+        for variant in traces.variants if traces.coverage and traces.coverage.size else ():
+            variant.bindings.clear()
 
 
 def setting(name: str, value: Arg) -> float:
