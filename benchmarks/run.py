@@ -21,7 +21,8 @@ ENGINES = ("mg.compile", "jax.jit", "torch.compile", "numpy target")
 ON_THE_NUMPY_TARGET = ("gelu", "mlp_128", "mlp_768")
 # torch.compile cannot differentiate twice, and these have no translation for JAX.
 NOT_ON = {"second_order": ["torch.compile"]} | {
-    name: ["jax.jit"] for name in ("minilm", "mlp_768_bf16", "conv", "attention", "per_sample", "jacobian", "own_optimizer")
+    name: ["jax.jit"]
+    for name in ("minilm", "mlp_768_bf16", "conv", "attention", "per_sample", "jacobian", "own_optimizer")
 }
 
 

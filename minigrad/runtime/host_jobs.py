@@ -33,6 +33,8 @@ class HostJob(Job):
     chunks: int
     #: Whether it is over before a second thread would help.
     brief: bool
+    #: For a brief job that shares work among the threads itself: how many others it can use. It needs the pool then.
+    helpers: int = -1
 
     def link(self, jobs: Jobs) -> Launch:
         packed, stack = jobs.packed(HOST.alignment) if jobs.scratch else (jobs.jobs, 0)
@@ -43,7 +45,7 @@ class HostJob(Job):
             assert isinstance(job, HostJob)
             head = job.code, job.chunks, job.brief, len(job.places), len(job.plan) // 8
             parts += [struct.pack("Q4q", *head), *(struct.pack("2q", *place) for place in job.places), job.plan]
-            helpers = helpers if job.brief else max(helpers, job.chunks - 1, 0)
+            helpers = max(helpers, job.helpers if job.brief else max(job.chunks - 1, 0))
         table = _Table(b"".join(parts))
         table.jobs = listed
         run = _built_in()(table) if helpers < 0 else partial(threads.pool.run, table, helpers)

@@ -61,7 +61,7 @@ define private void @perform(i64 %chunk) {
   ret void
 }
 
-define private void @share(ptr %job, ptr %plan, ptr %args, i64 %chunks) {
+define void @share(ptr %job, ptr %plan, ptr %args, i64 %chunks) {
 start:
   store ptr %job, ptr @job
   store ptr %plan, ptr @plan
@@ -205,6 +205,8 @@ done:
 class _Native(NamedTuple):
     #: Runs a table. With only brief jobs it needs no lock.
     brief: jit.Code
+    #: Runs the chunks of one job on all threads, from within a table.
+    share: jit.Code
     run: Callable[[bytes, tuple[Array, ...]], None]
     serve: Callable[[int], None]
 
@@ -217,10 +219,10 @@ def native() -> _Native:
     else:
         give_way = ctypes.CDLL(None).sched_yield
     source = _POOL_IR.replace("YIELD", f"inttoptr (i64 {ctypes.cast(give_way, ctypes.c_void_p).value} to ptr)")
-    brief, run, serve = jit.compile_ir(source + _TABLE_IR, "brief", "run", "serve")
+    brief, share, run, serve = jit.compile_ir(source + _TABLE_IR, "brief", "share", "run", "serve")
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(brief))
     runs, serves = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object), ctypes.CFUNCTYPE(None, ctypes.c_int64)
-    return _Native(brief, runs(run), serves(serve))
+    return _Native(brief, share, runs(run), serves(serve))
 
 
 def _default_size() -> int:

@@ -26,7 +26,7 @@ class Unreplayable(RuntimeError):
 
     def __init__(self, line: Site | None, cause: str, remedy: str) -> None:
         super().__init__(f"compile: at {line}, {cause}, which cannot be replayed; {remedy}")
-        self.line, self.cause = line, cause
+        self.line, self.cause, self.remedy = line, cause, remedy
 
 
 #: Any object of a user's program.

@@ -211,7 +211,9 @@ class Functor:
             return self._trace_always(traces, args, inplace)
         for variant in traces.variants:
             if variant.guard.check([self]):
-                return variant.bindings.get(signature) or self._trace_and_keep(traces, variant, signature, args, inplace)
+                return variant.bindings.get(signature) or self._trace_and_keep(
+                    traces, variant, signature, args, inplace
+                )
         return self._trace_and_keep(traces, None, signature, args, inplace)
 
     def _settled(self, args: Sequence[Arg]) -> Binding:
