@@ -1,5 +1,7 @@
 """Each layer beside PyTorch's: its state's names, its results, its gradients and its state afterwards."""
 
+import statistics
+
 import numpy as np
 import pytest
 
@@ -79,6 +81,17 @@ def test_batch_norm_keeps_its_digits_beside_a_large_mean(rng):
     x = (rng.standard_normal((64, 2, 9)) + 1e4).astype(np.float32)
     exact = (x - x.mean((0, 2), np.float64, keepdims=True)) / x.std((0, 2), np.float64, keepdims=True)
     np.testing.assert_allclose(nn.BatchNorm1d(2, eps=0)(mg.tensor(x)).numpy(), exact, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(64, 2, 500), (32000, 2), (32000, 1)], ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_batch_norm_keeps_its_digits_if_the_first_element_is_an_outlier(dtype, shape, rng):
+    x = rng.standard_normal(shape).astype(dtype)
+    x[(0, slice(None), 0)[: len(shape)]] = 1e4
+    variance = mg.zeros(shape[1], dtype=x.dtype)
+    F.batch_norm(mg.tensor(x), None, variance, training=True, momentum=1.0)
+    exact = [statistics.variance(channel.ravel().tolist()) for channel in x.swapaxes(0, 1)]
+    np.testing.assert_allclose(variance.numpy(), exact, rtol=2e-7 if dtype == np.float32 else 1e-13)
 
 
 @pytest.mark.parametrize("layer", ["BatchNorm2d(2)", "GroupNorm(1, 2)", "AvgPool2d(4)", "AdaptiveAvgPool2d(3)"])

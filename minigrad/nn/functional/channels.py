@@ -2,10 +2,12 @@
 
 import math
 
+from ...engine.op import apply
 from ...formula.symbol import Symbol
-from ...ops.fused import fused
+from ...kernels.spec import Output
+from ...ops.fused import Outline, fused
 from ...runtime.checks import DTypeError, ShapeError
-from ...runtime.dtypes import compute_dtype
+from ...runtime.dtypes import compute_dtype, float64
 from ...tensors.grad_mode import no_grad
 from ...tensors.storage import check_tensors
 from ...tensors.tensor import Tensor
@@ -14,15 +16,28 @@ from .layers import dropout, layer_norm
 __all__ = ["batch_norm", "dropout2d", "group_norm"]
 
 
-@fused
-def powers(x: Symbol, origin: Symbol) -> tuple[Symbol, Symbol]:
+def powers(x: Symbol, origin: Symbol) -> tuple[Symbol, ...]:
+    """x - origin and its square, summed along the last axis unless that holds the channels."""
     x = x.double() - origin  # a variance may overflow where its root does not
-    return x, x * x
+    return tuple(power if origin.wide else power.sum(-1, keepdim=True) for power in (x, x * x))
 
 
 @fused
-def summed_powers(x: Symbol, origin: Symbol) -> tuple[Symbol, ...]:
-    return tuple(power.sum(-1, keepdim=True) for power in powers.function(x, origin))
+def batch_statistics(
+    origin: Symbol, total: Symbol, squares: Symbol, count: Symbol, weight: Symbol, bias: Symbol, eps: Symbol
+) -> tuple[Symbol, ...]:
+    """From the sums of `powers`: the three vectors of `scale_and_shift`, the mean, and the unbiased variance."""
+    dtype, offset = compute_dtype(origin.dtype), total / count
+    mean, variance = origin + offset, (squares / count - offset * offset).clamp(min=0)
+    rounded, scale = mean.detach().to(dtype), (variance + eps).rsqrt() * weight
+    # The shift makes up for that rounding. Without the factor, the bias's gradient would be a view, and be copied.
+    shift = 1.0 * bias - (origin.double() - rounded + offset) * scale
+    return rounded, scale.to(dtype), shift.to(dtype), mean.detach(), variance.detach() * (count / (count - 1))
+
+
+@fused
+def running_averages(old_mean: Symbol, old_var: Symbol, mean: Symbol, var: Symbol, rate: Symbol) -> tuple[Symbol, ...]:
+    return old_mean * (1 - rate) + mean * rate, old_var * (1 - rate) + var * rate
 
 
 @fused
@@ -43,6 +58,21 @@ def _by_channel(op: str, x: Tensor, **vectors: Tensor | None) -> Tensor:
     return x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
 
 
+def _moments(x: Tensor) -> list[Tensor]:
+    """For each channel a constant near its mean, and the sums of the `powers` about it.
+
+    The sums have the right derivatives of every order. The first element is near enough: it lies within sqrt(count)
+    standard deviations of the mean, and they are float64. Only a float64 input has no digits to spare for that.
+    """
+    if x.dtype == float64:
+        origin = (x.detach().mean(2, keepdim=True) if x.ndim == 3 else x.detach()).mean(0)
+    else:
+        origin = x.detach()[0, :, :1] if x.ndim == 3 else x.detach()[0]
+    total = Output(origin.shape, float64, wide=origin.shape[-1] != 1)
+    sums = fused(powers, fixed=Outline(x.shape, (total, total), several=True))(x, origin)
+    return [each.reshape(-1) for each in (origin, *sums)]
+
+
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -55,30 +85,25 @@ def batch_norm(
 ) -> Tensor:
     """Normalise each channel: in `training` by the batch's statistics, which also move the running ones."""
     x = _by_channel("batch_norm", input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
-    count, offset = x.shape[0] * x.shape[2], None
+    count = x.shape[0] * x.shape[2]
     x = x.squeeze(2)  # kernels are slow on rows of one element
     column = (-1, *[1] * (x.ndim - 2))
+    gain, shift = 1.0 if weight is None else weight, 0.0 if bias is None else bias
     if not count:
-        origin = variance = x.new_ones(x.shape[1])
+        vectors = [0.0, gain, shift]
     elif training:
         if count == 1:
             raise ValueError(f"batch_norm: training needs more than 1 value per channel, got shape {input.shape}")
-        # Moments about a constant near the mean lose no digits, and have the right derivatives of every order.
-        origin = x.detach().mean(2, keepdim=True)._wide().mean(0) if x.ndim == 3 else x.detach()._wide().mean(0)
-        terms = (summed_powers if x.ndim == 3 else powers)(x, origin)
-        offset, square = (each.sum(0).view(-1) / count for each in terms)
-        origin, variance = origin.view(-1), (square - offset * offset).clamp(min=0)
-        with no_grad():
-            for running, now in ((running_mean, origin + offset), (running_var, variance * (count / (count - 1)))):
-                if running is not None:
-                    running.copy_(running._wide() * (1 - momentum) + now.detach() * momentum)
+        *vectors, mean, variance = batch_statistics(*_moments(x), float(count), gain, shift, eps)
+        if running_mean is not None or running_var is not None:
+            running = [mean.new_zeros(mean.shape) if each is None else each for each in (running_mean, running_var)]
+            with no_grad():
+                apply(running_averages, (*running, mean, variance, momentum), running)
     elif running_mean is None or running_var is None:
         raise ValueError("batch_norm: outside training it needs running_mean and running_var")
     else:
-        origin, variance = running_mean.clone()._wide(), running_var._wide()  # a later step edits them
-    scale = (variance + eps).rsqrt() if weight is None else (variance + eps).rsqrt() * weight
-    shift = 0.0 if bias is None else bias
-    vectors = origin, scale, shift if offset is None else shift - offset * scale
+        scale = (running_var._wide() + eps).rsqrt()
+        vectors = [running_mean.clone(), scale if weight is None else scale * weight, shift]  # a later step edits it
     columns = [v.reshape(column).to(compute_dtype(x.dtype)) if isinstance(v, Tensor) else v for v in vectors]
     return scale_and_shift(x, *columns).reshape(input.shape)
 
