@@ -8,7 +8,7 @@ import numpy as np
 
 from ..runtime.arrays import Array, Backend, Launch, Layout, Shape, reshaped
 from ..runtime.cuda import CudaBackend
-from ..runtime.dtypes import FLOATS, HALVES, DType, float32
+from ..runtime.dtypes import FLOATS, HALVES, DType, bfloat16, float32
 from ..runtime.jobs import Jobs, sequence
 from . import kernel
 from .copies import clearer, through_copies
@@ -39,6 +39,8 @@ def by_cublas(
     work, batch = out.size * a.shape[-1], out.shape[:-2]
     given = [x.viewed(lambda array: np.broadcast_to(array, batch + array.shape[-2:])) for x in (a, b)] + [out]
     left, right, result = (x if cuda_product.suits(x, work, index == 2) else x.like() for index, x in enumerate(given))
+    if a.dtype == bfloat16 and backend.capability < 80:  # before Ampere, cuBLAS refuses some products of bfloat16
+        left, right, result = (x.like(dtype=float32) if x.dtype == bfloat16 else x for x in (left, right, result))
     launch = cuda_product.prepare(backend, left, right, result, accumulate, coarse)
     return through_copies(backend, launch, given, (left, right, result), range(2 + accumulate), [2])
 

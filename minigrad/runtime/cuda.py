@@ -7,7 +7,7 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -15,10 +15,11 @@ import numpy as np
 
 from . import cublas, nvrtc
 from .arrays import Array, Backend, Launch, Layout, Shape
-from .dtypes import DType, int64
+from .dtypes import DType, int64, uint8
 from .naming import device
 
 _ADVICE = "The GPU is full: use a smaller batch, train under autocast, or evaluate under no_grad."
+_UPLOAD_BYTES = 1 << 26  # the most in one copy, so that a huge tensor does not need a pinned block of its size
 
 
 class CudaBackend(Backend):
@@ -32,6 +33,8 @@ class CudaBackend(Backend):
         self.device, self.xp = device("cuda", index), cupy
         #: A context in which this GPU is the current one. CuPy works there, wherever the operands are.
         self.current = cupy.cuda.Device(index)
+        #: The compute capability, such as 90.
+        self.capability = int(self.current.compute_capability)
         #: Held while launches are queued, since they share their arguments' memory and the cuBLAS handle.
         self.lock = threading.RLock()
         self.pool = cupy.get_default_memory_pool()
@@ -39,7 +42,8 @@ class CudaBackend(Backend):
         self.peak = 0
         #: Whether a check has been queued since the faults were last read.
         self.has_checked = False
-        self._functions: dict[str, Callable[..., None]] = {}
+        #: `_compile` with a cache. A kernel that has left it stays loaded while a launch or a graph holds it.
+        self.function = lru_cache(maxsize=1024)(self._compile)
         self._checks: dict[tuple[Any, ...], int] = {}
 
     @cached_property
@@ -55,22 +59,20 @@ class CudaBackend(Backend):
 
         return selected
 
-    def function(self, source: str) -> Callable[..., None]:
+    def _compile(self, source: str) -> Callable[..., None]:
         """The `kernel` that `source` defines, to be called with (grid, block, arguments) while this GPU is current."""
-        if source not in self._functions:
-            with self.current:
-                module = self.xp.cuda.Module()
-                module.load(nvrtc.compile_source(self.xp, source, int(self.current.compute_capability)))
-                self._functions[source] = module.get_function("kernel")
-        return self._functions[source]
+        with self.current:
+            module = self.xp.cuda.Module()
+            module.load(nvrtc.compile_source(self.xp, source, self.capability))
+            return module.get_function("kernel")
 
     def allocator(self, shape: Shape, dtype: DType) -> Callable[[], Array]:
-        return lambda: self._new(self.xp.ndarray, shape, dtype)
+        return lambda: self._new(shape, dtype)
 
-    def _new(self, make: Callable[..., Array], *args: object) -> Array:
+    def _new(self, shape: Shape, dtype: DType) -> Array:
         with self.current:
             try:
-                array = make(*args)
+                array = self.xp.ndarray(shape, dtype)
             except self.xp.cuda.memory.OutOfMemoryError as error:
                 error.args = (f"{error} {_ADVICE}",)
                 raise
@@ -98,14 +100,21 @@ class CudaBackend(Backend):
 
     def from_host(self, array: np.ndarray) -> Array:
         """A copy of a host array, for which Python does not wait."""
-        # CuPy fills a 0-d array instead of copying it, and takes -0.0 for a reason to clear it.
-        return self._new(self.xp.array, array.reshape(-1)).reshape(array.shape)
+        out = self._new(array.shape, array.dtype)
+        self.receive(out, array)
+        return out
 
     def receive(self, out: Array, array: np.ndarray) -> None:
-        # CuPy uploads without waiting only into a new array.
-        if array.size:
-            with self.current:
-                out.data.copy_from_device_async(self.from_host(array).data, array.nbytes)
+        # CuPy's own upload avoids waiting only when it makes a new array. This takes the same way, through pinned
+        # memory, which CuPy holds on to until the GPU has passed the event.
+        data, cuda = array.ravel().view(uint8), self.xp.cuda
+        with self.current:
+            for start in range(0, data.size, _UPLOAD_BYTES):
+                piece = data[start : start + _UPLOAD_BYTES]
+                pinned = cuda.alloc_pinned_memory(piece.size)
+                np.frombuffer(pinned, uint8, piece.size)[:] = piece
+                (out.data + start).copy_from_host_async(pinned.ptr, piece.size)
+                cuda.pinned_memory._add_to_watch_list(cuda.get_current_stream().record(), pinned)
 
     def to_host(self, array: Array) -> np.ndarray:
         self.raise_fault()
@@ -153,10 +162,13 @@ class CudaBackend(Backend):
             check, value = self._fault.get().tolist()
             if check:
                 self._fault.fill(0)
-                make, *args = list(self._checks)[check - 1]
-                error = make(*args, value)
-                error.add_note(f"{self.device} met it earlier; what was computed from it since is not valid")
-                raise error
+                # In a variable of this frame the error would form a cycle, which keeps the callers' tensors alive.
+                raise self._error(*list(self._checks)[check - 1], value)
+
+    def _error(self, make: Callable[..., Exception], *args: object) -> Exception:
+        error = make(*args)
+        error.add_note(f"{self.device} met it earlier; what was computed from it since is not valid")
+        return error
 
 
 def _bounds(array: Array) -> tuple[int, int]:

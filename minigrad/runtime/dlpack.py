@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from . import cuda
 from .dtypes import bfloat16
 
 _UNSIGNED, _BFLOAT = 1, 4
@@ -21,7 +22,10 @@ def _type_code(capsule: object) -> ctypes.c_uint8:
 
 def export(array: Any, **options: Any) -> object:
     """The capsule for an array on any device."""
-    if not isinstance(array, np.ndarray) or array.dtype != bfloat16:
+    if cuda.is_array(array):
+        with cuda.backend_of(array).current:  # CuPy makes the consumer wait for the current GPU's stream
+            return array.__dlpack__(**options)
+    if array.dtype != bfloat16:
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
     _type_code(capsule).value = _BFLOAT

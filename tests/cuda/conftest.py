@@ -46,6 +46,7 @@ def machine(session_machine, monkeypatch):
     machine.forget()
     yield machine
     assert machine.current == 0, "another GPU was left current"
+    assert not machine.unguarded, "pinned memory was given back while a copy could still be reading it"
     for backend in backends.values():
         backend.synchronize()  # so that a fault that was never read fails its own test
 
@@ -57,8 +58,11 @@ def tf32_restored(monkeypatch):
 
 @pytest.fixture
 def no_garbage():
-    """For tests that count bytes: an earlier test's tensors in reference cycles could be freed between two counts."""
+    """For tests that count bytes. With the collector off, only what the test itself drops is freed between counts."""
     gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
 
 
 class Gpu:

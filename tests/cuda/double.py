@@ -9,6 +9,7 @@ import ctypes
 import itertools
 import math
 import operator
+import weakref
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -41,6 +42,14 @@ class Pointer:
     def __add__(self, offset):
         assert self.mem.block.size or not offset, "CuPy refuses an offset from the null pointer of an empty array"
         return Pointer(self.ptr + offset, self.mem)
+
+
+class Pinned(bytearray):
+    """Page-locked host memory."""
+
+    @property
+    def ptr(self):
+        return np.frombuffer(self, np.uint8).ctypes.data
 
 
 class Array:
@@ -77,9 +86,6 @@ class Array:
     def __dlpack_device__(self):
         return 2, self._memory.device_id
 
-    def __dlpack__(self, **_):
-        return self
-
 
 class Machine:
     """`cupy` is the module. `calls` names all that it was asked to do; `launches`, `products`, `uploads` say more."""
@@ -89,6 +95,8 @@ class Machine:
         self.current, self.allocator, self.clock, self.stream_numbers = 0, None, 0.0, itertools.count()
         self.calls, self.launches, self.products, self.uploads = [], [], [], []
         self.rehearsed, self.known_sources = None, {}
+        # Pinned memory by its address, and the addresses that a copy reads while nothing keeps them from being reused.
+        self.pinned, self.unguarded = weakref.WeakValueDictionary(), set()
         self.cupy = SimpleNamespace(ndarray=Array)
         self.add_array_methods()
         self.add_functions()
@@ -241,12 +249,19 @@ class Machine:
                 flushed(np.asarray(flushed(value)).astype(x.dtype)) if converts else value
             )
 
-    def copy_bytes(self, to, source, size):
-        self.note("copy")
-        blocks = self.pool.reached([to.ptr, source.ptr], self.current)
-        ctypes.memmove(to.ptr, source.ptr, size)
-        for block in blocks:
-            block.check_guards()
+    def copy_from_host(self, to, address, size):
+        self.note("upload")
+        assert size <= len(self.pinned.get(address, ())), "a copy from pageable memory may wait"
+        (block,) = self.pool.reached([to.ptr], self.current)
+        ctypes.memmove(to.ptr, address, size)
+        block.check_guards()
+        self.unguarded.add(address)
+        self.uploads.append(SimpleNamespace(address=to.ptr, size=size, is_table=False))
+
+    def pin(self, size):
+        memory = Pinned(size)
+        self.pinned[memory.ptr] = memory
+        return memory
 
     def astype(self, x, dtype, copy=True):
         return x if not copy and dtype == x.dtype else self.computed(np.ndarray.astype)(x, dtype)
@@ -271,7 +286,8 @@ class Machine:
             setattr(Array, name, self.checked(f"ndarray.{name}", method))
         for name in OPERATORS:
             setattr(Array, f"__{name}__", self.computed(getattr(operator, name)))
-        Pointer.copy_from_device_async = self.checked("cuda.MemoryPointer.copy_from_device_async", self.copy_bytes)
+        Pointer.copy_from_host_async = self.checked("cuda.MemoryPointer.copy_from_host_async", self.copy_from_host)
+        Array.__dlpack__ = lambda x, **_: Array.of(self.operand(x), x._memory)  # it orders the current GPU's stream
         Array.__new__ = lambda _, *args: self.construct(*args)
         Array.__rsub__ = self.computed(lambda x, y: y - x)
         Array.__getitem__ = lambda x, key: self.viewed(operator.getitem)(x, self.basic(key))
@@ -311,12 +327,11 @@ class Machine:
             self.expose(function.__name__, self.computed(function))
         for name in UFUNCS:
             self.expose(name, self.computed(getattr(np, name)))
-        self.expose("array", self.upload)
         self.expose("asarray", lambda x: x if isinstance(x, Array) else self.upload(x))
         self.expose("flip", self.viewed(np.flip))
         self.expose("broadcast_to", self.viewed(_writable_broadcast))
         self.expose("lib.stride_tricks.as_strided", as_strided)
-        self.expose("from_dlpack", lambda x: Array.of((found := x.__dlpack__())._values, found._memory))
+        self.expose("from_dlpack", lambda x: x.__dlpack__())
 
     # The driver and NVRTC
 
@@ -420,11 +435,13 @@ class Machine:
         functions = {
             "runtime.getDeviceCount": lambda: 2,
             "runtime.getDevice": lambda: self.current,
+            "alloc_pinned_memory": self.pin,
+            "pinned_memory._add_to_watch_list": lambda event, memory: self.unguarded.remove(memory.ptr),
             "using_allocator": self.using_allocator,
             "get_current_stream": lambda: self.stream,
             "get_elapsed_time": lambda start, stop: stop.time - start.time,
             # The real NVRTC has tests of its own. Here the source stands for the machine code.
-            "nvrtc.getSupportedArchs": lambda: (90,),
+            "nvrtc.getSupportedArchs": lambda: (75, 80, 90),
             "nvrtc.createProgram": lambda source, *_: source,
             "nvrtc.compileProgram": lambda *_: None,
             "nvrtc.getCUBIN": str.encode,

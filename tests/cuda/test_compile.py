@@ -81,7 +81,7 @@ def test_a_graph_follows_a_schedule_and_draws_new_masks(gpu):
         before = weight.numpy(force=True)
         gpu.machine and gpu.machine.forget()
         step()
-        assert gpu.machine is None or number < 3 or gpu.machine.calls == ["upload", "copy", "graph"]
+        assert gpu.machine is None or number < 3 or gpu.machine.calls == ["upload", "graph"]
         np.testing.assert_array_equal(before - weight.numpy(force=True), 0.5**number * mask)
         schedule.step()
 

@@ -4,7 +4,8 @@ import copy
 import pickle
 import subprocess
 import sys
-from contextlib import contextmanager
+import weakref
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from minigrad import nn
 from minigrad.kernels.kernel import cpu_target
 from minigrad.nn import functional as F
 from minigrad.runtime import cuda
-from minigrad.runtime.devices import backend_of
+from minigrad.runtime.cuda_jobs import KernelJob
+from minigrad.runtime.devices import backend_for, backend_of
 from minigrad.serialization import load, save
 from minigrad.utils.checkpoint import checkpoint
 
@@ -187,6 +189,60 @@ def test_memory_is_counted_and_given_back(gpu):
     reserved = mg.cuda.memory_reserved()
     mg.cuda.empty_cache()
     assert before <= mg.cuda.memory_reserved() < reserved
+
+
+@pytest.mark.usefixtures("no_garbage")
+def test_a_moved_tensor_takes_only_its_own_size(gpu):
+    x = mg.ones(512, 512).T
+    mg.cuda.reset_peak_memory_stats()
+    before = mg.cuda.memory_allocated()
+    x.to(gpu.name)
+    assert mg.cuda.max_memory_allocated() - before == 1 << 20
+
+
+def test_a_large_tensor_is_uploaded_in_parts_without_waiting(gpu, monkeypatch):
+    monkeypatch.setattr(cuda, "_UPLOAD_BYTES", 16)
+    x = mg.arange(22.0)[::2]
+    there, expected = x.to(gpu.name), x.tolist()
+    x.zero_()  # the copies may not have run yet
+    assert gpu.machine is None or gpu.machine.calls == ["upload"] * 3
+    assert there.tolist() == expected
+
+
+@pytest.mark.usefixtures("no_garbage")
+def test_a_failed_check_keeps_no_tensor_alive(gpu):
+    def fail():
+        picked = mg.ones(3, device=gpu.name)[mg.tensor([7], device=gpu.name)]
+        with suppress(IndexError):
+            picked.tolist()
+            pytest.fail("the bad index was not reported")
+
+    fail()  # the first check of a process allocates the place where faults are noted
+    before = mg.cuda.memory_allocated()
+    fail()
+    assert mg.cuda.memory_allocated() == before
+
+
+def test_only_recent_kernels_stay_loaded(machine, monkeypatch):
+    monkeypatch.setattr(cuda, "_backends", {})
+    backend = backend_for("cuda")
+
+    def load(number):
+        job = KernelJob(
+            backend=backend, code=f"// {number}", grid=(1, 1), block=(1, 1), places=(), kinds=(), words=(0,)
+        )
+        return backend.function(job.source())
+
+    first, second = weakref.ref(load(0)), weakref.ref(load(1))
+    for number in range(2, 1025):
+        assert load(0) is first()
+        load(number)
+    assert first() is not None and second() is None
+
+
+def test_dlpack_exports_from_a_gpu_that_is_not_current(machine):
+    x = mg.ones(2, device="cuda:1")
+    assert x.__dlpack__(stream=1).data.ptr == x.data_ptr()
 
 
 def test_first_use_may_be_under_another_allocator(machine, monkeypatch):

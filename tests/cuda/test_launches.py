@@ -17,7 +17,7 @@ def calls_of(machine, function, warm=1):
     return list(machine.calls)
 
 
-@pytest.mark.parametrize(("mode", "most"), [(None, 1100), ("default", 800), ("reduce-overhead", 3)])
+@pytest.mark.parametrize(("mode", "most"), [(None, 1075), ("default", 800), ("reduce-overhead", 2)])
 def test_a_step_of_berts_twelve_layers(mode, most, machine):
     """With BERT-base's shape in all but the widths, and so with as many launches."""
     config = models.BertConfig(vocab_size=302, hidden_size=96, intermediate_size=384)
@@ -27,7 +27,7 @@ def test_a_step_of_berts_twelve_layers(mode, most, machine):
     with machine.rehearsal():
         calls = calls_of(machine, lambda: step(ids, ids), warm=4)
     assert 0 < len(calls) <= most
-    assert calls == ["upload", "copy", "graph"] if most == 3 else set(calls) == {"kernel", "product", "upload"}
+    assert calls == ["upload", "graph"] if most == 2 else set(calls) == {"kernel", "product", "upload"}
 
 
 def weights(count, device="cuda", dtype=None):
@@ -109,6 +109,15 @@ def test_a_column_sum_is_finished_by_one_more_kernel(machine):
     assert calls_of(machine, lambda: upstream.sum(0)) == ["kernel"] * 2
 
 
+@pytest.mark.parametrize("dtype", [mg.float32, mg.bfloat16], ids=str)
+@pytest.mark.parametrize(("kind", "shape"), [(nn.BatchNorm2d, (8, 16, 28, 28)), (nn.BatchNorm1d, (256, 64))])
+def test_batch_norm_with_its_backward(kind, shape, dtype, machine):
+    layer, x = kind(shape[1], device="cuda"), mg.empty(shape, dtype=dtype, device="cuda", requires_grad=True)
+    with machine.rehearsal():
+        calls = calls_of(machine, lambda: mg.autograd.grad(layer(x), (x, *layer.parameters()), x.detach()))
+    assert set(calls) == {"kernel"} and len(calls) <= 12
+
+
 def test_a_mean_for_each_channel_occupies_the_gpu(machine):
     x = mg.empty(64, 3, 224, 224, device="cuda")
     with machine.rehearsal():
@@ -137,6 +146,16 @@ def test_no_model_uploads_or_waits_in_its_forward_pass(kind, machine):
     model, (ids, mask) = built(kind, "cuda").train(), batch("cuda")
     with machine.rehearsal():
         assert not {"upload", "wait"} & set(calls_of(machine, lambda: model(ids, attention_mask=mask, labels=ids)))
+
+
+@pytest.mark.parametrize("kind", DECODERS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(("end", "waits"), [(None, 0), (-1, 2)], ids=["to the limit", "until an end token"])
+def test_the_waits_for_each_greedy_token(kind, end, waits, machine):
+    """To see whether all rows have ended, it reads the outcome of the GPU's checks and then one bool."""
+    model, (ids, mask) = built(kind, "cuda").eval(), batch("cuda")
+    model.config.eos_token_id = None
+    tokens = model.stream(ids, attention_mask=mask, max_new_tokens=4, eos_token_id=end)
+    assert calls_of(machine, lambda: next(tokens), warm=2).count("wait") == waits
 
 
 # Autocast's casts

@@ -8,6 +8,7 @@ import pytest
 import minigrad as mg
 from minigrad.kernels.products import by_cublas
 from minigrad.nn import functional as F
+from minigrad.runtime import cuda
 from minigrad.runtime.devices import backend_for, layout_of
 
 from .blas import COMPUTE_32F, COMPUTE_32F_FAST_TF32, COMPUTE_64F
@@ -57,6 +58,24 @@ def test_a_batch_of_halves_is_one_call_without_copies(dtype, machine):
     assert (call.dtype, call.count, call.precision) == (dtype, 6, COMPUTE_32F)
     assert [call.b, call.a, call.c] == [x._array.data.ptr for x in (a, b, out)]
     assert out.float().flatten().tolist() == [1000] * 120
+
+
+@pytest.mark.parametrize(("capability", "multiplied"), [(75, mg.float32), (80, mg.bfloat16)])
+def test_bfloat16_is_multiplied_in_float32_before_ampere(capability, multiplied, machine, monkeypatch):
+    def run(device):
+        mg.manual_seed(0)
+        x, weight, bias = (mg.randn(shape).to(device, mg.bfloat16) for shape in [(2, 3, 5, 8), (8, 8), (8,)])
+        y = F.linear(x.requires_grad_(), weight.requires_grad_(), bias)
+        z = F.scaled_dot_product_attention(y, x, x, is_causal=True)
+        return y, z, *mg.autograd.grad(z, (x, weight), x.detach())
+
+    monkeypatch.setattr(cuda, "_backends", {})
+    backend_for("cuda").capability = capability
+    for got, want in zip(run("cuda"), run("cpu")):
+        assert got.dtype == mg.bfloat16
+        got, want = (x.float().numpy(force=True) for x in (got, want))
+        np.testing.assert_allclose(got, want, atol=2**-6 * np.abs(want).max())
+    assert {call.dtype for call in machine.products} == {multiplied}
 
 
 def test_tf32_is_a_switch_for_float32_only(machine):
