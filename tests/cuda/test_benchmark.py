@@ -50,7 +50,7 @@ def test_alone(benchmark, machine, capsys):
     report = capsys.readouterr().out
     assert report.startswith("Stand-in, driver 13000, CuPy") and "no PyTorch" in report
     assert report.count("| gelu backward | 0.250 | - | 150% | met |") == 2
-    assert rows(report)["bfloat16, graph"][0] == "0.75" and rows(report)["float32, eager"][-2:] == ["-", "-"]
+    assert rows(report)["bfloat16, graph"][0] == "0.50" and rows(report)["float32, eager"][-2:] == ["-", "-"]
 
 
 @pytest.fixture
