@@ -52,10 +52,11 @@ manual_seed_all = manual_seed
 
 
 def empty_cache() -> None:
-    """Return the idle memory of every GPU in use to the driver."""
+    """Return the idle memory of every GPU in use to the driver, and the pinned host memory of finished uploads."""
     for backend in backends_in_use():
         with backend.lock, backend.current:
             backend.pool.free_all_blocks()
+            backend.xp.get_default_pinned_memory_pool().free_all_blocks()
 
 
 def memory_allocated(device: Device = None) -> int:

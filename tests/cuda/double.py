@@ -432,6 +432,8 @@ class Machine:
             "free_all_blocks": lambda _: self.pool.release(self.current),
         }
         self.expose("get_default_memory_pool", lambda: self.instance("cuda.MemoryPool", methods))
+        pinned_methods = {"free_all_blocks": lambda _: self.note("free pinned memory")}
+        self.expose("get_default_pinned_memory_pool", lambda: self.instance("cuda.PinnedMemoryPool", pinned_methods))
         functions = {
             "runtime.getDeviceCount": lambda: 2,
             "runtime.getDevice": lambda: self.current,

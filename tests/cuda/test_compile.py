@@ -158,6 +158,16 @@ def test_a_step_may_use_both_devices_and_cupys_own_work(mode, gpu, replays):
     assert len(replays) == 3
 
 
+def test_a_bias_joins_the_next_kernel(gpu):
+    layer, x = nn.Sequential(nn.Linear(24, 32), nn.GELU()).to(gpu.name), mg.randn(2, 20, 24, device=gpu.name)
+    compiled = mg.compile(mg.no_grad(layer.forward), fullgraph=True)
+    for _ in range(4):
+        gpu.machine and gpu.machine.forget()
+        y = compiled(x)
+    assert gpu.machine is None or gpu.machine.calls == ["product", "kernel"]
+    assert_close([y], [layer(x).detach()], 1e-6)
+
+
 def test_a_constant_is_uploaded_once(machine):
     compiled = mg.compile(lambda x: x * mg.tensor([1.0, 2.0], device="cuda"), fullgraph=True)
     x = mg.ones(2, device="cuda")

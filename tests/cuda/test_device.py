@@ -189,6 +189,7 @@ def test_memory_is_counted_and_given_back(gpu):
     reserved = mg.cuda.memory_reserved()
     mg.cuda.empty_cache()
     assert before <= mg.cuda.memory_reserved() < reserved
+    assert gpu.machine is None or "free pinned memory" in gpu.machine.calls
 
 
 @pytest.mark.usefixtures("no_garbage")
