@@ -83,6 +83,77 @@ def attention(setup):
     return forward_and_backward(setup, function, *[(2 * setup.scale, 6, 1024, 64)] * 3)
 
 
+def scanned(setup, step, carry, xs):
+    """The outputs of a recurrence along dim 1. PyTorch's fastest eager form is a loop over `unbind`."""
+    if setup.ours:
+        return setup.lib.scan(step, carry, xs, dim=1)[1]
+    ys = []
+    for x in zip(*(each.unbind(1) for each in xs), strict=True):
+        carry, y = step(carry, x)
+        ys.append(y)
+    return setup.lib.stack(ys, 1)
+
+
+def decay(h, x):
+    h = x[0] * h + x[1]
+    return h, h
+
+
+def recurrence(setup):
+    """h = a * h + b. The factors are normally distributed, which shrinks h on average."""
+    shape = 8 * setup.scale, 1024, 256
+    return forward_and_backward(
+        setup, lambda a, b: scanned(setup, decay, a.new_zeros(a[:, 0].shape), (a, b)), shape, shape
+    )
+
+
+def selective_scan(setup):
+    """Mamba's recurrence, with a state of 16 numbers for each of 128 channels."""
+    batch, F = 4 * setup.scale, setup.lib.nn.functional
+
+    def function(x, delta, b, c, log_a):
+        a = -log_a.exp()
+
+        def step(h, inputs):
+            x, delta, b, c = inputs
+            h = (delta[..., None] * a).exp() * h + (delta * x)[..., None] * b[:, None]
+            return h, (h * c[:, None]).sum(-1)
+
+        return scanned(setup, step, x.new_zeros(batch, 128, 16), (x, F.softplus(delta), b, c))
+
+    return forward_and_backward(setup, function, *[(batch, 256, 128)] * 2, *[(batch, 256, 16)] * 2, (128, 16))
+
+
+def delta_rule(setup):
+    """DeltaNet's recurrence, with a 32 × 32 matrix for each of 4 heads."""
+    shape = 4 * setup.scale, 256, 4, 32
+
+    def step(state, inputs):
+        q, k, v = (each[..., None] for each in inputs)
+        state = state + 0.5 * (v - state @ k) @ k.mT
+        return state, (state @ q)[..., 0]
+
+    def function(q, k, v):
+        k = setup.lib.nn.functional.normalize(k, dim=-1)
+        return scanned(setup, step, q.new_zeros(shape[0], 4, 32, 32), (q, k, v))
+
+    return forward_and_backward(setup, function, shape, shape, shape)
+
+
+def lstm(setup):
+    lib, model = setup.lib, setup.lib.nn.LSTM(128, 128)
+    seed_matrices(lib, model, 0.05)
+    x, upstream = (lib.tensor(normal(seed, 128, 32 * setup.scale, 128)) for seed in (100, 101))
+    inputs, forward = [x.requires_grad_(), *model.parameters()], setup.compile(model)
+
+    @setup.compile_step
+    def both():
+        grads = lib.autograd.grad(forward(x)[0], inputs, upstream)
+        return grads[0][0, 0].sum(), *grads
+
+    return lambda: both()[0]
+
+
 def blocks(setup):
     """BERT's blocks as a user would write them, from `nn` and `functional` alone."""
     nn, F = setup.lib.nn, setup.lib.nn.functional
@@ -273,6 +344,10 @@ WORKLOADS = {
     "swiglu": swiglu,
     "chain": chain,
     "attention": attention,
+    "recurrence": recurrence,
+    "selective_scan": selective_scan,
+    "delta_rule": delta_rule,
+    "lstm": lstm,
     "per_sample": per_sample,
     "jacobian": jacobian,
     **TRAINING,

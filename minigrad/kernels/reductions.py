@@ -37,7 +37,8 @@ def summation(backend: Backend, x: Layout, out: Layout, kept: Shape, divisor: in
         return cuda_target.summation(backend, [x], [out.like(kept)], 1 / divisor)
     term, precision = call("sum", term) if along_rows else term, compute_dtype(x.dtype)
     if divisor != 1:
-        term, precision = term * Expr("const", value=1 / divisor), float64
+        # A row's length is data, so that a new one compiles nothing.
+        term, precision = term / Expr("columns") if along_rows else term * Expr("const", value=1 / divisor), float64
     spec = Spec(Program([term]), domain, precision, (Output(total, x.dtype, wide=not along_rows),))
     launch = kernel.prepare(spec, backend, [rows or x.like(domain)], [x.like(total)])
     if isinstance(launch, Jobs):  # they read no shapes

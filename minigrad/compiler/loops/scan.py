@@ -49,6 +49,8 @@ class _Recordings:
 
     coverage: Coverage = field(default_factory=Coverage)
     variants: list[_Recorded] = field(default_factory=list)
+    #: Set if the step returns another kind of carry, so that only a later iteration is worth recording.
+    unsettled: Unreplayable | None = None
 
 
 _recordings: dict[tuple[object, ...], _Recordings] = {}
@@ -172,6 +174,8 @@ def _attempted(step: Step, carry: Tree, x: Tree) -> tuple[Tree, Unreplayable | N
         _recordings.clear()
     known, roots = _recordings.setdefault(key, _Recordings()), [step, _mapped(lambda _: 0, (carry, x))]
     recorded = next((each for each in known.variants if each.guard.check(roots)), None)
+    if recorded is None and known.unsettled:
+        return _called(step, carry, x), known.unsettled
     if recorded is None:
         recorded, result, fault = _record(known, roots, carry, x)
         if recorded is None:
@@ -221,7 +225,8 @@ def _record(
         if coverage.size > guard.size:
             return None, result, None
         if not is_settled or _kinds(first) != _kinds(outputs[: len(first)]):
-            return None, result, Unreplayable(call_site(), "the carry changes its dtype or device", "convert it first")
+            known.unsettled = Unreplayable(call_site(), "the carry keeps changing its dtype or device", "convert it")
+            return None, result, known.unsettled
         for path, *_ in changes(reads):
             raise Unreplayable(coverage.site_of(path), f"the step changes {path}", "keep that in the carry")
         values = tuple(map(tracer.value_of, outputs))

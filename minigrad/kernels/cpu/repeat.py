@@ -35,15 +35,25 @@ def _job(ir: Routine) -> None:
 
 
 def repeat(
-    launch: Jobs, arrays: Sequence[tuple[int, int, int, int]], numbers: Sequence[float], count: int, parts: int
+    launch: Jobs,
+    arrays: Sequence[tuple[int, int, int, int]],
+    numbers: Sequence[float],
+    count: int,
+    parts: int,
+    apart: Sequence[int],
 ) -> Jobs:
     """`launch`, which takes arrays and then numbers, `count` times for each of some independent parts.
 
     An array is given by its position, its offset, and the bytes from one iteration to the next and between the parts.
+    The parts of the first scratch arrays lie so many bytes `apart`. Each part has the others to itself.
     """
     jobs, taken = [job for job in launch.jobs if isinstance(job, HostJob)], 1 + max(x[0] for x in arrays)
     places = [*arrays, *((-1, *struct.unpack("q", struct.pack("d", x)), 0, 0) for x in numbers)]
-    places += [(taken + index, 0, 0, 0) for index in reversed(range(len(launch.scratch)))]
+    private = launch.scratch[len(apart) :]
+    scratch = [*launch.scratch[: len(apart)], *(x.like((parts, x.size)) for x in private)]
+    places += [(position, 0, 0, size) for position, size in enumerate([*apart, *(x.nbytes for x in private)], taken)][
+        ::-1
+    ]
     most, helpers = max((len(job.places) for job in jobs), default=0), 0
     words = [struct.pack("3qQ", count, len(jobs), most, threads.native().share)]
     for job in jobs:
@@ -57,6 +67,4 @@ def repeat(
     plan = _Plan(b"".join(words))
     plan.jobs = jobs
     own = *in_place(taken), *((~index, 0) for index in range(len(launch.scratch)))
-    return Jobs(
-        [HostJob(compiled(_job, Processor.this()), plan, parts, parts == 1, helpers, places=own)], launch.scratch
-    )
+    return Jobs([HostJob(compiled(_job, Processor.this()), plan, parts, parts == 1, helpers, places=own)], scratch)
