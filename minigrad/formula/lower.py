@@ -120,7 +120,7 @@ def _literal(number: float, kind: str) -> Expr:
 
 
 def _word(number: Expr) -> Expr:
-    return Expr("word" if number.op == "number" else "const", value=number.value, kind=BITS)
+    return Expr("word" if number.op == "number" else number.op, value=number.value, kind=BITS)
 
 
 @lru_cache(maxsize=2048)

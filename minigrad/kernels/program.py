@@ -3,7 +3,7 @@
 A program describes one element of a domain that all operands are broadcast to. Its primitives are
 
     load, number     the argument at position `value`: an array, or a Python number
-    word             a number argument read as 32 bits
+    word             a number argument read as 32 bits. A load of bits reads the low 32 of an int64
     const            the literal `value`
     column, columns  the index along the last axis, and that axis's length
     position         the low 32 bits of the index in the flattened domain

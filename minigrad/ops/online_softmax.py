@@ -1,7 +1,8 @@
 """Attention's softmax for one tile of a row at a time: the formulas that `kernels/cpu/attention.py` runs."""
 
 import math
-from functools import cache
+from collections.abc import Sequence
+from functools import lru_cache
 from operator import itemgetter
 
 from ..formula.derive import gradients
@@ -9,31 +10,50 @@ from ..formula.formula import Kind
 from ..formula.lower import lower
 from ..formula.symbol import Symbol, constant
 from ..formula.value import where
-from ..kernels.cpu.attention import FADE, MEAN, PEAK, SCORES, SLOPES, TOTAL, Stage
-from ..runtime.dtypes import DType, bool_, float32
+from ..kernels.cpu.attention import FADE, MASK, MEAN, PEAK, SCORES, SLOPES, TOTAL, Stage
+from ..runtime.dtypes import FLOATS, NUMBER, bool_, float32
+from .fused import Fused
 from .layers import column_of, dropout
 
 
-def logits(scores: Symbol, query: Symbol, mask: Symbol, scale: Symbol, causal: bool) -> Symbol:
-    """The scores, scaled and masked."""
+def logits(scores: Symbol, query: Symbol, own: Sequence[Symbol], causal: bool, modify: Fused | None) -> Symbol:
+    """The scores, scaled, modified and masked. `own` are the op's arguments from the mask on."""
+    mask, scale, operands = own[0], own[1], own[6:]
     x = scores * scale
+    if modify:
+        # Masking the arguments too keeps a NaN at a hidden score out of their gradients.
+        args = [where(mask, y, 0) if y.dtype in FLOATS and y.say != NUMBER else y for y in (x, *operands)]
+        x = modify.function(*args).to(x.dtype).spread(x)
     if causal:
         x = where(column_of(x) <= query, x, -math.inf)
     return where(mask, x, -math.inf) if mask.dtype == bool_ else x + mask
 
 
-@cache
-def stages(causal: bool, drops: bool, mask_dtype: DType | None, backward: bool) -> list[Stage]:
-    """The kernels of the forward or the backward job."""
+def slopes_of(y: Symbol, grad: Symbol, inputs: Sequence[Symbol]) -> list[Symbol]:
+    """The gradient of each input, for each score. A modified score need not depend on all of them."""
+    found = gradients([y], [grad], inputs)
+    return [constant(0.0 if each is None else each).spread(y).to(x.dtype) for each, x in zip(found, inputs)]
+
+
+@lru_cache(maxsize=256)
+def stages(
+    causal: bool, drops: bool, modify: Fused | None, kinds: tuple[Kind, ...], learned: tuple[int, ...] | None
+) -> list[Stage]:
+    """The kernels of the forward job, or of the backward job that also gives the `learned` arguments their gradients.
+
+    `kinds` and `learned` count from the mask on.
+    """
+    # After those arguments come the result's gradient, and those of q, k and v.
+    further = range(MASK + len(kinds) + 4, MASK + len(kinds) + 4 + len(learned or ()))
 
     def results(advance: bool, *args: Symbol) -> dict[int, Symbol]:
         """All that a stage could store. If it is to `advance`, the running values do not yet include this tile."""
-        scores, grad, peak, total, mean, _, query, mask, scale, *drawn = args
+        scores, grad, peak, total, mean, _, query, *own = args
 
         def dropped(x: Symbol) -> Symbol:
-            return dropout.function(x, *drawn, constant(0.0)) if drops else x
+            return dropout.function(x, *own[2:6], constant(0.0)) if drops else x
 
-        x = logits(scores, query, constant(True) if mask_dtype is None else mask, scale, causal)
+        x = logits(scores, query, [constant(True), *own[1:]] if kinds[0].is_number else own, causal, modify)
         top = peak.maximum(x.amax(-1, keepdim=True)) if advance else peak
         shift = where(top.abs() == math.inf, 0, top)
         e, earlier = (x - shift).exp(), total * (peak - shift).exp()
@@ -42,22 +62,21 @@ def stages(causal: bool, drops: bool, mask_dtype: DType | None, backward: bool) 
         if advance:
             mean = (mean * earlier + (e * dropped(grad)).sum(-1, keepdim=True)) * inverse
         weights = e * inverse
-        (slopes,) = gradients([x], [weights * (dropped(grad) - mean)], [scores])
-        assert slopes is not None
-        return {SCORES: dropped(weights), SLOPES: slopes, PEAK: top, TOTAL: total, MEAN: mean, FADE: earlier * inverse}
+        slopes = slopes_of(x, weights * (dropped(grad) - mean), [scores, *(own[i] for i in learned or ())])
+        running = {PEAK: top, TOTAL: total, MEAN: mean, FADE: earlier * inverse}
+        return {SCORES: dropped(weights), **dict(zip((SLOPES, *further), slopes)), **running}
 
     def stage(advance: bool, *outputs: int) -> Stage:
         def function(*args: Symbol) -> tuple[Symbol, ...]:
             return itemgetter(*outputs)(results(advance, *args))
 
-        tile, row, number = Kind.of((2,), float32), Kind.of((1,), float32), Kind.of((), float32, is_number=True)
-        kinds = tile, tile, *[row] * 5, Kind.of((2,), bool_ if mask_dtype is None else mask_dtype), *[number] * 5
-        return Stage(*lower(function, kinds, (float32,) * len(outputs), None), outputs)
+        tile, row = Kind.of((2,), float32), Kind.of((1,), float32)
+        return Stage(*lower(function, (tile, tile, *[row] * 5, *kinds), (float32,) * len(outputs), None), outputs)
 
-    if not backward:
+    if learned is None:
         return [stage(True, SCORES, PEAK, TOTAL, FADE)]
     return [
-        stage(True, SCORES, SLOPES, PEAK, TOTAL, MEAN),
+        stage(True, SCORES, SLOPES, PEAK, TOTAL, MEAN, *further),
         stage(True, PEAK, TOTAL, MEAN),
-        stage(False, SCORES, SLOPES),
+        stage(False, SCORES, SLOPES, *further),
     ]

@@ -6,6 +6,8 @@ import pytest
 
 import minigrad as mg
 from minigrad import nn
+from minigrad.kernels import attention_tiles
+from minigrad.kernels.kernel import prepared
 from minigrad.nn import functional as F
 from minigrad.runtime.host import HOST
 
@@ -37,6 +39,21 @@ def test_attention_does_not_depend_on_its_tiles(tile_size, monkeypatch, target):
 
     whole = run(create_graph=True)
     monkeypatch.setattr(HOST, "tile_size", tile_size)
+    for got, want in zip(run(create_graph=False), whole):
+        np.testing.assert_allclose(got.numpy(), want.numpy(), atol=1e-13)
+
+
+def test_causal_tiles_that_end_at_the_diagonal_keep_the_dropout_mask(monkeypatch, target):
+    inputs = [mg.randn(2, 3, length, 4, dtype=mg.float64, requires_grad=True) for length in (7, 9, 9)]
+
+    def run(create_graph):
+        mg.manual_seed(1)
+        out = F.scaled_dot_product_attention(*inputs, None, 0.3, is_causal=True)
+        return out, *mg.autograd.grad(out, inputs, mg.randn_like(out), create_graph=create_graph)
+
+    whole = run(create_graph=True)
+    monkeypatch.setattr(attention_tiles, "BAND", 2)
+    prepared.clear()
     for got, want in zip(run(create_graph=False), whole):
         np.testing.assert_allclose(got.numpy(), want.numpy(), atol=1e-13)
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from ...runtime.arrays import Layout, Shape
-from ...runtime.dtypes import DType, float32, float64
+from ...runtime.dtypes import DType, float32, float64, int64
 from ...runtime.host_jobs import HostJob
 from ...runtime.jobs import Jobs, in_place
 from ..program import Program
@@ -20,11 +20,10 @@ from .microkernels import HEIGHT
 from .routines import Processor, Routine, Word, as_plan, batch_axes, compiled
 from .tiles import Array, run_on_tile, tile_kernel
 
-#: The kernels' arguments: two tiles, five values for each query, and then the op's own from the mask on.
+#: The kernels' arguments: two tiles, five values for each query, and then the job's own from the mask on.
 SCORES, SLOPES, PEAK, TOTAL, MEAN, FADE, QUERY, MASK = range(8)
 #: The most queries and keys of a tile.
 TILE = 96, 512
-_SETTINGS = 6  # the mask, the scale and dropout's four numbers, which follow q, k and v
 _SOFTMAX = 64  # the multiply-adds that take as long as a score's exponential and its kin
 
 
@@ -45,6 +44,8 @@ class _Plan(NamedTuple):
     columns: int
     pitch: int
     causal: bool
+    places: int  # of the job
+    rest: int  # the place of the first matrix after q, k and v
     axes: Shape
     # Methods
     scores: Shape  # q · kᵀ
@@ -67,13 +68,13 @@ class _Writer:
         self.plan = plan = ir.fields(self.address, _Plan)
         self.tiles = [ir.stack(plan.rows * plan.pitch) for _ in range(tiles)]
         self.running = {position: ir.stack(plan.rows * 8) for position in range(PEAK, MASK)}
-        self.own = ir.stack(8 * (MASK + _SETTINGS))
-        for position, word in enumerate(ir.words(self.args + 24, _SETTINGS), MASK):
-            ir.put(self.own + 8 * position, word.value)
+        self.own = ir.stack((plan.places + MASK) * 8)
+        with ir.range(3, plan.places) as place:
+            ir.put(self.own + (place + (MASK - 3)) * 8, ir.get(self.args + place * 8, "i64"))
 
     def locate(self, matrix: Word, further: int) -> list[Word]:
-        """This batch entry's q, k, v, and the arrays after the settings."""
-        starts = self.ir.words(self.args, 3) + self.ir.words(self.args + 8 * (3 + _SETTINGS), further)
+        """This batch entry's q, k, v, and its further matrices."""
+        starts = self.ir.words(self.args, 3) + self.ir.words(self.args + self.plan.rest * 8, further)
         return self.ir.locate(matrix, self.address + self.plan.axes, starts)
 
     def method(self, offset: Word) -> SimpleNamespace:
@@ -157,23 +158,24 @@ def _backward(ir: Routine) -> None:
 def prepare(stages: Sequence[Stage], causal: bool, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Jobs:
     """The launch of `Attention` with its one stage, or of its backward with three: step, survey and settled.
 
-    The outputs are float32, with contiguous rows.
+    The outputs are float32, with contiguous rows. Those after the third are dense, in the scores' shape.
     """
-    matrices = [*inputs[:3], *inputs[3 + _SETTINGS :], *outputs]
-    (*batch, queries, features), (keys, values), mask = inputs[0].shape, inputs[2].shape[-2:], inputs[3]
+    places, first = len(inputs) + len(outputs), len(inputs) - (len(outputs) > 1)
+    matrices = [*inputs[:3], *inputs[first:], *outputs[:3]]
+    (*batch, queries, features), (keys, values) = inputs[0].shape, inputs[2].shape[-2:]
     rows, columns = even_part(queries, TILE[0], HEIGHT), even_part(keys, TILE[1], 64)
     rows, columns = max(min(rows, queries), 1), max(min(columns, keys), 1)
     count, shape, tile = math.prod(batch), (*batch, queries, keys), Matrix(float32, pitch(columns), 4)
 
     arrays = [Array.buffer(float32, shape, tile.down, 4)] * PEAK + [Array.buffer(float64, shape, 8, 0)] * (MASK - PEAK)
-    arrays.append(Array.of(mask, shape))
+    arrays += [Array.of(x, shape) for x in inputs[3:]] + [Array.buffer(float32, shape, 4 * keys, 4)] * len(outputs)
     step, *others = (
         tile_kernel(stage.program, stage.precision, shape, arrays, stage.outputs)
         for stage in stages[: 1 if keys <= columns else None]
     )
     q, k, v, *rest = map(Matrix.of, matrices)
     scores, axes = method(q, k.transposed, tile.down, rows, columns, features), batch_axes(tuple(batch), matrices)
-    head = queries, keys, features, values, rows, columns, tile.down, causal, axes, scores
+    head = queries, keys, features, values, rows, columns, tile.down, causal, places, first, axes, scores
     if len(outputs) == 1:
         plan = _Plan(*head, method(tile, v, rest[0].down, rows, values, columns), step)
         write, chunks = _forward, count * -(-queries // rows)
@@ -189,6 +191,7 @@ def prepare(stages: Sequence[Stage], causal: bool, inputs: Sequence[Layout], out
             *others,
         )
         write, chunks = _backward, count
-    brief = count * len(outputs) * work(queries, keys, features + values + _SOFTMAX) <= BRIEF
+    brief = count * len(outputs[:3]) * work(queries, keys, features + values + _SOFTMAX) <= BRIEF
     code = compiled(write, Processor.this())
-    return Jobs([HostJob(code, as_plan(plan), chunks, brief, places=in_place(len(inputs) + len(outputs)))])
+    integers = [position for position, x in enumerate(inputs) if x.backend is None and x.dtype == int64]
+    return Jobs([HostJob(code, as_plan(plan), chunks, brief, places=in_place(places))], (), integers)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...runtime import jit
 from ...runtime.dtypes import DType, float64
 from ..loops import PARTIAL, STRIDED, UNIFORM, Access
-from ..program import BOOL, REDUCTIONS, Program
+from ..program import BITS, BOOL, REDUCTIONS, Program
 from .vectors import ATTRIBUTES, Vectors, storage_type, type_of
 
 #: The first words of a plan. The outer sizes follow, then each array's strides.
@@ -212,6 +212,8 @@ class _Writer(Vectors):
         for line in lines:
             step = self.program.steps[line]
             match step.op:
+                case "load" if step.kind == BITS:
+                    value = self.convert("trunc", self.load(self.slot[step.value], column, masked), "i32")
                 case "load":
                     slot = self.slot[step.value]
                     value = self.decode(self.load(slot, column, masked), self.variant.accesses[slot].dtype)

@@ -7,7 +7,6 @@ of them is a job for the thread pool.
 from __future__ import annotations
 
 import ctypes
-import itertools
 import platform
 import struct
 import sys
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple
 from ...runtime import jit
 from ...runtime.arrays import Layout, Shape
 from ...runtime.dtypes import float32
-from ..loops import broadcast_strides
+from ..loops import broadcast_strides, merged_axes
 from .vectors import ATTRIBUTES, Vectors, name_of, type_of
 
 _BFDOT = "aarch64.neon.bfdot.v4f32.v8bf16"
@@ -220,18 +219,7 @@ def as_plan(fields: Sequence[object]) -> bytes:
     return plan
 
 
-def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[Shape]:
-    """The size and each array's stride for as few axes as visit all of `shape` in order, innermost first."""
-    axes: list[Shape] = []
-    for size, *steps in reversed([*zip(shape, *strides)]):
-        if axes and steps == [axes[-1][0] * step for step in axes[-1][1:]]:
-            axes[-1] = (axes[-1][0] * size, *axes[-1][1:])
-        elif size != 1:
-            axes.append((size, *steps))
-    return axes
-
-
 def batch_axes(shape: Shape, arrays: Sequence[Layout]) -> Shape:
     """The words from which `Routine.locate` finds the matrices of arrays that are broadcast to a batch of `shape`."""
-    axes = merged_axes(shape, [broadcast_strides(x.shape[:-2], x.strides, shape) for x in arrays])
-    return len(axes), *itertools.chain(*axes)
+    axes = merged_axes(shape, [broadcast_strides(x.shape[:-2], x.strides, shape) for x in arrays], range(len(shape)))
+    return len(axes), *(word for size, steps in reversed(axes) for word in (size, *steps))

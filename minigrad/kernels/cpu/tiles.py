@@ -15,10 +15,10 @@ from ...runtime import jit
 from ...runtime.arrays import Layout, Shape, dense_strides
 from ...runtime.dtypes import DType
 from ..composites import expand
-from ..loops import CONTIGUOUS, STRIDED, UNIFORM, Access, broadcast_strides
+from ..loops import CONTIGUOUS, STRIDED, UNIFORM, Access, broadcast_strides, merged_axes
 from ..program import Program
 from .codegen import Variant, generate
-from .routines import Processor, Routine, Word, merged_axes
+from .routines import Processor, Routine, Word
 
 
 class Array(NamedTuple):
@@ -45,7 +45,7 @@ def tile_kernel(program: Program, dtype: DType, shape: Shape, arrays: Sequence[A
     """The address of the code, and then its plan. The outputs are those of `arrays` at the positions `outs`."""
     program, positions = expand(program, dtype), (*program.arrays, *outs)
     used = [arrays[position] for position in positions]
-    outer = merged_axes(shape[:-1], [x.strides for x in used])[::-1] or [(1, *[0] * len(used))]
+    outer = merged_axes(shape, [x.strides for x in used], range(len(shape) - 1)) or [(1, [0] * len(used))]
     walks = [{0: UNIFORM, x.dtype.itemsize: CONTIGUOUS}.get(x.strides[-1], STRIDED) for x in used]
     lanes = 4 * Processor.this().lanes // dtype.itemsize
     variant = Variant(
@@ -58,7 +58,7 @@ def tile_kernel(program: Program, dtype: DType, shape: Shape, arrays: Sequence[A
         flush_denormals="sse" in jit.cpu_features() and "pow2" in program.ops,
         on_tiles=True,
     )
-    sizes, *strides = zip(*outer)
+    sizes, *strides = zip(*((size, *steps) for size, steps in outer))
     steps = itertools.chain(*((*down, x.strides[-1]) for down, x in zip(strides, used)))
     return _compile(variant), math.prod(shape[:-1]), shape[-1], 0, 0, 0, *sizes, *steps
 

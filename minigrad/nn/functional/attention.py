@@ -13,6 +13,19 @@ from ...tensors.tensor import Tensor
 _NAME = "scaled_dot_product_attention"
 
 
+def prepared(name: str, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> tuple[list[Any], float]:
+    """The checked operands as the op takes them, and the scale."""
+    operands = autocasted(q, k, v)
+    check_same_dtype(name, *operands)
+    if q.dtype not in FLOATS:
+        raise DTypeError(f"{name}: expected floating-point operands, got {q.dtype}")
+    if min(x.ndim for x in operands) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ShapeError(f"{name}: query {q.shape}, key {k.shape} and value {v.shape} do not fit")
+    batch = broadcast(f"{name} (batch axes)", *(x.shape[:-2] for x in operands))
+    expanded = [x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in stacked(operands, causal)]
+    return expanded, 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else float(scale)
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -24,20 +37,12 @@ def attend(
     need_weights: bool = False,
 ) -> tuple[Tensor, Any]:
     """Attention's result, and its weights if they are needed."""
-    operands = query, key, value = autocasted(query, key, value)
-    check_same_dtype(_NAME, *operands)
-    if query.dtype not in FLOATS:
-        raise DTypeError(f"{_NAME}: expected floating-point operands, got {query.dtype}")
-    if min(x.ndim for x in operands) < 2 or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
-        raise ShapeError(f"{_NAME}: query {query.shape}, key {key.shape} and value {value.shape} do not fit")
-    batch = broadcast(f"{_NAME} (batch axes)", *(x.shape[:-2] for x in operands))
-    scores = (*batch, query.shape[-2], key.shape[-2])
+    args, scale = prepared(_NAME, query, key, value, causal, scale)
+    scores = (*args[0].shape[:-1], key.shape[-2])
     if mask is not None and mask.dtype not in FLOATS | {bool_}:
         raise DTypeError(f"{_NAME}: the mask must be bool or floating-point, not {mask.dtype}; use .bool()")
     if mask is not None and broadcast(f"{_NAME} (mask and scores)", mask.shape, scores) != scores:
         raise ShapeError(f"{_NAME}: a mask of shape {mask.shape} does not fit scores of shape {scores}")
-    args: list[Any] = [x if x.shape[:-2] == batch else x.expand(*batch, -1, -1) for x in stacked(*operands)]
-    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
     drawn = draw_dropout(_NAME, dropout_p)
     op = Attention(bool(causal), drops=drawn[0] > 0)
     args += [True if mask is None else mask, scale, *drawn]
