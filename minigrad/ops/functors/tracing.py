@@ -295,7 +295,7 @@ class Trace(Observer):
         extra += [(self.sources.get(id(symbol), x), symbol) for x, _, symbol in self.read.values()]
         extra = [(x, symbol) for x, symbol in extra if id(symbol) in unclaimed]
         # A number that may change is an argument, so that a new value compiles nothing.
-        for x in () if self.repeatable and not self.has_numbers() else _variable_numbers(nodes, [*outputs, *slopes]):
+        for x in () if self.repeatable and not self.has_numbers() else variable_numbers(nodes, [*outputs, *slopes]):
             extra.append((x.number, x))
             x.number = None
         inputs = [*self.inputs, *(symbol for _, symbol in extra)]
@@ -315,7 +315,7 @@ class Trace(Observer):
         return Binding(op, tuple(value for value, _ in extra), dropped)
 
 
-def _variable_numbers(nodes: Sequence[Symbol], roots: Sequence[Symbol]) -> list[Symbol]:
+def variable_numbers(nodes: Sequence[Symbol], roots: Sequence[Symbol]) -> list[Symbol]:
     """The numbers to pass at run time. NaN stays, and so do small integers among integers: a kernel must know those."""
     used = [(x, False) for x in roots]
     for x in nodes:

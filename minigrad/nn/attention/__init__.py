@@ -1,0 +1,1 @@
+"""Attention with score and mask functions of your own: see `flex_attention`."""
