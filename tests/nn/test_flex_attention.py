@@ -1,6 +1,8 @@
 """`flex_attention` against whole score matrices in PyTorch."""
 
+import copy
 import math
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -311,6 +313,26 @@ def test_a_block_mask_that_no_longer_holds_is_refused():
         for function in (compiled, lambda x, mask=mask: flex_attention(x, x, x, block_mask=mask)):
             with pytest.raises(RuntimeError, match="has changed since create_block_mask"):
                 function(x)
+
+
+class Windowed(mg.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("width", mg.tensor(3))
+        self.mask = create_block_mask(self.visible, None, None, 8, 8)
+
+    def visible(self, b, h, q, k):
+        return (q - k).abs() < self.width
+
+    def forward(self, x):
+        return flex_attention(x, x, x, block_mask=self.mask)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_a_module_with_a_block_mask_can_be_copied(duplicate):
+    x, twin = mg.randn(1, 1, 8, 4), duplicate(Windowed())
+    assert twin.mask.mask_mod.__self__ is twin
+    assert_close([twin(x)], [whole(mg, x, x, x, None, twin.visible)])
 
 
 TABLE = mg.ones(4, 4)

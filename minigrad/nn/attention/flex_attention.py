@@ -16,6 +16,7 @@ from ...engine.node import Arg
 from ...ops.attention import Attention
 from ...ops.checks import Refuse
 from ...ops.shape import unbroadcast
+from ...runtime.arrays import Shape
 from ...runtime.checks import ShapeError
 from ...runtime.devices import Device
 from ...runtime.dtypes import compute_dtype, int16, int64
@@ -34,23 +35,30 @@ _STALE = "flex_attention: mask_mod, or a value that it reads, has changed since 
 class BlockMask:
     """What `create_block_mask` returns: a mask function, and the blocks of scores that it does not hide entirely."""
 
-    def __init__(self, mask_mod: UserFunction, shape: Sequence[int], rows: int, columns: int, device: Device) -> None:
-        if min(shape) < 0 or min(rows, columns) < 1:
-            raise ValueError(f"create_block_mask: sizes {shape} must be >= 0, and BLOCK_SIZE {rows, columns} > 0")
-        self.mask_mod, self.shape, self.BLOCK_SIZE = mask_mod, shape, (rows, columns)
-        b, h, queries, keys = indices = _indices(shape, device)
-        self._traced, tensors = trace(mask_mod, indices)
+    def __init__(self, mask_mod: UserFunction, shape: Shape, BLOCK_SIZE: Shape) -> None:
+        self.mask_mod, self.shape, self.BLOCK_SIZE = mask_mod, shape, BLOCK_SIZE
+        #: For each block of queries, the blocks of keys that it sees in any example and head.
+        self._seen: list[frozenset[int]] = []
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return BlockMask, (self.mask_mod, self.shape, self.BLOCK_SIZE)  # a copy finds its blocks when it is first used
+
+    def _find_blocks(self, device: Device) -> "BlockMask":
+        b, h, queries, keys = indices = _indices(self.shape, device)
+        (self._traced, tensors), (rows, columns) = trace(self.mask_mod, indices), self.BLOCK_SIZE
         self._tensors = [x.detach().clone() for x in tensors]
         masks = (self._traced.values([b, h, block, keys], self._tensors)[-1] for block in queries.split(rows))
-        #: For each block of queries, the blocks of keys that it sees in any example and head.
         self._seen = [frozenset((x[None].flatten(0, -2).any(0).argwhere()[:, 0] // columns).tolist()) for x in masks]
+        return self
 
     def to(self, device: Device) -> "BlockMask":
         """The same mask, which serves every device."""
         return self
 
-    def _checked(self, shape: Sequence[int], indices: Sequence[Tensor]) -> list[Tensor]:
+    def _checked(self, shape: Shape, indices: Sequence[Tensor]) -> list[Tensor]:
         """The function's tensors, unless it might now hide other blocks of these scores than it did."""
+        if not self._seen:
+            self._find_blocks(indices[0].device)
         read = {2, 3, *(position for _, args in self._traced.steps for position in args)}
         if any(self.shape[axis] != size for axis, size in enumerate(shape) if axis in read):
             raise ShapeError(f"flex_attention: the block mask is for (B, H, Q_LEN, KV_LEN) = {self.shape}, not {shape}")
@@ -62,8 +70,8 @@ class BlockMask:
         return copies
 
 
-def _indices(shape: Sequence[int], device: Device) -> list[Tensor]:
-    """b, h, q_idx and kv_idx. Functions see int64, but int16 tells a kernel that floats can hold their arithmetic."""
+def _indices(shape: Shape, device: Device) -> list[Tensor]:
+    """b, h, q_idx and kv_idx. Functions see int64; an int16 source lets a kernel compute with exact floats."""
     dtypes = int64, int64, *(int16 if size < 1 << 15 else int64 for size in shape[2:])
     return [arange(n, dtype=dtypes[i], device=device).view(n, *[1] * (3 - i)) for i, n in enumerate(shape)]
 
@@ -81,8 +89,11 @@ def create_block_mask(
 
     `mask_mod(b, h, q_idx, kv_idx)` is true where a query may see a key. `B` or `H` may be None if it ignores b or h.
     """
-    rows, columns = BLOCK_SIZE if isinstance(BLOCK_SIZE, Sequence) else (BLOCK_SIZE, BLOCK_SIZE)
-    return BlockMask(mask_mod, (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN), rows, columns, device)
+    shape = 1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN
+    block = BLOCK_SIZE if isinstance(BLOCK_SIZE, Sequence) else (BLOCK_SIZE, BLOCK_SIZE)
+    if min(shape) < 0 or min(block) < 1:
+        raise ValueError(f"create_block_mask: expected sizes >= 0 and BLOCK_SIZE > 0, got {shape} and {BLOCK_SIZE}")
+    return BlockMask(mask_mod, shape, block)._find_blocks(device)
 
 
 def and_masks(*mask_mods: UserFunction) -> UserFunction:
@@ -180,8 +191,8 @@ def flex_attention(
     if not isinstance(block_mask, BlockMask | None):
         raise TypeError(f"flex_attention: block_mask must come from create_block_mask, not be a {type(block_mask)}")
     shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
-    if not query.ndim == key.ndim == value.ndim == 4 or value.shape[1] != key.shape[1]:
-        raise ShapeError(f"flex_attention: expected (batch, heads, length, width), but got {shapes}")
+    if not query.ndim == key.ndim == value.ndim == 4 or key.shape[1:] != (*value.shape[1:3], query.shape[3]):
+        raise ShapeError(f"flex_attention: {shapes} do not fit (batch, heads, length, width)")
     heads, group = key.shape[1], query.shape[1] // key.shape[1] if enable_gqa and key.shape[1] else 1
     if query.shape[1] != heads * group:
         raise ShapeError(f"flex_attention: the heads of {shapes} must be equal, or with enable_gqa form groups")

@@ -85,21 +85,24 @@ def trace(function: UserFunction, indices: Sequence[Tensor], dtype: DType = bool
     variables = variable_numbers(nodes, [result])
     numbers, steps = tuple(x.number or 0 for x in variables), list[tuple[Op, tuple[int, ...]]]()
     places = {key: place for place, key in enumerate([*map(id, given), *captured, *map(id, variables)])}
-    for x in variables:
+    for x in variables:  # they become arguments, so that a new value compiles nothing
         x.number = None
 
     def is_given(x: Symbol) -> bool:
         return not x.primitive and x.number is None
 
     def is_operand(x: Symbol) -> bool:
-        is_exact = x.dtype not in FLOATS or (x.primitive is cast(x.dtype) and x.args[0].dtype in INTEGERS)
+        """Whether the kernel loads it: a lookup, or what integers and bools give without the score."""
+        is_exact = x.dtype not in FLOATS or (x.primitive is cast(x.dtype) and is_integer(x.args[0]))
         return id(x) not in scored and (is_given(x) or (is_exact and x.say != NUMBER))
 
     def cut(root: Symbol, is_input: Callable[[Symbol], bool], *first: Symbol) -> tuple[Fused, Sequence[Symbol]]:
+        """The op that computes `root` from the nearest inputs, and those."""
         inputs = [x for x in in_order([root], lambda x: () if is_input(x) else x.args) if is_input(x)]
         return fused(Formula.between([*first, *inputs], root), name), inputs
 
     def place(x: Symbol) -> int:
+        """A value's number. The steps that compute it are added first."""
         if id(x) not in places:
             op, args = cut(x, is_given) if x.primitive else (Take(tuple(range(len(x.args) - 1))), x.args)
             steps.append((op, tuple(map(place, args))))
