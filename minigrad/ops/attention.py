@@ -30,7 +30,7 @@ from .matmul import Matmul
 from .shape import Copy, Grads
 
 _SOFTMAX = softmax_primitive(allow_empty=True)
-_BY_ROWS = Matmul(transpose_b=True)
+_BY_ROWS, _BY_COLUMNS = Matmul(transpose_b=True), Matmul(transpose_a=True)
 
 
 @lru_cache(maxsize=256)
@@ -40,11 +40,9 @@ def _formulas(causal: bool, drops: bool, modify: Fused | None, learned: tuple[in
         x = call(_SOFTMAX, [online_softmax.logits(scores, query, own, causal, modify)])
         return (dropout.function(x, *own[2:6], offset) if drops else x).to(scores.dtype)
 
-    def attention_slopes(
-        scores: Symbol, grad: Symbol, query: Symbol, offset: Symbol, *own: Symbol
-    ) -> tuple[Symbol, ...]:
+    def attention_slopes(scores: Symbol, grad: Symbol, *rest: Symbol) -> tuple[Symbol, ...]:
         """The weights again, and from their gradient those of the scores and of the learned operands."""
-        weights = attention_weights(scores, query, offset, *own)
+        weights, own = attention_weights(scores, *rest), rest[2:]
         return weights, *online_softmax.slopes_of(weights, grad, [scores, *(own[i] for i in learned)])
 
     return fused(attention_weights), fused(attention_slopes)
@@ -52,9 +50,8 @@ def _formulas(causal: bool, drops: bool, modify: Fused | None, learned: tuple[in
 
 def stacked(operands: Sequence[Operand], causal: bool) -> list[Arg]:
     """The operands, with a copy of each that a GPU would otherwise copy both forward and backward."""
-    return [
-        x if is_in_place(x._layout, operands[0]._layout, operands[1]._layout, causal) else Copy()(x) for x in operands
-    ]
+    q, k, _ = operands
+    return [x if is_in_place(x._layout, q._layout, k._layout, causal) else Copy()(x) for x in operands]
 
 
 class Attention(Op):
@@ -116,10 +113,10 @@ class Attention(Op):
         if not mode.recording and 0 not in q.shape:
             grads = AttentionBackward(self.causal, self.drops, self.modify, learned)(q, k, v, *own, grad)
         else:  # the same gradients from ops that can be differentiated again, and that hold all the scores at once
-            slopes_of, by_columns = _formulas(self.causal, self.drops, self.modify, learned)[1], Matmul(True)
+            slopes_of = _formulas(self.causal, self.drops, self.modify, learned)[1]
             q, k, v, grad = (x._wide() for x in (q, k, v, grad))
             weights, slopes, *further = slopes_of(_BY_ROWS(q, k), _BY_ROWS(grad, v), self._queries(q), 0.0, *own)
-            grads = Matmul()(slopes, k), by_columns(slopes, q), by_columns(weights, grad)
+            grads = Matmul()(slopes, k), _BY_COLUMNS(slopes, q), _BY_COLUMNS(weights, grad)
             grads = *(x.to(inputs[0].dtype) for x in grads), *further
         return [*grads[:MASK], *map(dict(zip(learned, grads[MASK:])).get, range(len(own)))]
 
