@@ -4,7 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from workloads import normal
+from workloads import decay, delta_step, normal
 
 
 def forward_and_backward(function, *shapes):
@@ -24,6 +24,26 @@ def chain(weight, x):
     for _ in range(100):
         x = jnp.tanh(x * weight + 0.5)
     return x + weight
+
+
+def scanned(step, carry, xs):
+    return jax.lax.scan(step, carry, [x.swapaxes(0, 1) for x in xs])[1].swapaxes(0, 1)
+
+
+def selective_scan(x, delta, b, c, log_a):
+    a = -jnp.exp(log_a)
+
+    def step(h, inputs):
+        x, delta, b, c = inputs
+        h = jnp.exp(delta[..., None] * a) * h + (delta * x)[..., None] * b[:, None]
+        return h, (h * c[:, None]).sum(-1)
+
+    return scanned(step, jnp.zeros((len(x), *a.shape)), (x, jax.nn.softplus(delta), b, c))
+
+
+def delta_rule(q, k, v):
+    k = k / jnp.linalg.norm(k, axis=-1, keepdims=True)
+    return scanned(delta_step, jnp.zeros((len(q), 4, 32, 32)), (q, k, v))
 
 
 def training(loss, params, x, target):
@@ -102,6 +122,14 @@ def build(name, setup):
             return second_order(256 * setup.scale)
         case "chain":
             return forward_and_backward(chain, *[(16 * setup.scale,)] * 2)
+        case "recurrence":
+            shape = 8 * setup.scale, 1024, 256
+            return forward_and_backward(lambda a, b: scanned(decay, jnp.zeros_like(a[:, 0]), (a, b)), shape, shape)
+        case "selective_scan":
+            shapes = [(4 * setup.scale, 256, width) for width in (128, 128, 16, 16)]
+            return forward_and_backward(selective_scan, *shapes, (128, 16))
+        case "delta_rule":
+            return forward_and_backward(delta_rule, *[(4 * setup.scale, 256, 4, 32)] * 3)
         case "rms_norm":
             return forward_and_backward(
                 lambda x, weight: x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6) * weight, large, large[1:]

@@ -64,7 +64,8 @@ def floor(name, step, scale):
 
     if name not in TRAINING:
         x = mg.tensor(normal(0, 1024 * scale, 3072))
-        return None if name in ("chain", "attention", "per_sample", "jacobian") else seconds(lambda: x.clone().clone())
+        no_floor = "chain", "attention", "window", "per_sample", "jacobian"
+        return None if name in no_floor else seconds(lambda: x.clone().clone())
     original, spent = Matmul.prepare, []
 
     def timed(launch, arrays):

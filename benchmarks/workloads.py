@@ -124,18 +124,19 @@ def selective_scan(setup):
     return forward_and_backward(setup, function, *[(batch, 256, 128)] * 2, *[(batch, 256, 16)] * 2, (128, 16))
 
 
+def delta_step(state, inputs):
+    q, k, v = (each[..., None] for each in inputs)
+    state = state + 0.5 * (v - state @ k) @ k.mT
+    return state, (state @ q)[..., 0]
+
+
 def delta_rule(setup):
     """DeltaNet's recurrence, with a 32 × 32 matrix for each of 4 heads."""
     shape = 4 * setup.scale, 256, 4, 32
 
-    def step(state, inputs):
-        q, k, v = (each[..., None] for each in inputs)
-        state = state + 0.5 * (v - state @ k) @ k.mT
-        return state, (state @ q)[..., 0]
-
     def function(q, k, v):
         k = setup.lib.nn.functional.normalize(k, dim=-1)
-        return scanned(setup, step, q.new_zeros(shape[0], 4, 32, 32), (q, k, v))
+        return scanned(setup, delta_step, q.new_zeros(shape[0], 4, 32, 32), (q, k, v))
 
     return forward_and_backward(setup, function, shape, shape, shape)
 
@@ -152,6 +153,22 @@ def lstm(setup):
         return grads[0][0, 0].sum(), *grads
 
     return lambda: both()[0]
+
+
+def window(setup):
+    """Each token sees the last 128. PyTorch's flex_attention has no backward on a CPU, so it gets the whole mask."""
+
+    def recent(b, h, q_idx, kv_idx):
+        return (q_idx >= kv_idx) & (q_idx - kv_idx < 128)
+
+    if setup.ours:
+        from minigrad.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        function = functools.partial(flex_attention, block_mask=create_block_mask(recent, None, None, 2048, 2048))
+    else:
+        mask = recent(0, 0, setup.lib.arange(2048)[:, None], setup.lib.arange(2048))
+        function = functools.partial(setup.lib.nn.functional.scaled_dot_product_attention, attn_mask=mask)
+    return forward_and_backward(setup, function, *[(setup.scale, 6, 2048, 64)] * 3)
 
 
 def blocks(setup):
@@ -348,6 +365,7 @@ WORKLOADS = {
     "selective_scan": selective_scan,
     "delta_rule": delta_rule,
     "lstm": lstm,
+    "window": window,
     "per_sample": per_sample,
     "jacobian": jacobian,
     **TRAINING,

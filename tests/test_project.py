@@ -23,6 +23,7 @@ PUBLIC = [
     *(f"minigrad.{name}" for name in ("ops", "autograd", "autograd.functional", "nn", "nn.functional", "nn.init")),
     *(f"minigrad.{name}" for name in ("nn.utils", "optim", "optim.lr_scheduler", "utils.data", "utils.checkpoint")),
     *(f"minigrad.{name}" for name in ("cuda", "models", "distributed", "func", "profiler", "amp", "linalg", "special")),
+    "minigrad.nn.attention.flex_attention",
 ]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

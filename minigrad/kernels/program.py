@@ -157,6 +157,7 @@ class Program:
                 wanted.update(self.steps[line].args)
         return sorted(wanted - have)
 
+    @cached_property
     def passes(self) -> list[list[int]]:
         """The reductions, grouped so that those of one group can share a sweep along the row."""
         depth: list[int] = []

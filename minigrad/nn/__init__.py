@@ -3,6 +3,7 @@
 import typing as _typing
 
 from . import activations, channels, containers, layers, losses, module, resizing, transformer, windows
+from . import attention as attention
 from . import functional as functional
 from . import init as init
 from . import parallel as parallel

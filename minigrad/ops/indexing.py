@@ -27,6 +27,10 @@ Basic = tuple[int | tuple[int | None, ...] | None, ...]
 ALL = (None, None, None)
 
 
+def _is_readable(x: Operand) -> bool:
+    return not (x._layout.batched or x._layout.traced)
+
+
 def parse_key(key: Sequence[Index], shape: Shape) -> tuple[Basic, dict[int, Operand]]:
     """Split a key into its basic part, and integer tensors by the axis of that view which they index."""
     widths = [0 if k is None or k is ... else k.ndim if getattr(k, "dtype", None) == bool_ else 1 for k in key]
@@ -49,7 +53,7 @@ def parse_key(key: Sequence[Index], shape: Shape) -> tuple[Basic, dict[int, Oper
             basic.append(k)
         elif isinstance(k, slice):
             basic.append(tuple([n if n is None else operator.index(n) for n in (k.start, k.stop, k.step)]))
-        elif not isinstance(k, Operand) or (k.ndim == 0 and k.dtype in INTEGERS and not k._layout.batched):
+        elif not isinstance(k, Operand) or (k.ndim == 0 and k.dtype in INTEGERS and _is_readable(k)):
             if not hasattr(k, "__index__"):
                 raise IndexError(f"index: expected integers, slices, None or tensors, got {k!r}")
             position = operator.index(k)

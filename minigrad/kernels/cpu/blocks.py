@@ -82,7 +82,9 @@ def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
             depth *= 2
         elif a.dtype != float32 or n > 2 * width:  # it has to be converted, or is scattered and read many times
             pack_a, a_pitch = compiled(pack, cpu, a.dtype, pairs, walk_of(*a.transposed)), pitch(m) // per_word
-        if not (b.dtype == float32 and b_by_rows and abs(b.down) <= 4 * width):
+        # Packing b pays only if its rows lie far apart, and it is read many times or comes from beyond the cache.
+        is_near = abs(b.down) <= 4 * width or (m <= 4 * HEIGHT and k * abs(b.down) <= 1 << 18)
+        if not (b.dtype == float32 and b_by_rows and is_near):
             pack_b, b_pitch = compiled(pack, cpu, b.dtype, pairs, walk_of(*b)), 4 * width // per_word
         height, depth = HEIGHT, depth * per_word
     strides = a.down, a.across, b.down, b.across, c_down

@@ -116,7 +116,7 @@ class _Writer(Vectors):
 
     def write_row(self) -> None:
         self.locate_row()
-        passes = self.program.passes()
+        passes = self.program.passes
         for index, reductions in enumerate(passes):
             later = [line for group in passes[index + 1 :] for line in group] + list(self.program.outputs)
             self.reduce(reductions, later)

@@ -82,7 +82,7 @@ def _tile(most: tuple[int, int], count: int, m: int, n: int, k: int) -> tuple[in
 def takes(spec: Spec, shape: Shape) -> bool:
     """Whether a kernel can be the epilogue of a product with these rows and columns."""
     fits = bool(spec.shape) and (math.prod(spec.shape[:-1]), spec.shape[-1]) == shape
-    elementwise = not spec.program.passes() and all(math.prod(y.shape) == math.prod(shape) for y in spec.outputs)
+    elementwise = not spec.program.passes and all(math.prod(y.shape) == math.prod(shape) for y in spec.outputs)
     return fits and elementwise and spec.dtype in FLOATS and not spec.program.has_integers
 
 

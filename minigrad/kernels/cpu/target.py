@@ -35,7 +35,7 @@ def _variant(spec: Spec, loops: Loops) -> Variant:
         loops.accesses,
         outer_loops=len(loops.sizes) - 1,
         lanes=width // spec.dtype.itemsize,
-        short_rows=bool(program.passes()) and loops.columns <= SCRATCH_COLUMNS,
+        short_rows=bool(program.passes) and loops.columns <= SCRATCH_COLUMNS,
         # The tails of exponentials pass through denormals, which many x86 processors are slow at.
         flush_denormals="sse" in features and "pow2" in program.ops,
     )

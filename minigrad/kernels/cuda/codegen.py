@@ -140,7 +140,7 @@ class _Writer:
     def write_row(self) -> None:
         arrays = [line for line, varies in enumerate(self.varies) if varies]
         self.emit(*(f"{_KINDS[self.program.steps[line].kind]} v{line}[W];" for line in arrays))
-        for reductions in self.program.passes():
+        for reductions in self.program.passes:
             self.reduce(reductions)
         outputs = list(enumerate(self.program.outputs, len(self.program.arrays)))
         wide = [(slot, line) for slot, line in outputs if self.walk(slot) != UNIFORM or self.varies[line]]

@@ -55,7 +55,7 @@ def _plan(loops: Loops, share_rows: bool = False) -> _Plan:
     """The code and the grid. With `share_rows`, several blocks reduce each row."""
     spec, width = loops.spec, _widest_pack(loops)
     packs, walks = loops.columns // width, [access.walk for access in loops.accesses[-len(spec.outputs) :]]
-    block_per_row = bool(spec.program.passes()) or UNIFORM in walks
+    block_per_row = bool(spec.program.passes) or UNIFORM in walks
     along, across = _block(loops, packs, block_per_row)
 
     blocks = (_SUMMING_THREADS if PARTIAL in walks or share_rows else _GRID_THREADS) // (along * across)
@@ -100,7 +100,7 @@ def _job(loops: Loops, plan: _Plan, backend: CudaBackend) -> KernelJob:
 
 def _in_stages(spec: Spec, backend: CudaBackend, args: Sequence[Layout], outs: Sequence[Layout]) -> Launch:
     """For a few long rows: many blocks take the first reductions, and the rest of the program loads them."""
-    first = spec.program.passes()[0]
+    first = spec.program.passes[0]
     values: list[Expr] = []
     reductions = []
     for line, (op, lines, value, kind) in enumerate(spec.program.steps):
@@ -153,7 +153,7 @@ def prepare(spec: Spec, backend: CudaBackend, args: Sequence[Layout], outs: Sequ
     loops = Loops(spec, args, outs)
     plan = _plan(loops)
     is_idle = -(-loops.rows // plan.block[1]) < _FEW_BLOCKS and loops.columns >= _LONG_SHARE * plan.block[0]
-    if spec.program.passes() and is_idle:
+    if spec.program.passes and is_idle:
         launch = _in_stages(spec, backend, args, outs)
     else:
         launch = _in_one(loops, plan, backend, len(args), outs)

@@ -136,6 +136,10 @@ class Trace(Observer):
         self.repeatable = False  # random numbers are drawn
         return function
 
+    def stepping(self, function: Callable[..., _R], key: object, reason: str) -> Callable[..., _R]:
+        self.repeatable = False  # no guard looks into a function under `compiler.disable`
+        return function
+
     def stand_in(self, symbol: Symbol, shape: Shape | None = None, view_of: Operand | None = None) -> Arg:
         """A tensor for a symbol. Its shape may lack the symbol's last axis."""
         shape, backend = symbol.shape if shape is None else shape, None if symbol.say == NUMBER else self.backend
