@@ -1,7 +1,8 @@
-"""Replacing a file in one step."""
+"""Writing to a path or a file object. A file is replaced in one step."""
 
 import contextlib
 import glob
+import io
 import os
 import shutil
 import stat
@@ -9,10 +10,24 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 StrPath = str | os.PathLike[str]
+File = StrPath | IO[bytes]
 
 _ABANDONED_AFTER = 3600  # seconds; a younger draft may be another process's save in progress
+
+
+@contextlib.contextmanager
+def writing(target: File) -> Iterator[IO[bytes]]:
+    """Give a file to write and seek in. `target` gets its contents only once they are whole."""
+    if isinstance(target, str | os.PathLike):
+        with replacing(target) as draft, draft.open("wb") as file:
+            yield file
+    else:
+        yield (buffer := io.BytesIO())
+        target.write(buffer.getbuffer())
+        target.flush()
 
 
 @contextlib.contextmanager

@@ -1,20 +1,22 @@
 """`save` and `load`: tensors and nested state in one safetensors file. docs/checkpoints.md gives the format."""
 
+import io
 import json
 import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from io import BufferedReader
 from typing import Any
 
 import numpy as np
 import safetensors
 import xxhash
 
-from ._files import StrPath, replacing
-from ._types import Settings
+from . import _torch_files
+from ._files import File, writing
+from ._types import Settings, UserFunction
 from .runtime import dtypes, naming, threads
+from .runtime.devices import Device, backend_for
 from .runtime.host import HOST
 from .tensors.tensor import Tensor
 
@@ -27,15 +29,15 @@ _PIECE = 1 << 18  # bytes that are read or written at once, and are still in the
 _DTYPES = {
     "F64": dtypes.float64, "F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16, "BOOL": dtypes.bool_,
     "I64": dtypes.int64, "I32": dtypes.int32, "I16": dtypes.int16, "I8": dtypes.int8, "U8": dtypes.uint8,
-    "U16": dtypes.uint16,
+    "U16": dtypes.uint16, "U32": np.dtype(np.uint32), "U64": np.dtype(np.uint64),  # the last two only in NumPy arrays
 }  # fmt: skip
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-def save(obj: object, f: StrPath) -> None:
-    """Write tensors, numbers, strings and None, nested in dicts, lists and tuples, to the file `f`.
+def save(obj: object, f: File) -> None:
+    """Write tensors, numbers, strings and None, nested in dicts, lists and tuples, to a path or a file object.
 
-    The file is replaced in one step: whatever goes wrong, it holds either the old contents or the new. If another
+    A path's file is replaced in one step: whatever goes wrong, it holds either the old contents or the new. If another
     thread edits the tensors meanwhile, the file still loads, and a warning says that it is not of one moment.
     """
     arrays: dict[str, Tensor | np.ndarray] = {}
@@ -59,7 +61,7 @@ def save(obj: object, f: StrPath) -> None:
 
     # The safetensors library cannot write this file: the checksum must be of the very bytes that are written.
     start, written, after = len(header("0" * 16)), _digest(metadata, entries), _digest(metadata, entries)
-    with replacing(f) as draft, draft.open("wb") as file:
+    with writing(f) as file:
         for name in sorted(arrays):
             file.seek(start + places[name])
             pieces = _pieces(_on_host(arrays[name]))
@@ -80,26 +82,41 @@ def save(obj: object, f: StrPath) -> None:
             )
 
 
-def load(f: StrPath, map_location: str | naming.device | None = None, *, weights_only: bool = True) -> Any:
-    """What `save` wrote, or a dict of the tensors in any other safetensors file. Loading never runs code.
+def load(f: File, map_location: Device | UserFunction = None, *, weights_only: bool = True, mmap: bool = False) -> Any:
+    """What `save` or `torch.save` wrote, or a dict of the tensors in any other safetensors file.
 
     Tensors arrive on the device `map_location`, by default the CPU. A damaged or unknown file is a ValueError.
+    Loading never runs code from the file, whatever `weights_only` says. `mmap` has no effect either.
     """
-    if not weights_only:
-        raise ValueError("load: weights_only=False asks for pickle, which minigrad never reads")
+    if callable(map_location):  # usually `lambda storage, location: storage`
+        map_location = getattr(map_location(Tensor([]), "cpu"), "device", None)
     return load_cast(f, {}, map_location)
 
 
-def load_cast(f: StrPath, casts: Mapping[str, dtypes.DType], map_location: str | naming.device | None = None) -> Any:
-    """`load`, where the floating-point tensors that `casts` names take those dtypes as they are read."""
-    with open(f, "rb") as file:  # also gives the usual errors for a missing or unreadable file
+def load_cast(f: File, casts: Mapping[str, dtypes.DType], map_location: Device = None) -> Any:
+    """`load`, where the floating-point tensors that `casts` names take those dtypes, each in memory of its own."""
+    device = backend_for(map_location or "cpu").device
+    with open(f, "rb") if isinstance(f, str | os.PathLike) else io.BytesIO(f.read()) as file:
+        start, size, _ = file.read(512), file.seek(0, io.SEEK_END), file.seek(0)
         try:
-            with safetensors.safe_open(f, "np"):  # which checks the header against the file's size
-                return _read(file, casts, naming.device(map_location or "cpu"))
+            if start.startswith(b"PK\x03\x04") and start[8:9] != b"{":  # a header's length may begin like that too
+                return _cast(_torch_files.read(file, size, device), casts)
+            if isinstance(file, io.BytesIO):  # either call checks the header against the file's size
+                safetensors.deserialize(file.getvalue())
+            else:
+                safetensors.safe_open(file.name, "np")
+            return _read(file, casts, device)
         except safetensors.SafetensorError as error:
-            raise ValueError(f"cannot load {f}: {_diagnose(file.read(64), os.path.getsize(f), error)}") from None
+            raise ValueError(f"cannot load {f}: {_diagnose(start, size, error)}") from None
         except (TypeError, ValueError) as error:
             raise ValueError(f"cannot load {f}: {error}") from None
+
+
+def _cast(state: object, casts: Mapping[str, dtypes.DType]) -> object:
+    for name in casts:  # one at a time, so that each storage is freed before the next is copied
+        if isinstance(state, dict) and isinstance(x := state.get(name), Tensor) and x.is_floating_point():
+            state[name] = x.detach().to(casts[name], copy=True).contiguous()
+    return state
 
 
 def _encode(value: object, path: tuple[object, ...], arrays: dict[str, Tensor | np.ndarray]) -> Any:
@@ -118,7 +135,7 @@ def _encode(value: object, path: tuple[object, ...], arrays: dict[str, Tensor | 
     if isinstance(value, list | tuple):
         items = [_encode(item, (*path, index), arrays) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype in dtypes.SUPPORTED):
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype in _CODES):
         name = ".".join(map(str, path)) or "tensor"
         while name in arrays or name == "__metadata__":
             name += "_"
@@ -154,7 +171,7 @@ def _pieces(array: np.ndarray) -> Iterator[bytes]:
             yield from _pieces(array[start : start + rows] if rows else array[start])
 
 
-def _read(file: BufferedReader, casts: Mapping[str, dtypes.DType], device: naming.device) -> Any:
+def _read(file: io.BufferedIOBase, casts: Mapping[str, dtypes.DType], device: naming.device) -> Any:
     header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     metadata, start = header.pop("__metadata__", None) or {}, file.tell()
     version, checksum = metadata.get(_VERSION_KEY), metadata.pop(_CHECKSUM_KEY, None)
@@ -162,7 +179,7 @@ def _read(file: BufferedReader, casts: Mapping[str, dtypes.DType], device: namin
         raise ValueError(f"it has format version {version}, and this minigrad reads 1 and 2; it is newer, or damaged")
     arrays = {}
     for name, entry in sorted(header.items()):
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in _DTYPES or (version is None and _DTYPES[entry["dtype"]] not in dtypes.SUPPORTED):
             raise ValueError(f"the tensor {name!r} has dtype {entry['dtype']}, which minigrad does not support")
         # safetensors would copy into fresh pages, which takes several times as long as filling those of our pool.
         dtype = _DTYPES[entry["dtype"]]
@@ -207,7 +224,7 @@ def _decode(node: object, arrays: dict[str, np.ndarray], device: naming.device) 
             return mapping
         case {"float": "inf" | "-inf" | "nan" as text}:
             return float(text)
-        case {"tensor": str(name)}:
+        case {"tensor": str(name)} if arrays[name].dtype in dtypes.SUPPORTED:
             return Tensor._wrap(arrays[name]).to(device)
         case {"array": str(name)}:
             return arrays[name]
@@ -220,13 +237,14 @@ def _diagnose(start: bytes, size: int, error: Exception) -> str:
     """Why safetensors refused a file of `size` bytes that begins with `start`."""
     header = int.from_bytes(start[:8], "little")
     if size <= 8:
-        return f"it is empty or truncated ({size} bytes)"
+        return f"it is empty or truncated ({size} bytes), or is a file object that needs seek(0)"
     if start[8:9] == b"{":
         if header > size - 8:
             return f"it is truncated or damaged: its header claims {header} bytes, and the whole file has {size}"
         return f"it is truncated or damaged ({error})"
-    if start.startswith((b"PK\x03\x04", b"\x80")):
-        return "it is a zip or pickle file, as torch.save writes, and could run code; convert it to safetensors"
+    if start.startswith(b"\x80") or start[257:262] == b"ustar":
+        advice = "convert it with a newer PyTorch: torch.save(torch.load(path, map_location='cpu'), new_path)"
+        return f"it is a pickle or tar file, as torch.save wrote before PyTorch 1.6, and only zip files load; {advice}"
     if start.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
-    return "it is not a safetensors file"
+    return "it is not a safetensors file, nor one from torch.save"

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     "_files", "_types", "runtime", "_pickles", "kernels", "formula", "engine", "ops", "tape", "tensors", "amp", "cuda",
     "linalg", "special", "backends", "autograd", "distributed", "nn", "einops", "optim", "compiler", "func", "profiler",
-    "utils", "serialization", "models",
+    "utils", "_torch_files", "serialization", "models",
 ]  # fmt: skip
 PUBLIC = [
     "minigrad",

@@ -1,4 +1,6 @@
 import errno
+import gzip
+import io
 import json
 import math
 import os
@@ -169,9 +171,45 @@ def test_pytorch_reads_ours_and_we_read_its(torch, path):
     safetensors.torch.save_file({"w": torch.zeros(2, dtype=torch.float8_e4m3fn)}, path)
     with pytest.raises(ValueError, match="'w' has dtype F8_E4M3"):
         mg.load(path)
-    torch.save(theirs.state_dict(), path)
-    with pytest.raises(ValueError, match=r"torch\.save"):
+    safetensors.torch.save_file({"w": torch.zeros(2, dtype=torch.uint32)}, path)
+    with pytest.raises(ValueError, match="'w' has dtype U32"):
         mg.load(path)
+
+
+def test_file_objects_hold_the_same_bytes_as_files(path):
+    mg.save(VERSION_1, path)
+    buffer = io.BytesIO()
+    buffer.write(b"before")
+    mg.save(VERSION_1, buffer)
+    assert buffer.getvalue() == b"before" + path.read_bytes()
+    with pytest.raises(ValueError, match=r"seek\(0\)"):
+        mg.load(buffer)
+    buffer.seek(6)
+    assert described(mg.load(buffer)) == described(VERSION_1) and not buffer.closed
+    with pytest.raises(ValueError, match="truncated"):
+        mg.load(io.BytesIO(path.read_bytes()[:-1]))
+    with gzip.open(path, "wb") as file:  # which cannot seek back
+        mg.save(VERSION_1, file)
+    with gzip.open(path) as file:
+        assert described(mg.load(file)) == described(VERSION_1)
+
+
+def test_a_failed_save_writes_nothing_to_a_file_object():
+    with pytest.raises(TypeError, match="a set"):
+        mg.save([mg.ones(2), {1}], buffer := io.BytesIO())
+    assert not buffer.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["MT19937", "PCG64", "Philox", "SFC64"])
+def test_numpys_and_pythons_random_state_resumes(path, kind):
+    old, new, python = np.random.RandomState(1), np.random.Generator(getattr(np.random, kind)(1)), random.Random(1)
+    old.randn()  # leaves a second normal number in the state
+    mg.save([old.get_state(), new.bit_generator.state, python.getstate()], path)
+    wanted = old.randn(), new.random(), python.random()
+    first, new.bit_generator.state, last = mg.load(path)
+    old.set_state(first)
+    python.setstate(last)
+    assert (old.randn(), new.random(), python.random()) == wanted
 
 
 def test_unsaveable_values_are_named_and_the_old_file_stays(path):
@@ -321,8 +359,9 @@ def test_bad_paths_and_arguments(path):
         mg.save(1, path.parent / "nowhere" / path.name)
     with pytest.raises(OSError, match="folder"):
         mg.save(1, path.parent)
-    with pytest.raises(ValueError, match="pickle"):
-        mg.load(path, weights_only=False)
+    mg.save(1, path)
+    with pytest.raises(ValueError, match=r"^unknown device 'mps'"):
+        mg.load(path, "mps")
 
 
 def test_a_file_for_another_model_changes_nothing(path):

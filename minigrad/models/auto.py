@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._files import StrPath
-from . import bert, distilbert, gpt2, llama, roberta
+from . import bert, distilbert, gpt2, llama, qwen, roberta
 from .config import Config, read_config
 from .generation import CausalLM
 from .pretrained import Pretrained
@@ -34,7 +34,18 @@ class _Auto:
         return self._kinds[model_type]
 
 
-AutoModel = _Auto([bert.BertModel, roberta.RobertaModel, distilbert.DistilBertModel, gpt2.GPT2Model, llama.LlamaModel])
+class AutoConfig:
+    """Chooses the class of a model's settings by its config.json."""
+
+    @staticmethod
+    def from_pretrained(name_or_folder: StrPath, *, revision: str | None = None, **overrides: object) -> Config:
+        """The settings of the model in a folder or on the Hugging Face Hub, with `overrides` in place of some."""
+        kind = AutoModel._find(name_or_folder, revision).config_class
+        return kind.from_pretrained(name_or_folder, revision=revision, **overrides)
+
+
+_ENCODERS = [bert.BertModel, roberta.RobertaModel, distilbert.DistilBertModel]
+AutoModel = _Auto([*_ENCODERS, gpt2.GPT2Model, llama.LlamaModel, qwen.Qwen2Model, qwen.Qwen3Model])
 AutoModelForCausalLM = _Auto(CausalLM.__subclasses__())
 AutoModelForMaskedLM = _Auto(MaskedLM.__subclasses__())
 AutoModelForSequenceClassification = _Auto(SequenceClassifier.__subclasses__())

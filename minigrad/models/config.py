@@ -180,7 +180,7 @@ def check_type(name: str, kind: Any, value: Any) -> None:
     if kinds[0] is float:
         fits, wanted = isinstance(value, int | float) and 0 <= value < math.inf, "a number of at least 0"
     elif kinds[0] is int and not name.endswith("token_id"):
-        least = 0 if name in ("num_labels", "top_k") or "layer" in name else 1
+        least = 0 if name in ("num_labels", "top_k", "min_new_tokens") or "layer" in name else 1
         fits, wanted = type(value) is int and value >= least, f"a whole number of at least {least}"
     else:
         fits, wanted = isinstance(value, tuple(kinds)), "a whole number" if int in kinds else f"a {kinds[0].__name__}"

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,11 +28,10 @@ _HARMLESS = {
 }  # fmt: skip
 _NEUTRAL = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale", "typical_p"), 1),
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "remove_invalid_values"), 0),
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings"), 0),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "max_time")),
+    **{"min_length": 0, "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1},
+    **dict.fromkeys(("forced_bos_token_id", "exponential_decay_length_penalty", "max_time")),
 }
 
 
@@ -40,13 +39,19 @@ _NEUTRAL = {
 class _Settings:
     max_new_tokens: int | None = None
     max_length: int | None = None
+    min_new_tokens: int = 0
     do_sample: bool = False
     temperature: float = 1.0
     top_k: int = 50
     top_p: float = 1.0
+    repetition_penalty: float = 1.0
     eos_token_id: int | list[int] | None = None
+    forced_eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
     use_cache: bool = True
+    #: Each is called with the tokens so far and the scores of the next one.
+    logits_processor: Sequence[Callable[[Tensor, Tensor], Tensor]] = ()
+    stopping_criteria: Sequence[Callable[[Tensor, Tensor], Tensor | bool]] = ()
 
 
 class CausalLM(Task):
@@ -81,8 +86,9 @@ class CausalLM(Task):
     def generate(self, input_ids: Tensor, *, attention_mask: Tensor | None = None, **settings: object) -> Tensor:
         """`input_ids`, padded on the left, with new tokens after them. A row that ends early is padded.
 
-        The settings are transformers' `max_new_tokens`, `max_length`, `do_sample`, `temperature`, `top_k`, `top_p`,
-        `eos_token_id`, `pad_token_id` and `use_cache`.
+        The settings are transformers' `max_new_tokens`, `max_length`, `min_new_tokens`, `do_sample`, `temperature`,
+        `top_k`, `top_p`, `repetition_penalty`, `eos_token_id`, `forced_eos_token_id`, `pad_token_id`, `use_cache`,
+        `logits_processor` and `stopping_criteria`.
         """
         steps = self.stream(input_ids, attention_mask=attention_mask, **settings)
         return cat([input_ids, stack(list(steps), 1)], 1)
@@ -118,7 +124,7 @@ class CausalLM(Task):
         # A subclass's `forward` is given only what it names or padding needs, since it may pass the rest to anything.
         for_padding = ["attention_mask", "position_ids"] if takes_all else ["attention_mask"]
         names = {*parameters, *([] if mask.all() else for_padding)}
-        positions, ended = (mask.cumsum(1) - 1).clamp(min=0), mask.new_zeros(len(mask))
+        positions, ended, prompt = (mask.cumsum(1) - 1).clamp(min=0), mask.new_zeros(len(mask)), ids.shape[1]
         cache = Cache() if chosen.use_cache and (takes_all or "past_key_values" in parameters) else None
 
         def logits(cache: Cache | None) -> Tensor:
@@ -128,15 +134,18 @@ class CausalLM(Task):
             output = self(ids[:, start:], **(inputs if cache is None else inputs | {"past_key_values": cache}))
             return getattr(output, "logits", output)[:, -1].float()  # type: ignore[index]
 
-        while ids.shape[1] < mask.shape[1] and not (ends and ended.all()):
+        while ids.shape[1] < mask.shape[1] and not ((ends or chosen.stopping_criteria) and ended.all()):
             scores = logits(cache)
             if cache is not None and cache.length != ids.shape[1]:  # `forward` dropped it, or put in other tokens
                 cache, scores = None, logits(None)
-            best = _choose(scores, chosen)
+            barred = ends if ids.shape[1] - prompt < chosen.min_new_tokens else []
+            best = _choose(scores := _processed(scores.clone(), ids, mask, chosen, barred), chosen)
             if ends:
                 best = best.masked_fill(ended, ends[0] if chosen.pad_token_id is None else chosen.pad_token_id)
                 ended = ended | stack([best == end for end in ends]).any(0)
             ids = cat([ids, best.clamp(min=0)[:, None]], 1)  # the id for padding may be -1
+            for criterion in chosen.stopping_criteria:
+                ended = ended | criterion(ids, scores)
             yield best
 
 
@@ -151,9 +160,25 @@ def _checked(settings: Settings) -> _Settings:
             setattr(chosen, name, value)
         elif not isinstance(value, int | float | list) or (value or 0) != _NEUTRAL.get(name, 0):
             raise ValueError(f"generate does not implement {name}={value!r}; pass {name}=None to do without")
-    if chosen.do_sample and (chosen.temperature == 0 or chosen.top_p > 1):
-        raise ValueError(f"sampling needs temperature > 0 and top_p from 0 to 1: {chosen}")
+    if chosen.repetition_penalty == 0 or (chosen.do_sample and (chosen.temperature == 0 or chosen.top_p > 1)):
+        raise ValueError(f"generate needs repetition_penalty > 0, temperature > 0 and top_p from 0 to 1: {chosen}")
     return chosen
+
+
+def _processed(scores: Tensor, ids: Tensor, mask: Tensor, chosen: _Settings, barred: list[int]) -> Tensor:
+    """The logits after the settings that change them, in transformers' order. `scores` is overwritten."""
+    if (penalty := chosen.repetition_penalty) != 1:
+        text = ids.long().where(mask[:, : ids.shape[1]].cumsum(1) > 0, ids[:, -1:])  # without the padding on the left
+        seen = scores.gather(1, text)
+        scores.scatter_(1, text, (seen * penalty).where(seen < 0, seen / penalty))
+    for token in barred:
+        scores[:, token : token + 1] = float("-inf")  # a slice, since a small vocabulary may lack the default end
+    if chosen.forced_eos_token_id is not None and ids.shape[1] + 1 == mask.shape[1]:
+        scores.fill_(float("-inf"))[:, chosen.forced_eos_token_id] = 0
+    for processor in chosen.logits_processor:
+        if not isinstance(scores := processor(ids, scores), Tensor):
+            raise TypeError(f"the logits_processor {processor} must return the scores, not a {type(scores).__name__}")
+    return scores
 
 
 def _choose(logits: Tensor, chosen: _Settings) -> Tensor:

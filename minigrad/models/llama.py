@@ -24,6 +24,9 @@ class LlamaConfig(DecoderConfig):
     model_type = "llama"
     _aliases: ClassVar = {"rope_parameters": "rope_scaling"}
     _fixed: ClassVar = {**DecoderConfig._fixed, "rope_interleaved": False, "partial_rotary_factor": 1}
+    # Of the projections q, k, v and o: those that have a bias whatever `attention_bias` says, and those with a norm.
+    _biased: ClassVar[str] = ""
+    _normed: ClassVar[str] = ""
 
     vocab_size: int = 32000
     hidden_size: int = 4096
@@ -70,7 +73,9 @@ class LlamaLayer(Module):
             raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
         wide, narrow = heads * head_dim, self.groups * head_dim
         sizes = {"q": (width, wide), "k": (width, narrow), "v": (width, narrow), "o": (wide, width)}
-        self.self_attn = ModuleDict({f"{name}_proj": Linear(*sizes[name], config.attention_bias) for name in sizes})
+        biased = config._biased or "qkvo" * config.attention_bias
+        self.self_attn = ModuleDict({f"{name}_proj": Linear(*sizes[name], name in biased) for name in sizes})
+        self.self_attn.update({f"{name}_norm": RMSNorm(head_dim, config.rms_norm_eps) for name in config._normed})
         sizes = {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}
         self.mlp = ModuleDict({f"{name}_proj": Linear(*sizes[name], config.mlp_bias) for name in sizes})
         self.input_layernorm, self.post_attention_layernorm = (RMSNorm(width, config.rms_norm_eps) for _ in range(2))
@@ -78,8 +83,10 @@ class LlamaLayer(Module):
 
     def forward(self, x: Tensor, attend: CausalAttention, *rotation: Tensor) -> Tensor:
         attention, mlp, y = self.self_attn, self.mlp, self.input_layernorm(x)
-        query = _rotate(split_heads(attention.q_proj(y), self.heads), *rotation)
-        key = _rotate(split_heads(attention.k_proj(y), self.groups), *rotation)
+        query, key = split_heads(attention.q_proj(y), self.heads), split_heads(attention.k_proj(y), self.groups)
+        if "q_norm" in attention:
+            query, key = attention.q_norm(query), attention.k_norm(key)
+        query, key = _rotate(query, *rotation), _rotate(key, *rotation)
         value = split_heads(attention.v_proj(y), self.groups)
         x = x + attention.o_proj(attend(self, query, key, value, self.attention_dropout))
         y = self.post_attention_layernorm(x)

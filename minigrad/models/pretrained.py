@@ -1,9 +1,10 @@
 """What all models share: initial weights, and loading and saving in the Hugging Face layout."""
 
+import copy
 import re
 import warnings
 from collections.abc import Iterable
-from operator import attrgetter
+from operator import attrgetter, index
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -15,7 +16,7 @@ from ..nn.state import overrides as has_own
 from ..runtime.callers import is_ours
 from ..runtime.dtypes import DType, float32
 from ..serialization import load_cast, save
-from ..tensors.functions import equal
+from ..tensors.functions import cat, equal
 from ..tensors.tensor import Tensor
 from . import hub
 from .blocks import Conv1D
@@ -56,6 +57,38 @@ class Pretrained(Module):
         """The `Embedding` that turns `input_ids` into `inputs_embeds`."""
         return attrgetter(self._words)(self.base_model)
 
+    def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """The number of elements in the parameters. A tied weight counts once."""
+        skipped = {id(each.weight) for each in self.modules() if exclude_embeddings and isinstance(each, Embedding)}
+        counted = (x for x in self.parameters() if id(x) not in skipped and (x.requires_grad or not only_trainable))
+        return sum(map(Tensor.numel, counted))
+
+    def resize_token_embeddings(
+        self, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+    ) -> Embedding:
+        """Grow or cut the vocabulary, in the embeddings, the head and the config. Returns the embeddings.
+
+        A new token starts as the mean of the others, or without `mean_resizing` as in a new model.
+        """
+        words, head = self.get_input_embeddings(), dict(self.named_modules()).get(self._output)
+        if not isinstance(words, Embedding) or not isinstance(head, Linear | None):
+            raise TypeError("cannot resize embeddings or a head that another module has replaced; resize them first")
+        count = words.num_embeddings if new_num_tokens is None else new_num_tokens
+        count = index(count + -count % (pad_to_multiple_of or 1))
+        if count <= (words.padding_idx or 0):
+            raise ValueError(f"{count} tokens are too few: the vocabulary must include the id {words.padding_idx or 0}")
+        for x in (x for module in (words, head) if module for x in module.parameters() if len(x) != count):
+            added = x.new_zeros(max(0, count - len(x)), *x.shape[1:])
+            if mean_resizing:
+                added += x.detach().float().mean(0)
+            elif x.ndim == 2:
+                init.normal_(added, std=self.config.initializer_range)
+            x.data = cat([x.detach()[:count], added])
+        self.config.vocab_size = words.num_embeddings = count
+        if head:
+            head.out_features = count
+        return words
+
     def _tie(self) -> None:
         if self.config.tie_word_embeddings:
             self.get_submodule(self._output).weight = self.get_input_embeddings().weight
@@ -87,6 +120,7 @@ class Pretrained(Module):
         cls,
         name_or_folder: StrPath,
         *,
+        config: Config | None = None,
         revision: str | None = None,
         dtype: DType = float32,
         ignore_mismatched_sizes: bool = False,
@@ -94,11 +128,15 @@ class Pretrained(Module):
     ) -> Self:
         """The model in a folder or on the Hugging Face Hub, on the CPU and in eval mode.
 
-        `overrides` replace settings of its config, such as `num_labels`. A head that the checkpoint lacks starts
-        at random, with a warning; with `ignore_mismatched_sizes`, so does a head that it has in another size.
+        `overrides` replace settings of its config, such as `num_labels`, and `config` replaces them all. A head that
+        the checkpoint lacks starts at random, with a warning; with `ignore_mismatched_sizes`, so does a head that it
+        has in another size.
         """
         source, random_state = name_or_folder, get_rng_state()
-        model = cls._blank(cls.config_class.from_pretrained(source, revision=revision, **overrides))
+        if config is not None and overrides:
+            raise TypeError(f"from_pretrained got both a config and {min(overrides)}; set that in the config")
+        config = copy.deepcopy(config) or cls.config_class.from_pretrained(source, revision=revision, **overrides)
+        model = cls._blank(config)
         fresh, unused = model._adopt(source, revision, dtype, ignore_mismatched_sizes)
         if fresh:
             start = "random" if is_ours(cls.__module__) else "as the constructor made them"
@@ -217,10 +255,8 @@ class Pretrained(Module):
 
 def _read_weights(source: StrPath, revision: str | None, dtypes: dict[str, DType]) -> StateDict:
     """A checkpoint's entries. Floating-point tensors are cast to the `dtypes` of their names."""
-    try:
-        paths = [hub.find(source, _WEIGHTS, _WEIGHTS + ".index.json", revision=revision)]
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"{error} (a pytorch_model.bin is a pickle, and is never read)") from None
+    names = [name + suffix for name in (_WEIGHTS, "pytorch_model.bin") for suffix in ("", ".index.json")]
+    paths = [hub.find(source, *names, revision=revision)]
     shards = hub.read_json(paths[0]).get("weight_map") if paths[0].suffix == ".json" else {}
     if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
         raise ValueError(f"{paths[0]} needs a weight_map that names files beside it")

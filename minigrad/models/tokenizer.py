@@ -8,7 +8,7 @@ from typing import Any
 from .._files import StrPath
 from .._types import Settings
 from . import hub
-from .auto import AutoModel
+from .auto import AutoConfig
 from .decoder import DecoderConfig
 
 _ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>")
@@ -27,7 +27,7 @@ def load_tokenizer(name_or_folder: StrPath, *, max_length: int | None = None, re
     tokenizers = hub.require("tokenizers")
     if not tokenizers.__version__.startswith("0."):
         raise ImportError(f'tokenizers {tokenizers.__version__} has another interface: run pip install "tokenizers<1"')
-    config = AutoModel._find(name_or_folder, revision).config_class.from_pretrained(name_or_folder, revision=revision)
+    config = AutoConfig.from_pretrained(name_or_folder, revision=revision)
     most = config._most_tokens
     if max_length is not None and max_length < 3:
         raise ValueError(f"max_length must be at least 3, for a word and the marks around it, not {max_length}")

@@ -341,6 +341,10 @@ class Module:
         error_msgs: list[str],
     ) -> None:
         """Load this module's own entries. Programs override it to read their older checkpoints."""
+        arguments = state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        for kind, hook in list(self._hooks.values()):
+            if kind.startswith("load"):
+                hook(*arguments) if kind == "load" else hook(self, *arguments)
         do, own = local_metadata.get("postpone", operator.call), self._stored()
         for name, x in own.items():
             if (key := prefix + name) not in state_dict:
@@ -383,6 +387,13 @@ class Module:
     def register_full_backward_hook(self, hook: UserFunction, prepend: bool = False) -> Handle:
         """Call `hook(module, grad_input, grad_output)` in backward. It may return another `grad_input`."""
         return self._add_hook("backward", hook, prepend)
+
+    def register_load_state_dict_pre_hook(self, hook: UserFunction) -> Handle:
+        """Call `hook(module, state_dict, prefix, ...)` with the arguments of `_load_from_state_dict`, before it."""
+        return self._register_load_state_dict_pre_hook(hook, with_module=True)
+
+    def _register_load_state_dict_pre_hook(self, hook: UserFunction, with_module: bool = False) -> Handle:
+        return self._add_hook("load with module" if with_module else "load", hook, prepend=False)
 
     def extra_repr(self) -> str:
         """The settings to show in the module's repr."""

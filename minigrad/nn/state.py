@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .._types import Settings, StateDict
-from ..tensors.creation import tensor
+from ..tensors.creation import from_dlpack, tensor
 from ..tensors.tensor import Tensor
 
 EXTRA = "_extra_state"
@@ -51,8 +51,14 @@ def loadable(key: str, value: object, target: Tensor, problems: list[str]) -> Te
     elif tuple(value.shape) != target.shape:
         problems.append(f"{key!r} has shape {tuple(value.shape)}, but the module's is {target.shape}")
     else:
-        return value if isinstance(value, Tensor) else tensor(value)
+        return value if isinstance(value := adopted(value), Tensor) else tensor(value)
     return None
+
+
+def adopted(value: Any) -> object:
+    """A copy of a PyTorch tensor as one of ours. Any other value is returned as it is."""
+    is_theirs = hasattr(value, "detach") and not isinstance(value, Tensor)
+    return from_dlpack(value.detach().cpu()).clone() if is_theirs else value
 
 
 def load(root: Any, base: type, stored: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
@@ -60,14 +66,19 @@ def load(root: Any, base: type, stored: Mapping[str, Any], strict: bool, assign:
     state, keys = dict(stored), IncompatibleKeys([], [])
     problems: list[str] = []
     writes: list[Callable[[], object]] = []
+    # A module sees only its own part of what its parent left, since an override or a hook may edit all that it sees.
+    parts = {"": state}
     for path, module in root.named_modules(remove_duplicate=False):
+        if prefix := path and f"{path}.":
+            parts[path] = {key: x for key, x in parts[path.rpartition(".")[0]].items() if key.startswith(prefix)}
         notes: Settings = {"assign_to_params_buffers": assign}
         if not overrides(module, base, "_load_from_state_dict"):  # one that does expects the values to be there
             notes["postpone"] = writes.append
-        module._load_from_state_dict(state, path and f"{path}.", notes, True, *keys, problems)
+        module._load_from_state_dict(parts[path], prefix, notes, True, *keys, problems)
     if overrides(root, base, "state_dict"):
         # Its own `state_dict` loads again, also if that leaves out, renames or adds tensors that it holds.
         shown, again = root.state_dict(), root.state_dict()
+        state = {key: x for part in parts.values() for key, x in part.items()}
         keys.missing_keys[:] = [key for key in shown if key not in stored and key not in state]
         for key in [key for key in keys.unexpected_keys if isinstance(shown.get(key), Tensor)]:
             if shown[key]._memory is again[key]._memory:

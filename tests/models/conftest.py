@@ -11,6 +11,7 @@ SMALL = {
     "llama": _SIZES | {"intermediate_size": 24, "max_position_embeddings": 48, "eos_token_id": None},
 }
 SMALL["llama"] |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+SMALL |= {"qwen2": SMALL["llama"], "qwen3": SMALL["llama"] | {"head_dim": 6}}
 
 
 @pytest.fixture

@@ -51,9 +51,53 @@ def test_greedy_tokens_and_endings_are_transformers(torch, transformers, make, t
     assert ours.generate(IDS, attention_mask=MASK, eos_token_id=ends).shape[1] <= 8
 
 
+def no_odd_tokens(input_ids, scores):
+    scores[:, 1::2] = -float("inf")
+    return scores
+
+
+def test_penalties_processors_and_criteria_are_transformers(torch, transformers, make, tmp_path):
+    ours = make(models.Qwen3ForCausalLM)
+    ours.save_pretrained(tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    common = {"attention_mask": MASK, "max_new_tokens": 9}
+    plain = ours.generate(IDS, **common)
+    ends, stop = plain[:, 6].tolist(), plain[0, 7].item()
+    for base, settings in [
+        ({}, {"repetition_penalty": 5.0}),
+        ({}, {"repetition_penalty": 0.2}),
+        ({"eos_token_id": ends}, {"min_new_tokens": 2}),
+        ({"eos_token_id": ends}, {"min_new_tokens": 5}),
+        ({}, {"forced_eos_token_id": 0}),
+        ({}, {"forced_eos_token_id": [7, 3]}),
+        ({"repetition_penalty": 2.0}, {"logits_processor": [no_odd_tokens, lambda _, scores: scores.roll(1, 1)]}),
+        ({}, {"stopping_criteria": [lambda ids, scores: ids.shape[1] >= 8]}),
+        ({}, {"stopping_criteria": [lambda ids, _: ids[:, -1] == stop, lambda ids, _: ids.shape[1] == 12]}),
+        ({"eos_token_id": 49, "pad_token_id": 0}, {"stopping_criteria": [lambda ids, _: ids[:, -1] == stop]}),
+    ]:
+        got = ours.generate(IDS, **common, **base, **settings).tolist()
+        assert got == generated(torch, theirs, IDS, **common, **base, **settings), settings
+        assert got != ours.generate(IDS, **common, **base).tolist(), settings
+
+
+def test_processors_edit_a_copy_and_must_return_it(make):
+    model, logits = make(GPT2LMHeadModel, eos_token_id=50256), mg.arange(50.0).repeat(3, 1, 1)
+    model.register_forward_hook(lambda *_: logits)
+    assert model.generate(IDS, max_new_tokens=1, min_new_tokens=1, logits_processor=[no_odd_tokens])[0, -1] == 48
+    assert logits.isfinite().all()
+    with pytest.raises(TypeError, match="must return the scores, not a NoneType"):
+        model.generate(IDS, logits_processor=[lambda ids, scores: None])
+
+
 @pytest.mark.parametrize(
     "settings",
-    [{"temperature": 0.5}, {"top_k": 3}, {"top_k": 0, "top_p": 0.6}, {"top_k": 9, "top_p": 0.8}, {"top_p": 0}],
+    [
+        {"temperature": 0.5, "repetition_penalty": 3.0},
+        {"top_k": 3},
+        {"top_k": 0, "top_p": 0.6},
+        {"top_k": 9, "top_p": 0.8},
+        {"top_p": 0},
+    ],
 )
 def test_samples_follow_transformers_distribution(torch, transformers, make, tmp_path, settings):
     ours = make(GPT2LMHeadModel, vocab_size=60)  # more words than the default top_k
@@ -91,13 +135,13 @@ def test_a_folders_own_defaults_are_used_and_saved_again(make, tmp_path):
     model = make(GPT2LMHeadModel)
     model.save_pretrained(tmp_path)
     end = model.generate(IDS[:1])[0, 5].item()
-    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [end], "repetition_penalty": 1.1}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [end], "num_beams": 2}))
     GPT2LMHeadModel.from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
     again = GPT2LMHeadModel.from_pretrained(tmp_path / "again")
-    with pytest.raises(ValueError, match=r"repetition_penalty=1.1"):
+    with pytest.raises(ValueError, match="num_beams=2"):
         again.generate(IDS[:1])
-    assert again.generate(IDS[:1], repetition_penalty=None).shape == (1, 6)
-    assert again.generate(IDS[:1], repetition_penalty=1.0, eos_token_id=None).shape == (1, 25)
+    assert again.generate(IDS[:1], num_beams=None).shape == (1, 6)
+    assert again.generate(IDS[:1], num_beams=1, eos_token_id=None).shape == (1, 25)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +153,9 @@ def test_a_folders_own_defaults_are_used_and_saved_again(make, tmp_path):
         ({"attention_mask": MASK[:, 1:]}, "attention_mask has shape"),
         ({"max_new_tokens": "5"}, "max_new_tokens must be a whole number"),
         ({"num_beams": 4}, "does not implement num_beams=4"),
-        ({"forced_eos_token_id": 0}, "does not implement forced_eos_token_id=0"),
+        ({"repetition_penalty": 0}, "repetition_penalty > 0"),
+        ({"min_new_tokens": -1}, "min_new_tokens must be a whole number of at least 0"),
+        ({"logits_processor": print}, "logits_processor must be a Sequence"),
         ({"forced_bos_token_id": 0}, "does not implement forced_bos_token_id=0"),
         ({"max_time": 0}, "does not implement max_time=0"),
         ({"suppress_tokens": [0]}, "does not implement suppress_tokens"),

@@ -199,8 +199,8 @@ def test_unknown_settings_survive_but_misspelt_overrides_raise(saved, tmp_path):
 
 
 def test_missing_and_broken_files(saved, tmp_path):
-    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(FileNotFoundError, match=r"has no model.safetensors.*pickle"):
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no model.safetensors or .* or pytorch_model.bin"):
         BertModel.from_pretrained(tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../elsewhere.safetensors"}}')
     with pytest.raises(ValueError, match="files beside it"):

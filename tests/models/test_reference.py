@@ -89,6 +89,10 @@ LLAMA3["original_max_position_embeddings"] = 16
         (LlamaForCausalLM, {}, NEXT),
         (LlamaForCausalLM, {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}, NEXT),
         (LlamaForCausalLM, {"head_dim": 12, "rope_theta": 50.0, "rope_scaling": LLAMA3}, NEXT),
+        (models.Qwen2Model, {"attention_bias": True}, None),
+        (models.Qwen2ForCausalLM, {"tie_word_embeddings": True, "rope_theta": 1e6}, NEXT),
+        (models.Qwen3Model, {"attention_bias": True, "rms_norm_eps": 0.1}, None),
+        (models.Qwen3ForCausalLM, {}, NEXT),
     ],
 )
 def test_transformers_loads_ours_and_agrees(torch, transformers, make, batch, tmp_path, kind, settings, labels):
@@ -103,6 +107,7 @@ def test_transformers_loads_ours_and_agrees(torch, transformers, make, batch, tm
 
 
 BARE = [BertModel, models.RobertaModel, models.DistilBertModel, models.GPT2Model, models.LlamaModel]
+BARE += [models.Qwen2Model, models.Qwen3Model]
 
 
 @pytest.mark.parametrize("kind", BARE)
@@ -118,6 +123,7 @@ def test_defaults_and_initial_weights_are_transformers(torch, transformers, make
     defaults = getattr(transformers, kind.config_class.__name__)()
     ours = kind.config_class().to_dict()
     unset = {"num_key_value_heads", "head_dim", "rope_theta", "rope_scaling"}  # they follow from others there
+    unset |= {"attention_bias", "mlp_bias"} - vars(defaults).keys()  # which the Qwens have from Llama here
     assert {name: getattr(defaults, name) for name in ours.keys() - unset} == {n: ours[n] for n in ours.keys() - unset}
     config = make(kind).config
     theirs = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config.to_dict())).state_dict()

@@ -152,3 +152,25 @@ def test_backward_hooks_see_any_output(pack):
 def test_beginners_mistakes_name_the_remedy(action, message):
     with pytest.raises(TypeError, match=message):
         action(mg.ones(2))
+
+
+def test_load_hooks_see_and_edit_what_they_do_in_pytorch(torch):
+    def run(library):
+        model, seen = library.nn.Sequential(*(library.nn.Linear(1, 1, bias=False) for _ in range(2))), []
+
+        def strip(module, state, prefix, *rest):
+            seen.append((module is model, len(rest)))
+            state.update({key.removeprefix("module."): state.pop(key) for key in list(state)})
+
+        def double(state, prefix, *rest):
+            seen.append((prefix, list(state)))
+            state.update({key: 2 * value for key, value in state.items()})
+
+        model.register_load_state_dict_pre_hook(strip)
+        model[0]._register_load_state_dict_pre_hook(double)
+        model[1]._register_load_state_dict_pre_hook(double).remove()
+        model.load_state_dict(given := {f"module.{i}.weight": library.full((1, 1), 3.0) for i in range(2)})
+        return seen, list(given), model(library.ones(1)).item()
+
+    assert run(mg) == run(torch)
+    assert run(mg)[-1] == 18
