@@ -1,4 +1,7 @@
-"""`save` and `load`: tensors and nested state in one safetensors file. docs/checkpoints.md gives the format."""
+"""`save` and `load`: tensors and nested state in one safetensors file. docs/checkpoints.md gives the format.
+
+`load` hands PyTorch's files to `_torch_files`.
+"""
 
 import io
 import json
@@ -95,7 +98,7 @@ def load(f: File, map_location: Device | UserFunction = None, *, weights_only: b
 
 def load_cast(f: File, casts: Mapping[str, dtypes.DType], map_location: Device = None) -> Any:
     """`load`, where the floating-point tensors that `casts` names take those dtypes, each in memory of its own."""
-    device = backend_for(map_location or "cpu").device
+    device = backend_for(map_location).device
     with open(f, "rb") if isinstance(f, str | os.PathLike) else io.BytesIO(f.read()) as file:
         start, size, _ = file.read(512), file.seek(0, io.SEEK_END), file.seek(0)
         try:

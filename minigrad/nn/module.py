@@ -310,7 +310,7 @@ class Module:
     ) -> IncompatibleKeys:
         """Copy tensors or arrays into the module. If anything does not fit, all of it is listed and nothing changes.
 
-        With `assign` the module takes over their memory, dtype and device instead.
+        With `assign` the module takes over their memory, dtype and device instead. PyTorch's tensors are always copied.
         """
         return state.load(self, Module, state_dict, strict, assign)
 

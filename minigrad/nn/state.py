@@ -70,7 +70,7 @@ def load(root: Any, base: type, stored: Mapping[str, Any], strict: bool, assign:
     parts = {"": state}
     for path, module in root.named_modules(remove_duplicate=False):
         if prefix := path and f"{path}.":
-            parts[path] = {key: x for key, x in parts[path.rpartition(".")[0]].items() if key.startswith(prefix)}
+            parts[path] = {k: x for k, x in parts.get(path.rpartition(".")[0], state).items() if k.startswith(prefix)}
         notes: Settings = {"assign_to_params_buffers": assign}
         if not overrides(module, base, "_load_from_state_dict"):  # one that does expects the values to be there
             notes["postpone"] = writes.append

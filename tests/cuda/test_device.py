@@ -337,3 +337,12 @@ def test_a_bad_index_raises_before_another_library_sees_its_result(export, gpu):
     picked = mg.ones(3, device=gpu.name)[mg.tensor([0, 7], device=gpu.name)]
     with pytest.raises(IndexError, match="index 7"):
         export(picked)
+
+
+def test_pytorchs_file_loads_onto_a_gpu_with_its_views(torch, gpu, tmp_path):
+    x = torch.arange(12.0).reshape(3, 4)
+    torch.save([x, x.T[1:], x[3:], x.bfloat16()[1]], tmp_path / "x.pt")
+    whole, part, empty, half = mg.load(tmp_path / "x.pt", map_location=gpu.name)
+    part += 1
+    x.T[1:] += 1
+    assert whole.is_cuda and (whole.tolist(), empty.shape, half.tolist()) == (x.tolist(), (0, 4), [4, 5, 6, 7])
