@@ -306,6 +306,8 @@ SCHEDULES = {
     "CosineAnnealingWarmRestarts": lambda s, o: s.CosineAnnealingWarmRestarts(o, 2, 2),
     "ReduceLROnPlateau": lambda s, o: s.ReduceLROnPlateau(o, patience=2),
     "SequentialLR": lambda s, o: s.SequentialLR(o, [s.LinearLR(o, 0.1, 1, 2), s.CosineAnnealingLR(o, 9)], [2]),
+    "SequentialLR, early": lambda s, o: s.SequentialLR(o, [s.LinearLR(o, 0.1, 1, 7), s.StepLR(o, 1)], [7]),
+    "ChainedScheduler": lambda s, o: s.ChainedScheduler([s.ConstantLR(o, 0.5, 6), s.ExponentialLR(o, 0.9)]),
 }
 
 
@@ -331,11 +333,16 @@ def test_training_resumes_with_pytorchs_next_steps(torch, optimizer, schedule):
     train(torch, *(theirs := begin(torch, 0.05)))
     data = saved(torch, [part.state_dict() for part in theirs])
     wanted = train(torch, *theirs)
-    for order in (1, -1):
+    for order, states in [(1, load(data)), (-1, torch.load(io.BytesIO(data)))]:
         ours = begin(mg, 0.7)
-        for part, state in [*zip(ours, load(data))][::order]:
+        for part, state in [*zip(ours, states)][::order]:
             part.load_state_dict(state)
         np.testing.assert_allclose(train(mg, *ours), wanted, rtol=1e-9, atol=1e-12)
+
+
+def test_pytorchs_random_state_is_refused_by_name(torch):
+    with pytest.raises(ValueError, match="PyTorch's does not carry over"):
+        mg.set_rng_state(load(saved(torch, torch.get_rng_state())))
 
 
 @pytest.mark.parametrize("assign", [False, True])

@@ -50,6 +50,8 @@ class Generator:
     @replayed
     def set_state(self, state: tuple[int, int]) -> None:
         """Return to a state that `get_state` gave."""
+        if len(state) != 2:
+            raise ValueError("this is no state of minigrad's generator; PyTorch's does not carry over, so set a seed")
         seed, draws = map(operator.index, state)
         with _lock:
             self._seed, self._draws = seed, draws

@@ -10,6 +10,7 @@ from .._types import Settings, StateDict
 from ..engine.mode import mode, python_step, replayed
 from ..formula.value import Value
 from ..nn.module import clear_grad, listed_parameters
+from ..nn.state import adopted
 from ..ops.fused import Fused
 from ..ops.together import apply_to_each
 from ..runtime.dtypes import compute_dtype
@@ -211,7 +212,7 @@ class Optimizer:
                 continue
             if index not in by_number:
                 raise ValueError(f"the saved state names parameter {index!r}, which is in none of its groups")
-            p = by_number[index]
+            p, values = by_number[index], {name: adopted(value) for name, value in values.items()}
             for name, value in values.items():
                 if self._is_built_in() and isinstance(value, Tensor) and value.ndim and value.shape != p.shape:
                     raise ValueError(f"{name} of parameter {index} has shape {value.shape}, not {p.shape}")

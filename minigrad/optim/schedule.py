@@ -95,6 +95,7 @@ class LRScheduler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go to a position that `state_dict` returned. Rates that were set since this schedule's last step stay."""
+        state_dict = _with_position(state_dict)
         bases, step = state_dict.get("base_lrs", self.base_lrs), state_dict["last_epoch"]
         if len(bases) != len(self.base_lrs) and len(bases) > len(self.optimizer.param_groups):
             raise ValueError(f"the saved schedule has {len(bases)} groups, but this one has {len(self.base_lrs)}")
@@ -105,6 +106,12 @@ class LRScheduler:
             self._set(state_dict.get("_last_lr") or self.get_lr())  # the first release stored no rates
         for schedule, state in zip(self._inner(), state_dict.get("_schedulers", ())):
             schedule.load_state_dict(state)
+
+
+def _with_position(state: Mapping[str, Any]) -> StateDict:
+    """PyTorch's schedules of schedules leave `base_lrs`, and one also `last_epoch`, to the state of their parts."""
+    first = _with_position(state["_schedulers"][0]) if state.get("_schedulers") else {}
+    return {name: first[name] for name in first.keys() & {"base_lrs", "last_epoch"}} | dict(state)
 
 
 def _initial_rates(groups: Sequence[Settings]) -> list[Any]:
