@@ -1,11 +1,24 @@
-"""Run a function once another package has been imported, without importing it."""
+"""Hooks into imports: wait for another package, offer PyTorch's module paths, and explain a missing name."""
 
 import copy
 import importlib.util
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import NoReturn
+
+#: Patterns for the names of PyTorch that are left out on purpose, with what they belong to and what to use instead.
+_LEFT_OUT = {
+    r"complex\d*|c(half|float|double)|view_as_(complex|real)|polar|real|imag|angle|conj|eig|eigvals": (
+        "complex numbers; keep the real and imaginary parts in two tensors, and use linalg.eigh for eigenvalues"
+    ),
+    r"fft|i?stft": "the FFT; use numpy.fft, inside an autograd.Function if it needs a gradient",
+    r"(to_)?sparse(_\w+)?": "sparse tensors; use dense ones, with index_add_ or gather for the stored entries",
+    r"onnx": "ONNX export; save the state_dict, load it into the same model in PyTorch, and export that",
+    r"script|trace": "TorchScript; use minigrad.compile",
+}
 
 
 class _Watcher:
@@ -40,3 +53,17 @@ def after_import(name: str, action: Callable[[], object]) -> None:
         action()
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+def add_module(path: str, contents: Mapping[str, object]) -> ModuleType:
+    """Make a module with these contents importable as `path`, and an attribute of its parent."""
+    parent, _, name = path.rpartition(".")
+    sys.modules[path] = vars(sys.modules[parent])[name] = module = ModuleType(path)
+    vars(module).update(contents)
+    return module
+
+
+def missing(owner: str, name: str) -> NoReturn:
+    """Raise the error for an attribute that a module or class lacks, with the reason if that is on purpose."""
+    reasons = [f": minigrad leaves out {why}" for pattern, why in _LEFT_OUT.items() if re.fullmatch(pattern, name)]
+    raise AttributeError(f"{owner} has no attribute {name!r}{''.join(reasons)}")

@@ -305,7 +305,7 @@ def test_einops_gives_numpys_results(rng):
         (lambda x: x.diagonal(0, 1, 1), "once"),
         (lambda x: x.sum(dim=0, axis=1), "dim"),
         (lambda x: x.requires_grad_().unsqueeze_(0), r"x = x.unsqueeze"),
-        (lambda x: mg.linalg.norm(x, 2), "singular"),
+        (lambda x: mg.linalg.norm(x, 3), "ord must be"),
         (lambda x: F.pad(x, (3, 0), "reflect"), r"pad.*\(3, 0\).*reflect"),
         (lambda x: F.pad(x, (1,)), "pair"),
         (lambda x: F.pad(x, (1, 1), "edge"), "'edge'"),

@@ -17,6 +17,7 @@ from ..checks import CheckRange, Refuse
 from ..fused import Fused, Outline, fused, outline_of
 from ..gathers import AddAt, Put, Take
 from ..indexing import ALL, Slice, Unslice, positions_along
+from ..linalg import Routine
 from ..matmul import Matmul
 from ..reductions import Argsort, Cumsum, Position
 from ..sampling import Draw
@@ -91,7 +92,7 @@ def _rule(op: Op, call: Call) -> Arg:
 
 
 @_rule.register
-def _as_it_is(op: Copy | Move | CheckRange | Refuse | Argsort, call: Call) -> Arg:
+def _as_it_is(op: Copy | Move | CheckRange | Refuse | Argsort | Routine, call: Call) -> Arg:
     return op(*map(call.whole, range(len(call.args))))
 
 
