@@ -21,6 +21,12 @@ ROWS = [
         lambda x, w, b: np.einsum("nchwij,ocij->nohw", windows(x, (3, 2), 2, 1), w) + b[:, None, None],
         *((2, 2, 3, 3), (2, 2, 3, 2), (2,)),
     ),
+    (
+        "conv_transpose1d",
+        lambda x, w: F.conv_transpose1d(x, w, None, 2, 1),
+        lambda x, w: sum(np.convolve(np.kron(x[c], [1, 0])[:-1], w[c, 0]) for c in (0, 1))[None, 1:-1],
+        *((2, 3), (2, 1, 3)),
+    ),
     ("max_pool2d", lambda x: F.max_pool2d(x, 2), lambda x: windows(x, (2, 2), 2).max((4, 5)), (1, 2, 4, 5)),
     (
         "avg_pool2d",

@@ -9,17 +9,19 @@ from ..tensors.creation import empty
 from ..tensors.tensor import Tensor
 from . import functional as F
 from . import init
-from .functional.windows import Ints, convolve, for_each_axis, padded
+from .functional.windows import Ints, _conv, _conv_transpose, for_each_axis, padded
 from .module import Module, Parameter
 from .stateless import Stateless
 
 __all__ = [
-    "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "Conv1d", "Conv2d", "MaxPool1d", "MaxPool2d",
+    "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AvgPool1d", "AvgPool2d", "Conv1d", "Conv2d", "ConvTranspose1d",
+    "ConvTranspose2d", "MaxPool1d", "MaxPool2d",
 ]  # fmt: skip
 
 
 class _Conv(Module):
     _axes: ClassVar[int]
+    transposed = False
 
     def __init__(
         self,
@@ -48,9 +50,8 @@ class _Conv(Module):
         self.dilation = for_each_axis("dilation", dilation, self._axes)
         self.padding = padding if isinstance(padding, str) else for_each_axis("padding", padding, self._axes, 0)
         self.padding_mode = padding_mode
-        self.weight = Parameter(
-            empty(out_channels, in_channels // groups, *self.kernel_size, device=device, dtype=dtype)
-        )
+        first, second = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
+        self.weight = Parameter(empty(first, second // groups, *self.kernel_size, device=device, dtype=dtype))
         self.bias = Parameter(empty(out_channels, device=device, dtype=dtype)) if bias else None
         self.reset_parameters()
 
@@ -59,13 +60,17 @@ class _Conv(Module):
         init._reset_linear(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`forward` with other weights, for subclasses that mask or standardize them."""
         padding: Ints | str = self.padding
         if self.padding_mode != "zeros":
             input, padding = padded(input, padding, self.kernel_size, self.stride, self.dilation, self.padding_mode), 0
-        return convolve(self._axes, input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        return _conv(self._axes, input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def extra_repr(self) -> str:
-        names = "kernel_size", "stride", "padding", "dilation", "groups"
+        names = "kernel_size", "stride", "padding", *["output_padding"] * self.transposed, "dilation", "groups"
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"{self.in_channels}, {self.out_channels}, {settings}, bias={self.bias is not None}"
 
@@ -82,6 +87,54 @@ class Conv2d(_Conv):
     _axes = 2
 
 
+class _ConvTranspose(_Conv):
+    transposed = True
+    padding: tuple[int, ...]
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Ints = 1,
+        padding_mode: str = "zeros",
+        device: Device = None,
+        dtype: DType | None = None,
+    ) -> None:
+        if padding_mode != "zeros" or isinstance(padding, str):
+            raise ValueError(f"{type(self).__name__} takes only numbers as padding, and padding_mode='zeros'")
+        windows = kernel_size, stride, padding, dilation
+        super().__init__(in_channels, out_channels, *windows, groups, bias, padding_mode, device, dtype)
+        self.output_padding = for_each_axis("output_padding", output_padding, self._axes, 0)
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        """`output_size`, if given, takes the place of `output_padding`."""
+        count, extras = self._axes, self.output_padding
+        if output_size is not None:
+            settings = self.kernel_size, self.stride, self.padding, self.dilation
+            axes = zip(output_size[-count:], input.shape[-count:], *settings, strict=True)
+            extras = tuple(size - (n - 1) * step + 2 * cut - gap * (k - 1) - 1 for size, n, k, step, cut, gap in axes)
+        weights = self.weight, self.bias
+        return _conv_transpose(count, input, *weights, self.stride, self.padding, extras, self.groups, self.dilation)
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """`functional.conv_transpose1d` with a learned weight and bias."""
+
+    _axes = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """`functional.conv_transpose2d` with a learned weight and bias."""
+
+    _axes = 2
+
+
 class _MaxPool(Stateless):
     def __init__(
         self,
@@ -92,13 +145,8 @@ class _MaxPool(Stateless):
         return_indices: bool = False,
         ceil_mode: bool = False,
     ) -> None:
-        windows = {
-            "kernel_size": kernel_size,
-            "stride": stride or kernel_size,
-            "padding": padding,
-            "dilation": dilation,
-        }
-        super().__init__(**windows, ceil_mode=ceil_mode, return_indices=return_indices)
+        windows = {"kernel_size": kernel_size, "stride": stride or kernel_size, "padding": padding}
+        super().__init__(**windows, dilation=dilation, ceil_mode=ceil_mode, return_indices=return_indices)
 
 
 class MaxPool1d(_MaxPool, function=F.max_pool1d):

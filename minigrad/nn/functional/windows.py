@@ -1,10 +1,11 @@
 """Convolution and pooling. Results are contiguous, with the channels first."""
 
+import inspect
 import math
 import operator
-from collections.abc import Sequence
-from functools import reduce
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ...formula.symbol import Symbol
 from ...formula.value import where
 from ...ops.fused import fused
 from ...ops.matmul import Matmul, autocasted, check_same_dtype
-from ...ops.windows import Windows
+from ...ops.windows import Fold, Windows
 from ...runtime.arrays import Shape
 from ...runtime.checks import ShapeError
 from ...runtime.dtypes import bool_
@@ -23,12 +24,14 @@ from ...tensors.tensor import Tensor
 from .vectors import pad
 
 __all__ = [
-    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "conv1d", "conv2d", "max_pool1d",
-    "max_pool2d",
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "conv1d", "conv2d", "conv_transpose1d",
+    "conv_transpose2d", "max_pool1d", "max_pool2d",
 ]  # fmt: skip
 
 #: One number for all the axes of an image or a sequence, or one for each.
 Ints: TypeAlias = int | Sequence[int]
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _MOST_OPERANDS = 8  # for one kernel; a longer window is reduced as a row
 
 
@@ -38,6 +41,17 @@ def for_each_axis(name: str, value: Ints, count: int, least: int = 1) -> Shape:
     if len(values) not in (1, count) or min(values) < least:
         raise ValueError(f"{name} must be one integer of at least {least}, or {count} of them; got {value}")
     return values * (count // len(values))
+
+
+def _over(count: int, general: Callable[Concatenate[int, _P], _R]) -> Callable[_P, _R]:
+    """The public form of a function whose first argument is the number of axes, such as `conv2d` of `_conv`."""
+
+    def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return general(count, *args, **kwargs)
+
+    function.__name__ = function.__qualname__ = f"{general.__name__.lstrip('_')}{count}d"
+    function.__doc__, vars(function)["__signature__"] = general.__doc__, inspect.signature(partial(general, count))
+    return function
 
 
 def _check_input(op: str, input: Tensor, count: int) -> None:
@@ -58,22 +72,37 @@ def padded(x: Tensor, padding: Ints | str, kernel: Shape, stride: Shape, dilatio
     return pad(x, sum(margins[::-1], ()), mode) if any(map(any, margins)) else x
 
 
-def convolve(
-    count: int, x: Tensor, weight: Tensor, bias: Tensor | None, stride: Ints, padding: Any, dilation: Ints, groups: int
-) -> Tensor:
-    """The convolution over `count` axes: one product of the weights with a column for each window."""
-    op = f"conv{count}d"
-    _check_input(op, x, count)
-    if x.ndim == count + 1:
-        return convolve(count, x[None], weight, bias, stride, padding, dilation, groups)[0]
-    if weight.ndim != x.ndim or x.shape[1] != weight.shape[1] * groups or len(weight) % groups:
+def _operands(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Sequence[Tensor]:
+    """The input, the weight and any bias of a convolution, checked and in the dtype that `autocast` asks for."""
+    channels = math.prod(weight.shape[:1]), math.prod(weight.shape[1:2]) * groups
+    ins, outs = channels if "transpose" in op else channels[::-1]
+    if weight.ndim != x.ndim or x.shape[1] != ins or groups < 1 or len(weight) % groups:
         raise ShapeError(f"{op}: input of shape {x.shape} does not fit weight of shape {weight.shape}, groups={groups}")
-    if bias is not None and bias.shape != weight.shape[:1]:
+    if bias is not None and bias.shape != (outs,):
         raise ShapeError(f"{op}: bias of shape {bias.shape} does not fit weight of shape {weight.shape}")
-    x, weight, *biases = operands = autocasted(x, weight, *[] if bias is None else [bias])
+    operands = autocasted(x, weight, *[] if bias is None else [bias])
     check_same_dtype(op, *operands)
+    return operands
+
+
+def _conv(
+    count: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slide a weight of (out_channels, in_channels / groups, *kernel) over (batch, in_channels, *size)."""
+    _check_input(op := f"conv{count}d", input, count)
+    if input.ndim == count + 1:
+        return _conv(count, input[None], weight, bias, stride, padding, dilation, groups)[0]
+    x, weight, *biases = _operands(op, input, weight, bias, groups)
     kernel, outs = weight.shape[2:], len(weight) // groups
     strides, dilations = for_each_axis("stride", stride, count), for_each_axis("dilation", dilation, count)
+    # It is one product of the weights with a column for each window.
     # The copy is made for one axis after another, so that only the first and smallest has short rows.
     windows = padded(x, padding, kernel, strides, dilations, "constant").transpose(0, 1)
     if any(gap * (size - 1) >= length for size, gap, length in zip(kernel, dilations, windows.shape[2:])):
@@ -90,30 +119,38 @@ def convolve(
     return rows.view(len(weight), *places).transpose(0, 1).contiguous()
 
 
-def conv1d(
+def _conv_transpose(
+    count: int,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     stride: Ints = 1,
-    padding: Ints | str = 0,
-    dilation: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
     groups: int = 1,
-) -> Tensor:
-    """Slide a weight of (out_channels, in_channels / groups, size) along (batch, in_channels, length)."""
-    return convolve(1, input, weight, bias, stride, padding, dilation, groups)
-
-
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints | str = 0,
     dilation: Ints = 1,
-    groups: int = 1,
 ) -> Tensor:
-    """`conv1d` over height and width."""
-    return convolve(2, input, weight, bias, stride, padding, dilation, groups)
+    """The adjoint of the convolution, with a weight of (in_channels, out_channels / groups, *kernel)."""
+    _check_input(op := f"conv_transpose{count}d", input, count)
+    if input.ndim == count + 1:
+        return _conv_transpose(count, input[None], weight, bias, stride, padding, output_padding, groups, dilation)[0]
+    x, weight, *biases = _operands(op, input, weight, bias, groups)
+    strides, dilations = for_each_axis("stride", stride, count), for_each_axis("dilation", dilation, count)
+    cuts = for_each_axis("padding", padding, count, 0)
+    extras = for_each_axis("output_padding", output_padding, count, 0)
+    if any(map(operator.ge, extras, map(max, strides, dilations))):
+        raise ValueError(f"{op}: output_padding {extras} must be less than stride {strides} or dilation {dilations}")
+    kernel, outs, axes = weight.shape[2:], weight.size(1) * groups, tuple(range(2, x.ndim))
+    whole = [(n - 1) * step + gap * (k - 1) + 1 for n, k, step, gap in zip(x.shape[2:], kernel, strides, dilations)]
+    if 0 in x.shape[2:] or any(n + extra <= 2 * cut for n, cut, extra in zip(whole, cuts, extras)):
+        raise ShapeError(f"{op}: padding {cuts} leaves nothing of the result for an input of shape {x.shape}")
+    filters, rows = (each.flatten(1).unflatten(0, (groups, -1)) for each in (weight, x.transpose(0, 1)))
+    columns = Matmul(transpose_a=True)(filters, rows).view(outs, *kernel, len(x), *x.shape[2:])
+    windows = columns.permute(count + 1, 0, *range(-count, 0), *range(1, count + 1))
+    y = Fold(Windows(axes, kernel, strides, dilations), (len(x), outs, *whole))(windows)
+    y = pad(y, sum([(0, extra) for extra in extras][::-1], ())) if any(extras) else y
+    y = y[:, :, *(slice(cut, -cut or None) for cut in cuts)]
+    return (y + biases[0].view(outs, *[1] * count) if biases else y).to(x.dtype).contiguous()
 
 
 class _Pooling:
@@ -160,7 +197,18 @@ def window_sum(*xs: Symbol) -> Symbol:
     return reduce(operator.add, xs)
 
 
-def _max_pool(x: Tensor, pooling: _Pooling, return_indices: bool) -> Any:
+def _max_pool(
+    count: int,
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window over the last axes. The first of equal ones gets the gradient."""
+    x, pooling = input, _Pooling(input, count, kernel_size, stride, padding, dilation, ceil_mode)
     lowest = -math.inf if x.is_floating_point() else False if x.dtype == bool_ else np.iinfo(x.dtype).min
     if not return_indices:
         return pooling.reduced(pooling.padded(x, lowest), first_maximum, lambda windows: windows.max(-1).values)
@@ -171,58 +219,8 @@ def _max_pool(x: Tensor, pooling: _Pooling, return_indices: bool) -> Any:
     return values.squeeze(-1), windows(positions).flatten(x.ndim).gather(-1, chosen).squeeze(-1)
 
 
-def max_pool1d(
-    input: Tensor,
-    kernel_size: Ints,
-    stride: Ints | None = None,
-    padding: Ints = 0,
-    dilation: Ints = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """The maximum of each window along the last axis. The first of equal ones gets the gradient."""
-    return _max_pool(input, _Pooling(input, 1, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
-
-
-def max_pool2d(
-    input: Tensor,
-    kernel_size: Ints,
-    stride: Ints | None = None,
-    padding: Ints = 0,
-    dilation: Ints = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Any:
-    """`max_pool1d` over the last two axes."""
-    return _max_pool(input, _Pooling(input, 2, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
-
-
-def _avg_pool(x: Tensor, pooling: _Pooling, count_include_pad: bool, divisor: int | None) -> Tensor:
-    def totals(values: Tensor) -> Tensor:
-        return pooling.reduced(values, window_sum, lambda windows: windows.sum(-1))
-
-    wide = x._wide() if x.is_floating_point() else x.long()
-    counts: Any = divisor or math.prod(pooling.sizes)
-    if not divisor and (any(pooling.beyond) or not count_include_pad):
-        counted = wide.new_ones((1,) * pooling.axes[0] + x.shape[pooling.axes[0] :])
-        counts = totals(pad(pad(counted, pooling.margins, value=int(count_include_pad)), pooling.beyond))
-    total = totals(pooling.padded(wide, 0))
-    return (total / counts if x.is_floating_point() else total.sign() * (total.abs() // counts)).to(x.dtype)
-
-
-def avg_pool1d(
-    input: Tensor,
-    kernel_size: Ints,
-    stride: Ints | None = None,
-    padding: Ints = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    """The mean of each window along the last axis."""
-    return _avg_pool(input, _Pooling(input, 1, kernel_size, stride, padding, 1, ceil_mode), count_include_pad, None)
-
-
-def avg_pool2d(
+def _avg_pool(
+    count: int,
     input: Tensor,
     kernel_size: Ints,
     stride: Ints | None = None,
@@ -231,13 +229,24 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """`avg_pool1d` over the last two axes."""
-    pooling = _Pooling(input, 2, kernel_size, stride, padding, 1, ceil_mode)
-    return _avg_pool(input, pooling, count_include_pad, divisor_override)
+    """The mean of each window over the last axes."""
+    x, pooling = input, _Pooling(input, count, kernel_size, stride, padding, 1, ceil_mode)
+
+    def totals(values: Tensor) -> Tensor:
+        return pooling.reduced(values, window_sum, lambda windows: windows.sum(-1))
+
+    wide = x._wide() if x.is_floating_point() else x.long()
+    counts: Any = divisor_override or math.prod(pooling.sizes)
+    if not divisor_override and (any(pooling.beyond) or not count_include_pad):
+        counted = wide.new_ones((1,) * pooling.axes[0] + x.shape[pooling.axes[0] :])
+        counts = totals(pad(pad(counted, pooling.margins, value=int(count_include_pad)), pooling.beyond))
+    total = totals(pooling.padded(wide, 0))
+    return (total / counts if x.is_floating_point() else total.sign() * (total.abs() // counts)).to(x.dtype)
 
 
-def _adaptive_avg_pool(x: Tensor, count: int, output_size: Any) -> Tensor:
-    _check_input(f"adaptive_avg_pool{count}d", x, count)
+def _adaptive_avg_pool(count: int, input: Tensor, output_size: Any) -> Tensor:
+    """The means of `output_size` windows that together cover each of the last axes. A size of None keeps an axis."""
+    _check_input(f"adaptive_avg_pool{count}d", x := input, count)
     if isinstance(output_size, Sequence) and len(output_size) == count:
         output_size = [own if size is None else size for size, own in zip(output_size, x.shape[-count:])]
     sizes = for_each_axis("output_size", output_size, count)
@@ -253,11 +262,8 @@ def _adaptive_avg_pool(x: Tensor, count: int, output_size: Any) -> Tensor:
     return result.to(x.dtype)
 
 
-def adaptive_avg_pool1d(input: Tensor, output_size: Ints) -> Tensor:
-    """The means of `output_size` windows that together cover the last axis."""
-    return _adaptive_avg_pool(input, 1, output_size)
-
-
-def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
-    """`adaptive_avg_pool1d` over the last two axes. A size of None keeps an axis."""
-    return _adaptive_avg_pool(input, 2, output_size)
+conv1d, conv2d = _over(1, _conv), _over(2, _conv)
+conv_transpose1d, conv_transpose2d = _over(1, _conv_transpose), _over(2, _conv_transpose)
+max_pool1d, max_pool2d = _over(1, _max_pool), _over(2, _max_pool)
+avg_pool1d, avg_pool2d = _over(1, _avg_pool), _over(2, _avg_pool)
+adaptive_avg_pool1d, adaptive_avg_pool2d = _over(1, _adaptive_avg_pool), _over(2, _adaptive_avg_pool)
