@@ -1,5 +1,6 @@
 """minigrad: a small autograd framework whose formulas compile to CPU and CUDA kernels."""
 
+import functools as _functools
 import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
@@ -8,8 +9,8 @@ from numpy import dtype, iinfo
 
 from . import _pickles, ops  # noqa: F401
 from .runtime.dtypes import bfloat16, finfo, float16, float32, float64, int8, int16, int32, int64, uint8, uint16
-from .runtime.dtypes import bool_ as bool
-from .runtime.imports import after_import as _after_import
+from .runtime.dtypes import bool_ as bool, promote_types
+from .runtime.imports import after_import as _after_import, missing as _missing
 from .runtime.memory import empty_cache
 from .runtime.naming import device
 from .engine.random import Generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state
@@ -28,6 +29,7 @@ from .ops.autocast import autocast
 
 if _typing.TYPE_CHECKING:
     from . import amp, autograd, backends, cuda, distributed, func, linalg, models, nn, optim, profiler, special, utils
+    from . import distributions, jit, random, testing
     from .amp import GradScaler
     from .autograd.fuse import fuse
     from .cuda import accelerator
@@ -42,8 +44,12 @@ else:
 
     def __getattr__(name: str) -> object:
         """Whatever is built on the tensor is loaded when it is first named."""
+        method = name.removeprefix("_foreach_")
+        if method != name and (hasattr(Tensor, method) or hasattr(Tensor, method.removesuffix("_"))):
+            foreach = _importlib.import_module(".tensors.foreach", __name__).foreach
+            return globals().setdefault(name, _functools.partial(foreach, method))
         if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            _missing(f"module {__name__!r}", name)
         module = _importlib.import_module(f".{_HOMES.get(name, name)}", __name__)
         return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
 
@@ -63,16 +69,16 @@ __all__ = [
     "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "Generator", "GradScaler", "HalfTensor", "IntTensor",
     "LongTensor", "Size", "Tensor", "accelerator", "amp", "autocast", "autograd", "backends", "bfloat16", "bool",
     "channels_last", "compile", "contiguous_format", "conv1d", "conv2d", "cosine_similarity", "cuda", "device",
-    "distributed", "double", "dtype", "e", "einsum", "empty_cache", "enable_grad", "finfo", "float", "float16",
-    "float32", "float64", "func", "fuse", "get_num_threads", "get_rng_state", "half", "iinfo", "inf", "inference_mode",
-    "initial_seed", "int", "int8", "int16", "int32", "int64", "is_grad_enabled", "linalg", "load", "long",
-    "manual_seed", "max_pool2d", "models", "nan", "nn", "no_grad", "ops", "optim", "pi", "preserve_format", "profiler",
-    "result_type", "save", "seed", "set_grad_enabled", "set_num_threads", "set_rng_state", "short", "special", "uint8",
-    "uint16", "utils", "vmap", "where",
+    "distributed", "distributions", "double", "dtype", "e", "einsum", "empty_cache", "enable_grad", "finfo", "float",
+    "float16", "float32", "float64", "func", "fuse", "get_num_threads", "get_rng_state", "half", "iinfo", "inf",
+    "inference_mode", "initial_seed", "int", "int8", "int16", "int32", "int64", "is_grad_enabled", "jit", "linalg",
+    "load", "long", "manual_seed", "max_pool2d", "models", "nan", "nn", "no_grad", "ops", "optim", "pi",
+    "preserve_format", "profiler", "promote_types", "random", "result_type", "save", "seed", "set_grad_enabled",
+    "set_num_threads", "set_rng_state", "short", "special", "testing", "uint8", "uint16", "utils", "vmap", "where",
 ]  # fmt: skip
 __all__ += _combining.__all__
 __all__ += _creation.__all__
-__all__ += _functions.__all__
+__all__ += _functions.__all__  # type: ignore[attr-defined]
 __all__ += _settings.__all__
 
 _after_import("einops", lambda: _importlib.import_module(".einops", __name__))

@@ -243,6 +243,7 @@ row(
     lambda x: [np.linalg.norm(x, p, 0) for p in (3, 0.5, -2, math.inf, -math.inf, 0)],
 )
 row("cumsum", lambda x: x.cumsum(1), None)
+row("logcumsumexp", lambda x: x.logcumsumexp(0), np.logaddexp.accumulate)
 row("logsumexp", lambda x: x.logsumexp((0, 2)), lambda x: np.log(np.exp(x).sum((0, 2))), (2, 3, 7))
 row("softmax", lambda x: (x.softmax(-1), x.softmax(0)), lambda x: (softmax(x), softmax(x, 0)))
 row("log_softmax", lambda x: x.log_softmax(-1), lambda x: np.log(softmax(x)))
@@ -295,6 +296,7 @@ row("isin", mg.isin, np.isin, REPEATS, LABELS)
 row("movedim", lambda x: x.movedim((0, 1), (-1, 0)), lambda x: np.moveaxis(x, (0, 1), (-1, 0)), (2, 3, 4))
 row("roll", lambda x: (x.roll(2), x.roll((1, -9), (0, 1))), lambda x: (np.roll(x, 2), np.roll(x, (1, -9), (0, 1))))
 row("rot90", lambda x: [x.rot90(k) for k in range(4)], lambda x: [np.rot90(x, k) for k in range(4)])
+row("flips", lambda x: (x.fliplr(), x.flipud()), lambda x: (x[:, ::-1], x[::-1]))
 row("tile", lambda x: x.tile((2,)), lambda x: np.tile(x, 2))
 row("ravel", lambda x: (x.ravel(), x.T.ravel()), None)
 row("pieces", lambda x: (*x.chunk(2), *x.unbind()), lambda x: (x[:2], x[2:], *x))
@@ -306,6 +308,7 @@ row(
     lambda x: (*np.array_split(x, 3, 1), x[:1], x[1:]),
 )
 row("unfold", lambda x: x.unfold(1, 3, 2), lambda x: np.lib.stride_tricks.sliding_window_view(x, 3, 1)[:, ::2])
+row("as_strided", lambda x: x.as_strided((2, 3), (1, 2)), lambda x: x[[[0, 2, 4], [1, 3, 5]]], (7,))
 row("diagonal", lambda x: (x.diagonal(1, 2, 0), x.diagonal(-1)), None, (3, 2, 4))
 row("diag", lambda x: (x.diag(1), x[0].diag(-1), x.trace()), lambda x: (np.diag(x, 1), np.diag(x[0], -1), x.trace()))
 row("diag_embed", mg.diag_embed, lambda x: x[..., None] * np.eye(3), (2, 3))
@@ -431,6 +434,33 @@ row("pairwise_distance", F.pairwise_distance, lambda x, y: np.linalg.norm(x - y 
 row("outer", mg.outer, np.outer, (3,), (4,))
 for equation, *shapes in [("bij,bkj->bki", (2, 3, 4), (2, 5, 4)), ("...ii,i,j", (2, 3, 3), (3,), (2,))]:
     row(f"einsum {equation}", lambda *x, e=equation: mg.einsum(e, *x), lambda *x, e=equation: np.einsum(e, *x), *shapes)
+
+# Solvers and decompositions. The signs of eigenvectors and singular vectors are arbitrary, so the rows cancel them.
+SQUARE = np.array([[3.1, 0.4, -0.7], [0.9, 2.2, 0.3], [-0.5, 0.6, 4.3]])
+TALL = SQUARE[:, :2]
+row(
+    "solve",
+    lambda a, b: (mg.linalg.solve(a, b), mg.linalg.solve_triangular(a, a.mT, upper=False), mg.linalg.inv(a)),
+    lambda a, b: (np.linalg.solve(a, b), np.linalg.solve(np.tril(a), a.T), np.linalg.inv(a)),
+    SQUARE,
+    (3,),
+)
+row("cholesky", lambda a: mg.linalg.cholesky(a + a.mT), lambda a: np.linalg.cholesky(a + a.T), SQUARE)
+row("slogdet", lambda a: mg.linalg.slogdet(a), np.linalg.slogdet, SQUARE[::-1])
+row("qr", lambda a: mg.linalg.qr(a), np.linalg.qr, TALL)
+row(
+    "eigh",
+    lambda a: ((found := mg.linalg.eigh(a + a.mT))[0], found[1].square()),
+    lambda a: ((found := np.linalg.eigh(a + a.T))[0], found[1] ** 2),
+    SQUARE,
+)
+row(
+    "svd",
+    lambda a: ((found := mg.linalg.svd(a, False))[1], found[0].square(), found[2].square()),
+    lambda a: ((found := np.linalg.svd(a, False))[1], found[0] ** 2, found[2] ** 2),
+    TALL,
+)
+row("lstsq", lambda a, b: mg.linalg.lstsq(a, b).solution, lambda a, b: np.linalg.lstsq(a, b)[0], TALL, (3, 2))
 
 # Layers
 row("linear", F.linear, lambda x, w, b: x @ w.T + b, (2, 3, 4), (5, 4), (5,))

@@ -10,19 +10,28 @@ from . import amp
 from .accelerator import is_available
 
 __all__ = [
-    "allow_tf32", "amp", "current_device", "device_count", "empty_cache", "is_available", "is_bf16_supported",
-    "is_tf32_allowed", "manual_seed", "manual_seed_all", "max_memory_allocated", "memory_allocated", "memory_reserved",
-    "reset_peak_memory_stats", "set_device", "synchronize",
+    "allow_tf32", "amp", "current_device", "device_count", "empty_cache", "get_device_name", "is_available",
+    "is_bf16_supported", "is_tf32_allowed", "manual_seed", "manual_seed_all", "max_memory_allocated",
+    "memory_allocated", "memory_reserved", "reset_peak_memory_stats", "set_device", "synchronize",
 ]  # fmt: skip
-
-
-def is_bf16_supported() -> bool:
-    """Whether there is a GPU. Kernels handle bfloat16 on all of them."""
-    return is_available()
 
 
 def _gpu(caller: str, device: Device) -> CudaBackend:
     return cast(CudaBackend, backend_for(naming.gpu(caller, device)))
+
+
+def is_bf16_supported(including_emulation: bool = False) -> bool:
+    """Whether the current GPU computes in bfloat16: from compute capability 8.0 on.
+
+    An older one can store bfloat16 and compute in float32, which counts with `including_emulation`.
+    """
+    return is_available() and (including_emulation or int(_gpu("cuda", None).current.compute_capability) >= 80)
+
+
+def get_device_name(device: Device = None) -> str:
+    """The model name of a GPU, by default the current one."""
+    backend = _gpu("get_device_name", device)
+    return backend.xp.cuda.runtime.getDeviceProperties(backend.device.index)["name"].decode()
 
 
 def set_device(device: Device) -> None:

@@ -76,3 +76,8 @@ def promote(*operands: tuple[DType, int]) -> DType:
     if len(rivals) > 1:
         rivals = {compute_dtype(dtype) for dtype in rivals}
     return np.result_type(*rivals)
+
+
+def promote_types(type1: DType, type2: DType) -> DType:
+    """The dtype in which tensors of two dtypes meet."""
+    return promote((as_dtype(type1), DIMENSIONED), (as_dtype(type2), DIMENSIONED))

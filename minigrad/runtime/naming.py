@@ -13,7 +13,8 @@ class device:
         name = str(type) if index is None else f"{type}:{index}"
         match = re.fullmatch(r"cpu|cuda(?::(\d+))?", name)
         if match is None:
-            raise ValueError(f"unknown device {name!r}; use 'cpu', 'cuda' or 'cuda:N'")
+            note = " (minigrad leaves out the meta device; build the model on the CPU)" * (name == "meta")
+            raise ValueError(f"unknown device {name!r}{note}; use 'cpu', 'cuda' or 'cuda:N'")
         self.type: str = name.partition(":")[0]
         self.index: int | None = None if match[1] is None else int(match[1])
 

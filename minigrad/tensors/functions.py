@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from ..engine.op import check_fit
 from ..formula.value import result_type
@@ -11,29 +11,6 @@ from .combining import cat, stack
 from .sorting import Selected
 from .storage import check_tensors
 from .tensor import Tensor
-
-__all__ = [
-    "abs", "acos", "acosh", "add", "addcdiv", "addcmul", "addmm", "addmv", "addr", "all", "allclose", "amax", "amin",
-    "any", "arccos", "arcsin", "arctan", "arctan2", "argmax", "argmin", "argsort", "argwhere", "asin", "asinh", "atan",
-    "atan2", "atanh", "baddbmm", "bernoulli", "bincount", "bitwise_and", "bitwise_left_shift", "bitwise_not",
-    "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm", "broadcast_to", "cat", "ceil", "chunk", "clamp",
-    "clamp_max", "clamp_min", "clip", "clone", "concat", "concatenate", "copysign", "cos", "cosh", "count_nonzero",
-    "cross", "cummax", "cummin", "cumprod", "cumsum", "deg2rad", "detach", "diag", "diag_embed", "diagonal", "diff",
-    "dist", "div", "divide", "dot", "eq", "equal", "erf", "erfc", "erfinv", "exp", "exp2", "expm1", "flatten", "flip",
-    "floor", "floor_divide", "fmod", "frac", "gather", "ge", "gt", "hardshrink", "hypot", "index_add", "index_copy",
-    "index_fill", "index_put", "index_select", "inner", "is_complex", "is_floating_point", "is_tensor", "isclose",
-    "isfinite", "isinf", "isnan", "isneginf", "isposinf", "kron", "kthvalue", "le", "lerp", "log", "log1p", "log2",
-    "log10", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logit",
-    "logsumexp", "lt", "masked_fill", "masked_scatter", "masked_select", "matmul", "max", "maximum", "mean", "median",
-    "min", "minimum", "mm", "moveaxis", "movedim", "mul", "multiply", "mv", "nan_to_num", "nanmean", "nansum", "narrow",
-    "ne", "neg", "negative", "nonzero", "norm", "numel", "outer", "permute", "pow", "prod", "quantile", "rad2deg",
-    "ravel", "reciprocal", "relu", "remainder", "reshape", "roll", "rot90", "round", "rsqrt", "scatter", "scatter_add",
-    "select", "sgn", "sigmoid", "sign", "signbit", "sin", "sinh", "softmax", "sort", "split", "sqrt", "square",
-    "squeeze", "stack", "std", "std_mean", "sub", "subtract", "sum", "swapaxes", "swapdims", "t", "take",
-    "take_along_dim", "tan", "tanh", "tensor_split", "tensordot", "tile", "topk", "trace", "transpose", "tril", "triu",
-    "true_divide", "trunc", "unbind", "unflatten", "unique", "unique_consecutive", "unsqueeze", "var", "var_mean",
-    "xlogy",
-]  # fmt: skip
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R", covariant=True)
@@ -105,6 +82,7 @@ argmax = _function(Tensor.argmax)
 argmin = _function(Tensor.argmin)
 argsort = _function(Tensor.argsort)
 argwhere = _function(Tensor.argwhere)
+as_strided = _function(Tensor.as_strided)
 asin = arcsin = _function(Tensor.asin)
 asinh = _function(Tensor.asinh)
 atan = arctan = _function(Tensor.atan)
@@ -144,7 +122,7 @@ diagonal = _function(Tensor.diagonal)
 diff = _function(Tensor.diff)
 dist = _function(Tensor.dist)
 div = divide = true_divide = _function(Tensor.div)
-dot = _function(Tensor.dot)
+dot = vdot = _function(Tensor.dot)
 eq = _function(Tensor.eq)
 equal = _function(Tensor.equal)
 erf = _function(Tensor.erf)
@@ -155,6 +133,8 @@ exp2 = _function(Tensor.exp2)
 expm1 = _function(Tensor.expm1)
 flatten = _function(Tensor.flatten)
 flip = _function(Tensor.flip)
+fliplr = _function(Tensor.fliplr)
+flipud = _function(Tensor.flipud)
 floor = _function(Tensor.floor)
 floor_divide = _function(Tensor.floor_divide)
 fmod = _function(Tensor.fmod)
@@ -188,6 +168,7 @@ log1p = _function(Tensor.log1p)
 log2 = _function(Tensor.log2)
 log_softmax = _function(Tensor.log_softmax)
 logaddexp = _function(Tensor.logaddexp)
+logcumsumexp = _function(Tensor.logcumsumexp)
 logical_and = _function(Tensor.logical_and)
 logical_not = _function(Tensor.logical_not)
 logical_or = _function(Tensor.logical_or)
@@ -243,7 +224,7 @@ sin = _function(Tensor.sin)
 sinh = _function(Tensor.sinh)
 softmax = _function(Tensor.softmax)
 sort = _function(Tensor.sort)
-split = _function(Tensor.split)
+split = split_with_sizes = _function(Tensor.split)
 sqrt = _function(Tensor.sqrt)
 square = _function(Tensor.square)
 squeeze = _function(Tensor.squeeze)
@@ -274,3 +255,7 @@ var = _function(Tensor.var)
 var_mean = _function(Tensor.var_mean)
 xlogy = _function(Tensor.xlogy)
 concat = concatenate = cat
+
+if not TYPE_CHECKING:  # type checkers cannot read a computed list
+    __all__ = ["cat", "concat", "concatenate", "is_tensor", "stack"]
+    __all__ += [name for name, value in vars().items() if inspect.isfunction(value) and "__signature__" in vars(value)]

@@ -41,6 +41,8 @@ class Multiplied(Sorted):
         _check_axes("dot", self, tensor, 1, 1)
         return self @ tensor
 
+    vdot = dot
+
     def mv(self, vec: Multiplied) -> Self:
         """`matmul` for a matrix and a vector."""
         _check_axes("mv", self, vec, 2, 1)

@@ -77,18 +77,16 @@ class Reduced(Indexed):
         self, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
     ) -> tuple[Self, Self]:
         """`var` and `mean`."""
-        return self.var(dim, unbiased, keepdim, correction=correction), self.mean(
-            None if isinstance(dim, bool) else dim, keepdim
-        )
+        mean = self.mean(None if isinstance(dim, bool) else dim, keepdim)
+        return self.var(dim, unbiased, keepdim, correction=correction), mean
 
     @numpy_keywords
     def std_mean(
         self, dim: Dims = None, unbiased: bool = True, keepdim: bool = False, *, correction: float | None = None
     ) -> tuple[Self, Self]:
         """`std` and `mean`."""
-        return self.std(dim, unbiased, keepdim, correction=correction), self.mean(
-            None if isinstance(dim, bool) else dim, keepdim
-        )
+        mean = self.mean(None if isinstance(dim, bool) else dim, keepdim)
+        return self.std(dim, unbiased, keepdim, correction=correction), mean
 
     @numpy_keywords
     def norm(
@@ -96,7 +94,7 @@ class Reduced(Indexed):
     ) -> Self:
         """The p-norm over `dim`. "fro" is 2."""
         if isinstance(p, str) and p != "fro":
-            raise ValueError(f"norm: p must be a number or 'fro', not {p!r}; there are no matrix decompositions")
+            raise ValueError(f"norm: p must be a number or 'fro', not {p!r}; see linalg.matrix_norm")
         op = reductions.norm(2.0 if p is None or p == "fro" else float(p))
         return over(op, self._as_float("norm", dtype), dim, keepdim)
 
@@ -155,6 +153,11 @@ class Reduced(Indexed):
         """Running products along `dim`."""
         x, dtype = self._accumulating(dtype)
         return x._scan("cumprod", dim, operator.mul).to(dtype)
+
+    def logcumsumexp(self, dim: int) -> Self:
+        """ln of the running sums of exp x along `dim`, without overflow."""
+        x, dtype = self._real()._accumulating(None)
+        return x._scan("logcumsumexp", dim, Reduced.logaddexp).to(dtype)
 
     def diff(self, n: int = 1, dim: int = -1, prepend: Reduced | None = None, append: Reduced | None = None) -> Self:
         """The differences of neighbours along `dim`, taken `n` times."""

@@ -1,5 +1,8 @@
 """The global switches that scripts set. Each is honoured, or asks for what minigrad always does, or raises."""
 
+from math import inf
+
+from .._types import Settings
 from ..ops.autocast import autocast_state
 from ..runtime import cublas, cuda, naming
 from ..runtime.devices import Device
@@ -7,8 +10,13 @@ from ..runtime.dtypes import DType, as_dtype, bfloat16, float32
 
 __all__ = [
     "get_autocast_dtype", "get_default_dtype", "get_float32_matmul_precision", "is_autocast_enabled",
-    "set_default_device", "set_default_dtype", "set_float32_matmul_precision", "use_deterministic_algorithms",
+    "set_default_device", "set_default_dtype", "set_float32_matmul_precision", "set_printoptions",
+    "use_deterministic_algorithms",
 ]  # fmt: skip
+
+_PROFILES: dict[str, Settings] = {"default": {}, "short": {"precision": 2, "edgeitems": 2}, "full": {"threshold": inf}}
+#: The keywords of `np.array2string` with which tensors print.
+print_options: Settings = {"precision": 4}
 
 
 def get_default_dtype() -> DType:
@@ -55,3 +63,23 @@ def get_autocast_dtype(device_type: str) -> DType:
     """The dtype that `autocast` uses, or would by default."""
     dtype = autocast_state.dtypes.get(device_type)
     return bfloat16 if dtype is None else dtype
+
+
+def set_printoptions(
+    precision: int | None = None,
+    threshold: float | None = None,
+    edgeitems: int | None = None,
+    linewidth: int | None = None,
+    profile: str | None = None,
+    sci_mode: bool | None = None,
+) -> None:
+    """Set how tensors print. A `profile` ("default", "short" or "full") resets all the options first."""
+    if profile not in (None, *_PROFILES):
+        raise ValueError(f"set_printoptions: profile must be one of {', '.join(_PROFILES)}, not {profile!r}")
+    if profile is not None:
+        print_options.clear()
+        print_options.update({"precision": 4} | _PROFILES[profile])
+    given = {"precision": precision, "threshold": threshold, "edgeitems": edgeitems, "max_line_width": linewidth}
+    print_options.update({name: value for name, value in given.items() if value is not None})
+    if sci_mode is not None:
+        print_options["formatter"] = {"float_kind": lambda x: f"{x:.{print_options['precision']}{'fe'[sci_mode]}}"}

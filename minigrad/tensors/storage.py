@@ -25,6 +25,7 @@ from ..runtime.arrays import Array, Shape, dense
 from ..runtime.checks import ShapeError, storable
 from ..runtime.devices import Device, backend_for
 from ..runtime.dtypes import DType, as_dtype
+from ..runtime.imports import missing
 
 #: Sizes or axes, given one by one or as one sequence.
 Sizes = int | Sequence[int]
@@ -138,9 +139,9 @@ class Stored(Operand):
         return Size(self._layout.shape)
 
     @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self._layout.shape)
+    def nbytes(self) -> int:
+        """The bytes of all the elements."""
+        return self._layout.nbytes
 
     @property
     def device(self) -> naming.device:
@@ -158,6 +159,7 @@ class Stored(Operand):
         return not self.is_cuda
 
     is_sparse = False
+    to_sparse = property(lambda self: missing("Tensor", "to_sparse"))
 
     def is_complex(self) -> bool:
         """False: there are no complex dtypes."""

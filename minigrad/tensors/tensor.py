@@ -19,6 +19,7 @@ from ..runtime.callers import frames, package_of
 from ..runtime.devices import Device
 from ..runtime.dtypes import DType
 from .edits import Edited
+from .settings import print_options
 from .storage import from_sizes_or_data
 
 _READ_NO_VALUES = (np.shape, np.ndim, np.size, np.empty_like, np.zeros_like, np.ones_like, np.result_type)
@@ -176,8 +177,8 @@ class Tensor(Edited):
         if self._layout.traced or self._layout.batched:
             return f"tensor(<{'traced' if self._layout.traced else 'batched'}>, shape={self.shape}, dtype={self.dtype})"
         array = self._on_host().astype(dtypes.compute_dtype(self.dtype), copy=False)
-        parts = [np.array2string(array, precision=4, separator=", ", prefix="tensor(")]
-        parts += [f"shape={self.shape}"] * (array.size == 0 or array.size > np.get_printoptions()["threshold"])
+        parts = [np.array2string(array, separator=", ", prefix="tensor(", **print_options)]
+        parts += [f"shape={self.shape}"] * (array.size == 0 or "..." in parts[0])
         parts += [f"dtype={self.dtype}"] * (self.dtype not in dtypes.OF_NUMBER.values())
         parts += [f"device='{self.device}'"] * self.is_cuda
         if self._edge is not None:

@@ -53,9 +53,8 @@ class Viewed(Stored):
         start, stop = axis_of("flatten", start_dim, self.ndim), axis_of("flatten", end_dim, self.ndim) + 1
         if start >= stop:
             raise ShapeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
-        return self.reshape(
-            *self._layout.shape[:start], math.prod(self._layout.shape[start:stop]), *self._layout.shape[stop:]
-        )
+        shape = self._layout.shape
+        return self.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> Self:
         """The axis `dim` split into several."""
@@ -115,6 +114,8 @@ class Viewed(Stored):
         """A view with the last two axes exchanged."""
         return swap_axes(self)
 
+    H, mH = T, mT  # the conjugate transposes of real matrices
+
     def expand(self, *listed: Sizes, size: Sequence[int] | None = None) -> Self:
         """A read-only view that repeats axes of length one. A size of -1 keeps an axis."""
         wanted = sizes(listed, size)
@@ -150,17 +151,29 @@ class Viewed(Stored):
     def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Self:
         """A view of a diagonal of two axes, as the last axis. A positive `offset` lies above the main one."""
         matrices = self.movedim((dim1, dim2), (-2, -1))
-        return Diagonal()(
-            Slice((ALL,) * (self.ndim - 2) + tuple((max(operator.index(n), 0), None, None) for n in (-offset, offset)))(
-                matrices
-            )
-        )
+        corner = tuple((max(operator.index(n), 0), None, None) for n in (-offset, offset))
+        return Diagonal()(Slice((ALL,) * (self.ndim - 2) + corner)(matrices))
 
     def unfold(self, dimension: int, size: int, step: int) -> Self:
         """A view of windows along an axis, `step` apart, with their elements on a new last axis."""
         if not self.ndim:
             return self.view(1).narrow(0, 0, size)
         return Windows((axis_of("unfold", dimension, self.ndim),), sizes([size]), sizes([step]), (1,))(self)
+
+    def as_strided(self, size: Sequence[int], stride: Sequence[int], storage_offset: None = None) -> Self:
+        """A view with these sizes and strides, within the memory of a tensor that has no gaps."""
+        if storage_offset is not None:  # it would count from the start of the memory, which a view may not know
+            raise NotImplementedError("as_strided: there is no storage_offset; use x.view(-1)[offset:].as_strided(...)")
+        shape, steps, flat = sizes([size]), sizes([stride]), self.permute(self._layout.order)
+        if not flat.is_contiguous():
+            raise ShapeError(f"as_strided: the strides {self.stride()} have gaps or repeats; call .contiguous() first")
+        span = 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, steps))
+        if len(shape) != len(steps) or min((0, *shape, *steps)) < 0 or span > self.numel():
+            raise ShapeError(f"as_strided: size {shape} and stride {steps} do not fit within shape {self.shape}")
+        x, order = flat.view(-1).narrow(0, 0, span), sorted(range(len(shape)), key=lambda axis: -steps[axis])
+        for axis in order if span else ():  # the longest stride first, which keeps the gradients on the way small
+            x = Windows((0,), (shape[axis] if steps[axis] else 1,), (1,), (steps[axis] or 1,))(x)
+        return x.squeeze(0).permute([*map(order.index, range(len(order)))]).expand(shape) if span else x.view(shape)
 
     @numpy_keywords
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
@@ -173,6 +186,8 @@ class Viewed(Stored):
         if not self.ndim or sum(split_size) != self.size(dim) or min(split_size, default=0) < 0:
             raise ShapeError(f"split: sizes {list(split_size)} do not add up to dim {dim} of shape {self.shape}")
         return Split(axis_of("split", dim, self.ndim), sizes([split_size]))(self)
+
+    split_with_sizes = split
 
     @numpy_keywords
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
@@ -208,6 +223,14 @@ class Viewed(Stored):
         """A copy with the axes `dims` reversed."""
         axes = (dims := sizes(listed, dims)) and axes_of("flip", dims, self.ndim)
         return Slice(tuple((None, None, -1 if axis in axes else 1) for axis in range(self.ndim)))(self).clone()
+
+    def flipud(self) -> Self:
+        """`flip` along dim 0."""
+        return self.flip(0)
+
+    def fliplr(self) -> Self:
+        """`flip` along dim 1."""
+        return self.flip(1)
 
     def roll(self, shifts: Sizes, dims: Sizes | None = None) -> Self:
         """A copy shifted along `dims`, or as if flat. What leaves at one end enters at the other."""

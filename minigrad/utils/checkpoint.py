@@ -16,6 +16,7 @@ from ..engine.node import Arg, Differentiable, Memory, Node, Saved, Version
 from ..engine.op import View
 from ..engine.operand import wrap
 from ..engine.random import get_rng_state, set_rng_state
+from ..engine.trees import leaves
 from ..formula.symbol import Symbol
 from ..formula.value import where
 from ..ops.autocast import autocast_state
@@ -30,7 +31,7 @@ from ..tensors.functions import stack
 from ..tensors.grad_mode import enable_grad, no_grad
 from ..tensors.tensor import Tensor
 
-__all__ = ["checkpoint"]
+__all__ = ["checkpoint", "get_device_states", "set_device_states"]
 _T = TypeVar("_T")
 
 
@@ -53,6 +54,18 @@ def checkpoint(
         output = function(*args, **kwargs)
     replay.seal()
     return output
+
+
+def get_device_states(*args: object) -> tuple[list[int], list[tuple[int, int]]]:
+    """The index of the GPU of each tensor in `args` that is on one, and its random state. All devices share one."""
+    devices = [x.device.index or 0 for x in leaves(args) if isinstance(x, Tensor) and x.is_cuda]
+    return devices, [get_rng_state() for _ in devices]
+
+
+def set_device_states(devices: Sequence[int], states: Sequence[tuple[int, int]], *, device_type: object = None) -> None:
+    """Restore what `get_device_states` returned."""
+    for state in states:
+        set_rng_state(state)
 
 
 def _tamed(x: Symbol) -> Symbol:

@@ -1,0 +1,17 @@
+"""What libraries ask about TorchScript. There is none: `minigrad.compile` runs ordinary Python."""
+
+from .runtime.imports import missing
+
+__all__ = ["is_scripting", "is_tracing"]
+
+
+def is_scripting() -> bool:
+    """False."""
+    return False
+
+
+is_tracing = is_scripting
+
+
+def __getattr__(name: str) -> object:
+    missing(f"module {__name__!r}", name)
