@@ -15,8 +15,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "_files", "_types", "runtime", "_pickles", "kernels", "formula", "engine", "ops", "tape", "tensors", "amp", "cuda",
-    "linalg", "special", "backends", "autograd", "distributed", "nn", "einops", "optim", "compiler", "func", "profiler",
-    "utils", "_torch_files", "serialization", "models",
+    "linalg", "special", "backends", "autograd", "compiler.plan", "compiler.loops", "distributed", "nn", "einops",
+    "optim", "compiler", "func", "profiler", "random", "jit", "testing", "distributions", "utils", "_torch_files",
+    "serialization", "models",
 ]  # fmt: skip
 PUBLIC = [
     "minigrad",
@@ -24,6 +25,7 @@ PUBLIC = [
     *(f"minigrad.{name}" for name in ("nn.utils", "optim", "optim.lr_scheduler", "utils.data", "utils.checkpoint")),
     *(f"minigrad.{name}" for name in ("cuda", "models", "distributed", "func", "profiler", "amp", "linalg", "special")),
     "minigrad.nn.attention.flex_attention",
+    *(f"minigrad.{name}" for name in ("distributions", "optim.swa_utils", "random", "testing", "jit", "compiler", "nn.utils.rnn")),
 ]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -47,10 +49,13 @@ def imports(path):
         yield from (name for name in names if name in MODULES)
 
 
+def layer_of(name):
+    return next(index for index, layer in enumerate(LAYERS) if f"{name}.".startswith(f"minigrad.{layer}."))
+
+
 def test_a_module_imports_only_from_layers_before_its_own():
     for name in MODULES.keys() - {"minigrad"}:
-        layers = {other.split(".")[1] for other in imports(MODULES[name])}
-        assert layers <= set(LAYERS[: LAYERS.index(name.split(".")[1]) + 1]), name
+        assert all(layer_of(other) <= layer_of(name) for other in imports(MODULES[name])), name
 
 
 def test_ops_are_defined_once_for_all_devices():
@@ -58,12 +63,6 @@ def test_ops_are_defined_once_for_all_devices():
         if name.startswith("minigrad.ops"):
             assert not [each for each in imports(path) if "cuda" in each], name
             assert not re.search(r"is (not )?(HOST|np)\b|is_cuda|is_cpu", path.read_text(encoding="utf-8")), name
-
-
-def test_plans_know_no_module_or_optimizer():
-    used = {each for name, path in MODULES.items() if ".compiler.plan" in name for each in imports(path)}
-    assert "minigrad.engine.op" in used
-    assert not [each for each in used if re.match(r"minigrad\.(nn|optim|compiler\.capture)", each)]
 
 
 def test_no_modules_import_each_other_in_a_circle():

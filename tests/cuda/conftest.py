@@ -1,6 +1,7 @@
 """Tests that take `gpu` run twice: on the stand-in for CuPy, and on a real GPU if there is one."""
 
 import gc
+import importlib
 import shutil
 import sys
 
@@ -21,7 +22,9 @@ for module in (blas, double, installed, memory, shim):
 @pytest.fixture(scope="session")
 def cupy():
     """The real one."""
-    return pytest.importorskip("cupy", reason="needs the 'test-cuda' extra")
+    pytest.importorskip("cupy", reason="needs the 'test-cuda' extra")
+    importlib.import_module("cupyx")  # which cannot be imported once the stand-in is in CuPy's place
+    return sys.modules["cupy"]
 
 
 def new_machine(cupy, folder):

@@ -10,6 +10,7 @@ import itertools
 import math
 import operator
 import weakref
+import sys
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -310,6 +311,18 @@ class Machine:
         self.uploads.append(SimpleNamespace(address=made.data.ptr, size=array.nbytes, is_table=False))
         return made
 
+    def solver(self, function):
+        """CuPy returns plain tuples, and ignores a failure unless `cupyx.errstate` says otherwise."""
+
+        def solver(a, *others):
+            assert a.dtype == np.float64 and sys.modules["cupyx"].geterr()["linalg"] == "raise"
+            if self.rehearsed is not None:  # no kernel has filled it
+                a = np.broadcast_to(np.eye(*a.shape[-2:]), a.shape)
+            results = function(a, *others)
+            return tuple(results) if isinstance(results, tuple) else results
+
+        return solver
+
     def add_functions(self):
         def matmul(a, b):
             assert a.dtype.kind in "iub", "products of floats are cuBLAS's"
@@ -327,6 +340,8 @@ class Machine:
             self.expose(function.__name__, self.computed(function))
         for name in UFUNCS:
             self.expose(name, self.computed(getattr(np, name)))
+        for name in ("solve", "cholesky", "slogdet", "qr", "eigh", "svd", "pinv"):
+            self.expose(f"linalg.{name}", self.computed(self.solver(getattr(np.linalg, name))))
         self.expose("asarray", lambda x: x if isinstance(x, Array) else self.upload(x))
         self.expose("flip", self.viewed(np.flip))
         self.expose("broadcast_to", self.viewed(_writable_broadcast))
@@ -436,6 +451,7 @@ class Machine:
         self.expose("get_default_pinned_memory_pool", lambda: self.instance("cuda.PinnedMemoryPool", pinned_methods))
         functions = {
             "runtime.getDeviceCount": lambda: 2,
+            "runtime.getDeviceProperties": lambda index: {"name": b"Stand-in %d" % index},
             "runtime.getDevice": lambda: self.current,
             "alloc_pinned_memory": self.pin,
             "pinned_memory._add_to_watch_list": lambda event, memory: self.unguarded.remove(memory.ptr),
