@@ -22,7 +22,17 @@ ON_THE_NUMPY_TARGET = ("gelu", "mlp_128", "mlp_768")
 # torch.compile cannot differentiate twice, and these have no translation for JAX.
 NOT_ON = {"second_order": ["torch.compile"]} | {
     name: ["jax.jit"]
-    for name in ("minilm", "mlp_768_bf16", "conv", "attention", "window", "per_sample", "jacobian", "own_optimizer", "lstm")
+    for name in (
+        "minilm",
+        "mlp_768_bf16",
+        "conv",
+        "attention",
+        "window",
+        "per_sample",
+        "jacobian",
+        "own_optimizer",
+        "lstm",
+    )
 }
 
 

@@ -29,7 +29,7 @@ from .ops.autocast import autocast
 
 if _typing.TYPE_CHECKING:
     from . import amp, autograd, backends, cuda, distributed, func, linalg, models, nn, optim, profiler, special, utils
-    from . import distributions, jit, random, testing
+    from . import compiler, distributions, jit, random, testing
     from .amp import GradScaler
     from .autograd.fuse import fuse
     from .cuda import accelerator
@@ -37,10 +37,11 @@ if _typing.TYPE_CHECKING:
     from .nn.functional import conv1d, conv2d, cosine_similarity, max_pool2d
     from .serialization import load, save
     from .compiler.compile import compile
+    from .compiler.loops.scan import scan
 else:
     _HOMES = dict.fromkeys(["conv1d", "conv2d", "cosine_similarity", "max_pool2d"], "nn.functional")
     _HOMES |= {"GradScaler": "amp", "accelerator": "cuda", "compile": "compiler.compile", "vmap": "func"}
-    _HOMES |= {"fuse": "autograd.fuse", "load": "serialization", "save": "serialization"}
+    _HOMES |= {"fuse": "autograd.fuse", "load": "serialization", "save": "serialization", "scan": "compiler.loops.scan"}
 
     def __getattr__(name: str) -> object:
         """Whatever is built on the tensor is loaded when it is first named."""
@@ -66,15 +67,93 @@ ByteTensor, IntTensor = _legacy_class("ByteTensor", uint8), _legacy_class("IntTe
 LongTensor = _legacy_class("LongTensor", long)
 
 __all__ = [
-    "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "Generator", "GradScaler", "HalfTensor", "IntTensor",
-    "LongTensor", "Size", "Tensor", "accelerator", "amp", "autocast", "autograd", "backends", "bfloat16", "bool",
-    "channels_last", "compile", "contiguous_format", "conv1d", "conv2d", "cosine_similarity", "cuda", "device",
-    "distributed", "distributions", "double", "dtype", "e", "einsum", "empty_cache", "enable_grad", "finfo", "float",
-    "float16", "float32", "float64", "func", "fuse", "get_num_threads", "get_rng_state", "half", "iinfo", "inf",
-    "inference_mode", "initial_seed", "int", "int8", "int16", "int32", "int64", "is_grad_enabled", "jit", "linalg",
-    "load", "long", "manual_seed", "max_pool2d", "models", "nan", "nn", "no_grad", "ops", "optim", "pi",
-    "preserve_format", "profiler", "promote_types", "random", "result_type", "save", "seed", "set_grad_enabled",
-    "set_num_threads", "set_rng_state", "short", "special", "testing", "uint8", "uint16", "utils", "vmap", "where",
+    "BoolTensor",
+    "ByteTensor",
+    "DoubleTensor",
+    "FloatTensor",
+    "Generator",
+    "GradScaler",
+    "HalfTensor",
+    "IntTensor",
+    "LongTensor",
+    "Size",
+    "Tensor",
+    "accelerator",
+    "amp",
+    "autocast",
+    "autograd",
+    "backends",
+    "bfloat16",
+    "bool",
+    "channels_last",
+    "compile",
+    "compiler",
+    "contiguous_format",
+    "conv1d",
+    "conv2d",
+    "cosine_similarity",
+    "cuda",
+    "device",
+    "distributed",
+    "distributions",
+    "double",
+    "dtype",
+    "e",
+    "einsum",
+    "empty_cache",
+    "enable_grad",
+    "finfo",
+    "float",
+    "float16",
+    "float32",
+    "float64",
+    "func",
+    "fuse",
+    "get_num_threads",
+    "get_rng_state",
+    "half",
+    "iinfo",
+    "inf",
+    "inference_mode",
+    "initial_seed",
+    "int",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "is_grad_enabled",
+    "jit",
+    "linalg",
+    "load",
+    "long",
+    "manual_seed",
+    "max_pool2d",
+    "models",
+    "nan",
+    "nn",
+    "no_grad",
+    "ops",
+    "optim",
+    "pi",
+    "preserve_format",
+    "profiler",
+    "promote_types",
+    "random",
+    "result_type",
+    "save",
+    "scan",
+    "seed",
+    "set_grad_enabled",
+    "set_num_threads",
+    "set_rng_state",
+    "short",
+    "special",
+    "testing",
+    "uint8",
+    "uint16",
+    "utils",
+    "vmap",
+    "where",
 ]  # fmt: skip
 __all__ += _combining.__all__
 __all__ += _creation.__all__

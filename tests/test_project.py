@@ -25,7 +25,10 @@ PUBLIC = [
     *(f"minigrad.{name}" for name in ("nn.utils", "optim", "optim.lr_scheduler", "utils.data", "utils.checkpoint")),
     *(f"minigrad.{name}" for name in ("cuda", "models", "distributed", "func", "profiler", "amp", "linalg", "special")),
     "minigrad.nn.attention.flex_attention",
-    *(f"minigrad.{name}" for name in ("distributions", "optim.swa_utils", "random", "testing", "jit", "compiler", "nn.utils.rnn")),
+    *(
+        f"minigrad.{name}"
+        for name in ("distributions", "optim.swa_utils", "random", "testing", "jit", "compiler", "nn.utils.rnn")
+    ),
 ]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -63,6 +63,11 @@ def _reflected(primitive: str) -> Callable[[V, Other], V]:
     return lambda self, other: self._call(primitive, (other, self))
 
 
+def is_one(factor: Other) -> bool:
+    """Whether a factor can be left out. A tensor is not read for that, so that a compiled step can take it."""
+    return not isinstance(factor, Value) and factor == 1
+
+
 class Value:
     """Everything here is a line of `primitives.py`, or is composed of them. Each method has PyTorch's meaning."""
 
@@ -175,13 +180,13 @@ class Value:
     def __pos__(self) -> Self:
         return self
 
-    def add(self, other: Other, *, alpha: float = 1) -> Self:
+    def add(self, other: Other, *, alpha: Other = 1) -> Self:
         """self + alpha · other."""
-        return self + other if alpha == 1 else self._call("addcmul", (self, other, 1, alpha))
+        return self + other if is_one(alpha) else self._call("addcmul", (self, other, 1, alpha))
 
-    def sub(self, other: Other, *, alpha: float = 1) -> Self:
+    def sub(self, other: Other, *, alpha: Other = 1) -> Self:
         """self - alpha · other."""
-        return self - other if alpha == 1 else self.add(other, alpha=-alpha)
+        return self - other if is_one(alpha) else self.add(other, alpha=-alpha)
 
     def mul(self, other: Other) -> Self:
         """self · other."""

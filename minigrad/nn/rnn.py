@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable
 
-from ..compiler.loops.scan import scan
 from ..engine.trees import Tree
 from ..formula.value import where
 from ..runtime.checks import ShapeError
@@ -122,8 +121,9 @@ class RNNCellBase(_Recurrent):
         self, input_size: int, hidden_size: int, bias: bool = True, device: Device = None, dtype: DType | None = None
     ) -> None:
         super().__init__(self.mode, input_size, hidden_size, bias)
-        self.bias_ih = self.bias_hh = None
         self._add_weights("", input_size, device, dtype)
+        if not bias:
+            self.bias_ih = self.bias_hh = None
         self.reset_parameters()
 
     def forward(self, input: Tensor, hx: Tree = None) -> Tree:
@@ -198,6 +198,8 @@ class RNNBase(_Recurrent):
         """Does nothing: the weights need not lie side by side."""
 
     def forward(self, input: Tensor | PackedSequence, hx: Tree = None) -> tuple[Tree, Tree]:
+        from ..compiler.loops.scan import scan  # most programs never need it, and it takes a while to load
+
         x, lengths = (input, None) if isinstance(input, Tensor) else pad_packed_sequence(input, self.batch_first)
         dim, directions = int(self.batch_first and x.ndim == 3), 1 + self.bidirectional
         batch = x.shape[1 - dim : 2 - dim] if x.ndim == 3 else ()

@@ -88,8 +88,8 @@ class Nonzero(Op):
 
     def run(self, backend: Backend, out: Array, mask: Array) -> None:
         found = mask.reshape(mask.shape or (1,)).nonzero()
-        if len(found[0]) != self.count:  # as a replay may find
-            raise ShapeError(f"nonzero: the mask has {len(found[0])} true elements, but had {self.count}")
+        if found[0].size != self.count:  # as a replay may find
+            raise ShapeError(f"nonzero: the mask has {found[0].size} true elements, but had {self.count}")
         for each, positions in zip(out if mask.ndim > 1 else [out], found):
             each[...] = positions
 

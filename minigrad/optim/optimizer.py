@@ -75,7 +75,7 @@ class Optimizer:
     param_groups: list[Settings] = _handed_out("param_groups")
     state: defaultdict[Tensor, StateDict] = _handed_out("state")
     # `step` and `zero_grad` read their numbers only in `_advance`, which each replay of a compiled step calls.
-    _guarded_loosely: ClassVar = {"param_groups": None, "state": "_advance"}
+    _guarded_loosely: ClassVar = {"param_groups": None, "state": "_buffers"}
     _guarded_by_name = True
 
     def __init_subclass__(cls, **keywords: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from ..engine.mode import mode
 from ..engine.op import check_fit
 from ..engine.random import Generator
-from ..formula.value import Other, Value
+from ..formula.value import Other, Value, is_one
 from ..ops import sampling
 from ..ops.checks import Refuse
 from ..ops.functors import activations
@@ -71,15 +71,15 @@ class Edited(Multiplied):
 
     # These take one pass over the memory, where `overwrite` takes two.
 
-    def add_(self, other: Other, *, alpha: float = 1) -> Self:
+    def add_(self, other: Other, *, alpha: Other = 1) -> Self:
         """Add `alpha * other` in place."""
-        if alpha == 1:
+        if is_one(alpha):
             return edit(self, PRIMITIVE_OPS["add"], other)
         return edit(self, PRIMITIVE_OPS["addcmul"], other, 1, alpha)
 
-    def sub_(self, other: Other, *, alpha: float = 1) -> Self:
+    def sub_(self, other: Other, *, alpha: Other = 1) -> Self:
         """Subtract `alpha * other` in place."""
-        return edit(self, PRIMITIVE_OPS["sub"], other) if alpha == 1 else self.add_(other, alpha=-alpha)
+        return edit(self, PRIMITIVE_OPS["sub"], other) if is_one(alpha) else self.add_(other, alpha=-alpha)
 
     def mul_(self, other: Other) -> Self:
         """Multiply in place."""

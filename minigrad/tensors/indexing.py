@@ -11,7 +11,7 @@ import numpy as np
 
 from .._types import Index
 from ..engine.operand import Operand
-from ..formula.value import Other, numpy_keywords
+from ..formula.value import Other, is_one, numpy_keywords
 from ..ops import indexing
 from ..ops.gathers import AddInto, Put, Take
 from ..ops.indexing import Slice
@@ -183,7 +183,7 @@ class Indexed(Viewed):
 
     def index_add_(self, dim: int, index: Indexed, source: Indexed, *, alpha: float = 1) -> Self:
         """Add `alpha · source` to the entries along `dim` that `index` lists, to a repeated one every time."""
-        return self._write_entries("index_add", AddInto, dim, index, source if alpha == 1 else source * alpha)
+        return self._write_entries("index_add", AddInto, dim, index, source if is_one(alpha) else source * alpha)
 
     def index_copy_(self, dim: int, index: Indexed, source: Indexed) -> Self:
         """Write `source` to the entries along `dim` that `index` lists."""

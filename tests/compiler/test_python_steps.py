@@ -90,6 +90,7 @@ class Warmup(lr_scheduler.LRScheduler):
 
 
 OPTIMIZERS = {"own": CountingAdam, "own without counters": Lion, "built-in": mg.optim.AdamW}
+OPTIMIZERS["Muon"] = lambda parameters, lr: mg.optim.Muon([p for p in parameters if p.ndim == 2], lr)
 
 
 @pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
@@ -124,6 +125,17 @@ def test_an_optimizer_that_can_be_recorded_is():
     optimizer = Lion(model.parameters(), 0.1)
     compiled = settled(lambda x: (model(x).sum().backward(), optimizer.step())[1], mg.ones(3).double())
     assert "Python step" not in str(mg.autograd.explain(compiled))
+
+
+def test_factors_that_are_tensors_need_no_new_recording():
+    def update(p, g, rate):
+        p.add_(g, alpha=rate).sub_(g.sub(p, alpha=rate), alpha=rate).addcmul_(g, g, value=rate).lerp_(g, rate)
+        return p.addcdiv_(g, g + 1, value=rate).index_add_(0, mg.tensor([1, 1]), g, alpha=rate)
+
+    g = mg.tensor([2.0, 3.0])
+    compiled = settled(update, mg.ones(2), g, mg.tensor(1.0), fullgraph=True)
+    is_eager, result = runs_its_code(compiled, mg.ones(2), g, mg.tensor(0.25))
+    assert not is_eager and mg.allclose(result, update(mg.ones(2), g, 0.25))
 
 
 def test_a_warmup_from_zero_needs_no_new_recording():
@@ -386,11 +398,11 @@ def random_program(seed):
     return program, state
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("N", 12))))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_programs(seed, replays):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # something unusual may fall on a recording
-        agree(lambda: random_program(seed), fullgraph=False)
+        agree(lambda: random_program(seed), calls=12, fullgraph=False)
     assert replays
 
 

@@ -9,8 +9,8 @@ import ctypes
 import itertools
 import math
 import operator
-import weakref
 import sys
+import weakref
 from contextlib import contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace

@@ -190,7 +190,9 @@ class Cache:
         """Make the call. If `variant` has a recording that this one agrees with, the next call is a replay."""
         coverage, first = self.coverage, variant.first if variant else None
         changed = entry.variants[0].guard.difference(roots) or "" if entry.variants and not variant else ""
-        if "param_groups" in changed and self._promote(coverage.site_of(changed), f"it reads {changed}, which changes"):
+        steps = {key for key in coverage.owners.values() if not isinstance(key, type)}  # those of optimizers
+        if steps and "param_groups" in changed:
+            self.promoted.update(dict.fromkeys(steps, f"it reads {changed}, which changes"))
             return eager()
         capture = Capture(coverage, self.promoted, self._guards, first, self.options.strict)
         try:

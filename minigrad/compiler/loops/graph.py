@@ -145,6 +145,9 @@ class Tracer(Observer):
         y._memory.version = version
         self._contents[y._memory] = Value(base.layout, functools.partial(_edited, views, op), (base, *others))
 
+    def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
+        self.differentiates = True
+
     def made(self, x: Tensor) -> None:
         self.constants[self.bind(x)] = x
         if x._memory.foreign:
@@ -158,7 +161,6 @@ class Tracer(Observer):
         return function
 
     def stepping(self, function: Callable[..., Arg], key: object, reason: str) -> Callable[..., Arg]:
-        self.differentiates |= reason is CROSSES_STEP
         if reason is not CROSSES_STEP:
             self.refuse(f"{getattr(key, '__name__', 'a function')} runs as Python", "use tensor ops or a Functor")
         return function
