@@ -78,7 +78,7 @@ def test_no_import_is_hidden_from_those_tests():
     hiding = [
         name for name, path in MODULES.items() if re.search(r'import_module\(f?"(\.|minigrad)', path.read_text("utf-8"))
     ]
-    assert hiding == ["minigrad"]  # it names them under TYPE_CHECKING too
+    assert sorted(hiding) == ["minigrad", "minigrad.compiler"]  # they name them under TYPE_CHECKING too
 
 
 def test_importing_loads_no_optional_package():

@@ -34,6 +34,15 @@ def test_the_transformer_learns_and_plots(example, capsys):
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.filterwarnings("error:(scan|compile)")
+def test_the_sequence_layers_pass_their_checks_and_learn(example, capsys):
+    Path("text.txt").write_text(TEXT, encoding="utf-8")
+    example("sequence_layers").main(["--steps", "80", "--text", "text.txt"])
+    lines = capsys.readouterr().out.splitlines()
+    loss, baseline = re.fullmatch(r"held-out loss (\S+)  accuracy \S+  unigram baseline (\S+)", lines[-1]).groups()
+    assert float(loss) < float(baseline) / 2 and all(line.endswith("are right") for line in lines[:2])
+
+
 def test_train_save_and_fill_a_mask(example, capsys):
     pytest.importorskip("tokenizers", reason="needs the 'pretrained' extra")
     Path("text.txt").write_text(TEXT, encoding="cp1252")
