@@ -19,13 +19,14 @@ from ...runtime.arrays import Backend, Layout
 from ...runtime.callers import is_users
 from .recording import Fixed
 
+_Rule = Callable[[Any], object]
 _SHARED = (type, types.ModuleType, types.CodeType, Layout, Backend, Op)
 
 
 class _Writer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, existing: Container[object], hole: Callable[[Any], object]) -> None:
+    def __init__(self, file: io.BytesIO, existing: Container[object], hole: _Rule, reduce: _Rule) -> None:
         super().__init__(file)
-        self.existing, self.hole = existing, hole
+        self.existing, self.hole, self.reduce = existing, hole, reduce
         self.holes: list[object] = []
         self.namespaces: set[int] = set()
 
@@ -43,6 +44,8 @@ class _Writer(pickle.Pickler):
         return len(self.holes) - 1
 
     def reducer_override(self, value: object) -> Any:
+        if reduced := self.reduce(value):
+            return reduced
         if isinstance(value, types.FunctionType):
             self.namespaces.add(id(value.__globals__))
             parts = value.__code__, value.__globals__, value.__name__, value.__defaults__, value.__closure__
@@ -67,19 +70,9 @@ def _restore(value: object, attributes: dict[str, Any]) -> None:
 class Template:
     """`value`, but for the parts for which `hole` gives a description. The `existing` objects are not copied."""
 
-    def __init__(
-        self,
-        value: object,
-        existing: Container[object],
-        hole: Callable[[Any], object],
-        reduce: Callable[[Any], Any] = lambda value: None,
-    ) -> None:
-        class Writer(_Writer):
-            def reducer_override(self, value: object) -> Any:
-                return reduce(value) or super().reducer_override(value)
-
+    def __init__(self, value: object, existing: Container[object], hole: _Rule, reduce: _Rule = lambda x: None) -> None:
         file = io.BytesIO()
-        writer = Writer(file, existing, hole)
+        writer = _Writer(file, existing, hole, reduce)
         writer.dump(value)
         self.text, self.holes = file.getvalue(), writer.holes
         #: The mutable objects of which each new value has a copy. Whoever has looked at them clears it.
