@@ -146,6 +146,8 @@ def gradients(
     if len(outputs) != len(grads):
         raise ValueError(f"backward: {len(outputs)} outputs but {len(grads)} gradients for them")
     roots = [edge_of(f"backward: output {index}", output) for index, output in enumerate(outputs)]
+    for observer in mode.observers:
+        observer.walking(roots, targets)
     retain = create_graph if retain_graph is None else retain_graph
     before = mode.recording, mode.differentiating, mode.retaining, mode.then, mode.pushing
     mode.recording, mode.retaining, mode.then, mode.pushing = bool(create_graph), retain, then, pushing

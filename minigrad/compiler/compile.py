@@ -19,6 +19,15 @@ _M = TypeVar("_M", bound=Module)
 _MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
+def _flagged(is_compiling: bool, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    before = thread_mode.compiling
+    try:
+        thread_mode.compiling = is_compiling
+        return function(*args, **kwargs)
+    finally:
+        thread_mode.compiling = before
+
+
 class Compiled(Decorator[P, R]):
     """What `compile` makes of a function."""
 
@@ -29,12 +38,7 @@ class Compiled(Decorator[P, R]):
         self._replays = Cache(function, options=options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        before = thread_mode.compiling
-        try:
-            thread_mode.compiling = True
-            return self._replays(args, kwargs)
-        finally:
-            thread_mode.compiling = before
+        return _flagged(True, self._replays, args, kwargs)
 
     def _explain(self, args: Sequence[object], kwargs: Mapping[str, object]) -> str:
         """The plan for these arguments, or without any the one that was used last."""
@@ -56,12 +60,7 @@ class Disabled(Decorator[P, R]):
         return as_step(self._run, self, "it is marked with compiler.disable")(*args, **kwargs)
 
     def _run(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        before = thread_mode.compiling
-        try:
-            thread_mode.compiling = False
-            return self._function(*args, **kwargs)
-        finally:
-            thread_mode.compiling = before
+        return _flagged(False, self._function, *args, **kwargs)
 
 
 def _compiled_module(module: _M, options: Options | None) -> _M:

@@ -11,12 +11,13 @@ from ..formula.symbol import untraceable
 from ..runtime.arrays import Launch
 from ..runtime.dtypes import FLOATS, DType, float64
 from ..runtime.interrupts import block
-from .node import Arg, Differentiable, Node
+from .node import Arg, Differentiable, Edge, Node
 
 _Args = TypeVarTuple("_Args")
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-#: Why a backward pass is a Python step, where it is one.
+#: The reasons of functions that are Python steps only sometimes: a backward pass, and those that use `.grad`.
+USES_GRADIENTS = "which parameters get a gradient changes from call to call"
 CROSSES_STEP = "the backward pass reaches ops that ran before a Python step, or before the call"
 
 
@@ -40,6 +41,9 @@ class Observer:
 
     def applied(self, op: Differentiable, args: Sequence[Arg], results: Sequence[Arg], node: Node | None) -> None:
         """Called after each op, with its node if the tape recorded it."""
+
+    def walking(self, roots: Sequence[Edge], targets: Sequence[Edge] | None) -> None:
+        """Called before a backward pass. Without `targets` it fills `.grad`."""
 
     def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
         """Called after the ops of each node's backward, with the gradients that went in and came out."""

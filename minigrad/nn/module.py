@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Protocol, Self, TypeVar
 
 from .._types import Settings, StateDict, UserFunction
-from ..engine.mode import mode
+from ..engine.mode import USES_GRADIENTS, mode, python_step
 from ..engine.trees import leaves
 from ..ops.functors.functor import Functor
 from ..runtime import dtypes, naming
@@ -264,6 +264,7 @@ class Module:
             parameter.requires_grad = requires_grad
         return self
 
+    @python_step(USES_GRADIENTS)
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients of all parameters."""
         for parameter in self.parameters():

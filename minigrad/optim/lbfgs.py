@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .._types import Settings, StateDict, UserFunction
+from ..engine.mode import python_step
 from ..tensors.functions import cat
 from ..tensors.grad_mode import enable_grad, no_grad
 from ..tensors.tensor import Tensor
@@ -97,6 +98,7 @@ class LBFGS(Optimizer):
         if not group["lr"] >= 0 or group["history_size"] < 1 or group["line_search_fn"] not in (None, "strong_wolfe"):
             raise ValueError("LBFGS: expected lr >= 0, history_size >= 1, and line_search_fn None or 'strong_wolfe'")
 
+    @python_step("L-BFGS reads the loss to choose its steps")
     @no_grad()
     def step(self, closure: UserFunction | None = None) -> object:
         """Iterate. `closure` must clear the gradients, call backward and return the loss; its first one is returned."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypedDict
 
 from .._types import Settings, StateDict
-from ..engine.mode import mode, python_step, replayed
+from ..engine.mode import USES_GRADIENTS, mode, python_step, replayed
 from ..formula.value import Value
 from ..nn.module import clear_grad, listed_parameters
 from ..nn.state import adopted
@@ -80,8 +80,9 @@ class Optimizer:
 
     def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
-        if inspect.isfunction(vars(cls).get("step")):
-            cls.step = python_step()(cls.step)  # type: ignore[method-assign]
+        for name, method in list(vars(cls).items()):
+            if name.endswith("step") and inspect.isfunction(method):  # such as SAM's `first_step` too
+                setattr(cls, name, python_step()(method))
 
     def __init__(self, params: Params, defaults: Settings) -> None:
         if isinstance(params, Tensor):
@@ -131,11 +132,13 @@ class Optimizer:
     def _is_built_in(self) -> bool:
         return type(self)._rule is not Optimizer._rule
 
+    @python_step(USES_GRADIENTS)
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Forget the gradients of all parameters."""
         for p in self._parameters():
             clear_grad(p, set_to_none)
 
+    @python_step(USES_GRADIENTS)
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. `closure` is called first, and its result returned."""
         loss = None if closure is None else enable_grad(closure)()

@@ -4,6 +4,7 @@ import copy
 from functools import partial
 
 from .._types import UserFunction
+from ..engine.mode import python_step
 from ..nn.module import Module
 from ..runtime.devices import Device
 from ..tensors.creation import tensor
@@ -70,6 +71,7 @@ class AveragedModel(Module):
     def forward(self, *args: object, **kwargs: object) -> object:
         return self.module(*args, **kwargs)
 
+    @python_step("an averaged model counts its updates")
     @no_grad()
     def update_parameters(self, model: Module) -> None:
         """Take the model's present values into the average. The first call copies them."""

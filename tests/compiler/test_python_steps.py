@@ -120,6 +120,84 @@ def test_optimizers_and_schedules(name, inside):
     assert is_replayed(agree(make))
 
 
+class Lookahead(mg.optim.Optimizer):
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.state = inner, inner.param_groups, collections.defaultdict(dict)
+        self.param_groups[0]["counter"] = 0
+
+    def step(self):
+        self.inner.step()
+        group = self.param_groups[0]
+        group["counter"] = (group["counter"] + 1) % 3
+        for p in [] if group["counter"] else group["params"]:
+            p.data.mul_(0.9)
+
+
+def noam(inner):
+    class Noam:
+        count = 0
+        zero_grad = inner.zero_grad
+
+        @mg.no_grad()
+        def step(self):
+            self.count += 1
+            inner.param_groups[0]["lr"] = self.count**-0.5 / 10
+            inner.step()
+
+    return Noam()
+
+
+@pytest.mark.parametrize("wrap", [Lookahead, noam])
+def test_optimizers_that_wrap_another(wrap):
+    def make():
+        model = network()
+        optimizer = wrap(mg.optim.Adam(model.parameters()))
+        return lambda x: (optimizer.zero_grad(), model(x).sum().backward(), optimizer.step())[2], model.parameters
+
+    assert is_replayed(agree(make, calls=14))
+
+
+@pytest.mark.parametrize("clears_first", [True, False])
+def test_experts_that_are_sometimes_idle(clears_first):
+    def make():
+        model, experts = network(), nn.ModuleList(nn.Linear(3, 3).double() for _ in range(6))
+        both = nn.ModuleList([model, experts])
+        optimizer = mg.optim.AdamW(both.parameters())
+
+        @compiler.disable
+        def routed(x):
+            return mg.stack([experts[int(row.abs().sum() * 100) % 6](row) for row in x])
+
+        def step(x):
+            if clears_first:
+                both.zero_grad()
+            model(routed(x.sin())).square().sum().backward()
+            nn.utils.clip_grad_norm_(both.parameters(), 1.0)
+            optimizer.step()
+            if not clears_first:
+                optimizer.zero_grad()
+
+        return step, both.parameters
+
+    assert is_replayed(agree(make, calls=20))
+
+
+def test_state_in_a_tuple_and_a_moving_average():
+    def make():
+        cell, held = nn.LSTMCell(3, 2).double(), types.SimpleNamespace(state=None)
+        average = mg.optim.swa_utils.AveragedModel(cell)
+
+        def step(x):
+            h, c = cell(x, held.state)
+            held.state = h.detach(), c.detach()
+            average.update_parameters(cell)
+            return h
+
+        return step, lambda: [*held.state, average.n_averaged]
+
+    assert is_replayed(agree(make))
+
+
 def test_an_optimizer_that_can_be_recorded_is():
     model = network()
     optimizer = Lion(model.parameters(), 0.1)
@@ -422,14 +500,39 @@ def test_a_plan_that_can_no_longer_be_completed_is_recorded_again():
     assert not runs_its_code(compiled, mg.ones(1))[0]
 
 
+@pytest.mark.parametrize("change", ["array", "weight decay", "strides", "hook"])
+def test_rare_changes_by_a_step(change):
+    def make():
+        model, array, calls = network(), np.ones(1), []
+        optimizer, weight = mg.optim.SGD(model.parameters(), 0.1), model[0].weight
+        changes = {
+            "array": lambda: array.fill(2),
+            "weight decay": lambda: optimizer.param_groups[0].update(weight_decay=0.1),
+            "strides": lambda: setattr(weight, "data", weight.data.t().contiguous().t()),
+            "hook": lambda: weight.register_hook(lambda grad: grad * 2) and None,
+        }
+        callback = compiler.disable(lambda: calls.append(1) or (changes[change]() if len(calls) == 7 else None))
+
+        def step(x):
+            before = float(array[0])
+            model(x).sum().backward()
+            optimizer.step()
+            callback()
+            return x * before + float(array[0])
+
+        return step, model.parameters
+
+    agree(make)
+
+
 def test_a_change_that_cannot_be_traced_back_is_an_error():
-    array, edits = np.ones(1), []
-    edit = compiler.disable(lambda: array.fill(2) if edits else None)
-    compiled = settled(lambda x: (x * float(array[0]), edit())[0], mg.ones(1))
+    weight, edits = mg.ones(1), []
+    edit = compiler.disable(lambda: setattr(weight, "data", mg.ones(2)) if edits else None)
+    compiled = settled(lambda x: (x * weight, edit())[0], mg.ones(1))
     edits.append(True)
-    with pytest.raises(RuntimeError, match=r"test_python_steps.py:\d+.*has changed array"):
+    with pytest.raises(RuntimeError, match=r"test_python_steps.py:\d+.*has changed the shape.* of weight"):
         compiled(mg.ones(1))
-    assert compiled(mg.ones(1)).item() == 2
+    assert compiled(mg.ones(1)).tolist() == [1, 1]
 
 
 def test_a_step_inside_a_checkpoint_is_refused():

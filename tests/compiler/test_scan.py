@@ -180,16 +180,50 @@ def test_results_require_grad_as_in_the_loop():
 
 
 def test_no_steps():
-    weight, h = normal(3, 4), normal(2, 3)
-    carry, ys = scan(lambda h, x: (h + x, {"y": h @ weight}), h, normal(2, 0, 3), dim=1)
-    assert carry is h and ys["y"].shape == (2, 0, 4)
-    assert not mg.autograd.grad(ys["y"].sum(), weight)[0].any()
+    norm, h, xs = nn.BatchNorm1d(3).double(), normal(2, 3), normal(2, 0, 3)
+    carry, ys = scan(lambda h, x: (h + x, {"y": norm(h), "index": h.argmax(1)}), h, xs, dim=1)
+    assert carry is h and (ys["y"].shape, ys["index"].shape, ys["index"].dtype) == ((2, 0, 3), (2, 0), mg.int64)
+    assert mg.autograd.grad(ys["y"].sum(), xs)[0].shape == xs.shape and not norm.running_mean.any()
+
+
+def test_a_part_of_the_carry_that_is_not_used_passes_no_gradient():
+    weight, h = normal(3), mg.zeros(3, dtype=mg.float64, requires_grad=True)
+
+    def step(carry, x):
+        return (carry[0] * x, carry[1] + weight * carry[0].square().sum().sqrt()), None
+
+    for _ in range(2):
+        (last, _), _ = scan(step, (h, h.detach()), mg.full((5, 3), 2.0).double())
+        grads = mg.autograd.grad(last.sum(), (h, weight), allow_unused=True)
+    assert grads[0].tolist() == [32] * 3 and grads[1] is None
+
+
+def test_a_step_that_is_recorded_on_every_call_says_so():
+    with pytest.warns(UserWarning, match="again and again, since rate changes"):
+        for rate in range(66):
+            assert scan(lambda h, x: (h + rate * x, None), mg.zeros(()), mg.ones(3))[0] == 3 * rate  # noqa: B023
 
 
 def test_changes_between_calls_are_followed():
     settings, xs = {"rate": 0.5}, normal(4, 3)
     for settings["rate"], weight in [(0.5, normal(3)), (0.5, normal(3)), (0.25, normal(3)), (0.5, normal(1))]:
         against_the_loop(lambda h, x: (h * settings["rate"] + x * weight, h), xs[0], xs, weight)  # noqa: B023
+
+
+def test_a_gradient_by_one_part_of_the_carry_follows_the_history_of_another():
+    def step(carry, x):
+        q = carry[0] + x * mg.autograd.grad((carry[0] * carry[1]).sum(), carry[0], create_graph=True)[0]
+        return (q, carry[1] + q), None
+
+    with pytest.warns(UserWarning, match="earlier iterations"):
+        against_the_loop(step, (normal(1), normal(1)), normal(3, 1))
+
+
+def test_a_carry_that_starts_as_one_tensor_which_the_step_captures_too():
+    h = normal(3)
+    against_the_loop(
+        lambda c, x: ((c[0] * x + h, c[1] + c[2].detach(), c[2] * 2), None), (h, h, h.detach()), normal(4, 3)
+    )
 
 
 def test_a_gradient_inside_the_step():
@@ -237,6 +271,7 @@ def test_under_compile(whole, replays):
 
 def unrecordable():
     log, total, rng, norm = [], mg.zeros(3), random.Random(0), nn.BatchNorm1d(3)
+    weight = mg.ones(3, requires_grad=True)
     counted = mg.compiler.disable(lambda x: log.append(1) or x * len(log))
     return {
         "reads a tensor's values": lambda h, x: (h + x if x.sum() > 0 else h, h),
@@ -246,6 +281,11 @@ def unrecordable():
         "edits in place": lambda h, x: (h + total.add_(x[0].detach()), h),
         "in place what": lambda h, x: (norm(h + x), norm.running_mean.clone()),
         "runs as Python": lambda h, x: (counted(h + x), h),
+        "earlier iterations": lambda h, x: (
+            h - mg.autograd.grad((h * weight).sin().sum(), weight, retain_graph=True)[0],
+            h,
+        ),
+        "vmap": lambda h, x: (mg.vmap(mg.sin)(h + x), h),
         "gets a hook": lambda h, x: (y := h + x, y.register_hook(lambda grad: grad * 2) and y),
     }
 

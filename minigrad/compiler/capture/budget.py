@@ -36,8 +36,8 @@ class Budget:
             self._credit -= _KERNEL
             self._waiting.popleft().prepared()
 
-    def allows_recording(self, calls: int) -> bool:
-        """Whether to record a signature that has come so many times. If so, the recording is paid for."""
+    def pay_for_recording(self, calls: int) -> bool:
+        """Pay for recording a signature that has come so many times, if that is worthwhile and there is credit."""
         is_allowed = not self.is_limited or (calls >= _FEWEST_CALLS and self._credit >= 0 and not self._waiting)
         self._credit -= _RECORDING * (is_allowed and self.is_limited)
         return is_allowed
@@ -51,6 +51,6 @@ class Budget:
         self._programs.update(new)
 
     @property
-    def is_compiling(self) -> bool:
-        """Whether kernels are waiting."""
+    def has_waiting_kernels(self) -> bool:
+        """Whether a plan must wait before it can be finished."""
         return bool(self._waiting)

@@ -14,20 +14,21 @@ import numpy as np
 from ...engine.guards.coverage import Coverage
 from ...engine.guards.guard import Found, Guard
 from ...engine.guards.rules import Unreplayable
-from ...engine.mode import mode
+from ...engine.mode import USES_GRADIENTS, mode
 from ...engine.op import Op
 from ...engine.trees import Tree
-from ...runtime.callers import Site, call_site
+from ...runtime.callers import call_site
 from ...runtime.memory import SMALLEST, empty_cache
 from ...tensors.tensor import Tensor
 from .budget import Budget
+from .promoting import promote_for_change, promote_for_fault
 from .running import Plan
-from .segments import Capture, Promoted
+from .segments import Capture, Gradients, Promoted
 from .signature import Signature, differing, signature_of
 
 #: How many signatures are remembered, and for each how many variants, such as train and eval.
 _MOST_SIGNATURES, _MOST_VARIANTS = 256, 8
-_MOST_NEW_IN_A_ROW, _MOST_WASTED, _MOST_INCOMPLETE, _MOST_MISSES = 64, 4, 16, 10
+_MOST_NEW_IN_A_ROW, _MOST_WASTED, _MOST_INCOMPLETE, _MOST_MISSES, _MOST_DROPPED = 64, 4, 16, 10, 3
 _FIRST_REST = 32
 #: A signature that gets a plan counts as having come this many more times, so that rare ones do not push it out.
 _WORTH_OF_PLAN = 64
@@ -106,6 +107,7 @@ class Cache:
 
     def _forget_coverage(self) -> None:
         self.coverage = Coverage()
+        self.coverage.watches_gradients = Gradients not in self.promoted
         #: The guards of the last recording, and the coverage's size when two recordings last agreed.
         self._guards, self._confirmed = list[Guard](), -1
 
@@ -135,7 +137,7 @@ class Cache:
                 break
         self._budget.earn(replays=False)
         entry.rest -= 1
-        if entry.rest >= 0 or (matching and matching.plan) or not self._budget.allows_recording(entry.calls):
+        if entry.rest >= 0 or (matching and matching.plan) or not self._budget.pay_for_recording(entry.calls):
             return eager()
         return self._record(key, entry, matching, roots, numbers, eager)
 
@@ -144,8 +146,13 @@ class Cache:
         if variant.plan.misses > _MOST_MISSES:
             entry.variants = entry.variants[1:]
             entry.rest, entry.dropped = (_FIRST_REST << min(entry.dropped, 8)) - _FIRST_REST, entry.dropped + 1
+            if entry.dropped == _MOST_DROPPED:
+                what = "what a Python step returns or leaves, or to how many elements a mask selects"
+                entry.reason = self._thrashes(
+                    what, "move all that depends on it into a function under compiler.disable"
+                )
             return False
-        if not (variant.is_ready or self._budget.is_compiling):
+        if not (variant.is_ready or self._budget.has_waiting_kernels):
             try:
                 self._finish(variant)
             except Unreplayable as fault:
@@ -190,9 +197,11 @@ class Cache:
         """Make the call. If `variant` has a recording that this one agrees with, the next call is a replay."""
         coverage, first = self.coverage, variant.first if variant else None
         changed = entry.variants[0].guard.difference(roots) or "" if entry.variants and not variant else ""
-        steps = {key for key in coverage.owners.values() if not isinstance(key, type)}  # those of optimizers
-        if steps and "param_groups" in changed:
-            self.promoted.update(dict.fromkeys(steps, f"it reads {changed}, which changes"))
+        # Two variants are usual, with and without earlier gradients. More come from a Python step, such as a router.
+        if changed.endswith(".grad") and len(entry.variants) > 2 and len(self._guards) > 1:
+            self.promoted.setdefault(Gradients, USES_GRADIENTS)
+        if promote_for_change(self.promoted, coverage, roots, changed):
+            self.reset()
             return eager()
         capture = Capture(coverage, self.promoted, self._guards, first, self.options.strict)
         try:
@@ -200,12 +209,17 @@ class Cache:
                 raise Unreplayable(call_site(), "an argument is a NumPy array", "pass minigrad.from_numpy(array)")
             capture.start(roots, numbers)
         except Unreplayable as fault:
-            if self._promote(fault.line, fault.cause):
+            if promote_for_fault(self.promoted, coverage, roots, fault):
+                self.reset()
                 return eager()
             self._fail(entry, fault, tolerated=not entry.failures)
             return eager() if entry.rest > 0 else self._record(key, entry, None, roots, numbers, eager)
         result, guard = capture.run(eager), capture.segments[0].guard
         entry.variants = [other for other in entry.variants if other is not variant]
+        # An optimizer's state grows when a parameter gets its first gradient.
+        is_growing = capture.steps and capture.fault and capture.fault.cause.endswith(".state")
+        if capture.has_other_gradients or (is_growing and coverage.size == guard.size):
+            self.promoted.setdefault(Gradients, USES_GRADIENTS)
         try:
             if len(self.promoted) != self._promotions:
                 return result
@@ -233,23 +247,17 @@ class Cache:
             entry.failures = entry.wasted = entry.incomplete = 0
             entry.calls += _WORTH_OF_PLAN
         except Unreplayable as fault:
-            if not self._promote(fault.line, fault.cause):
-                # What a Python step does only now and then may just have fallen on one of two recordings.
+            if promote_for_fault(self.promoted, coverage, roots, fault):
+                self.reset()
+            else:  # what a Python step does only now and then may just have fallen on one of two recordings
                 self._fail(entry, fault, entry.failures < (3 if first and capture.steps else variant is None))
         return result
-
-    def _promote(self, line: Site | None, reason: str) -> bool:
-        """If the line ran inside a `Function` or an optimizer's `step`, make that a Python step."""
-        key = self.coverage.owners.get(line)
-        if key is not None:
-            self.promoted.setdefault(key, f"at {line}, {reason}")
-        return key is not None
 
     def _planned(self, capture: Capture) -> _Variant:
         plan = Plan(capture, self.options.graphs)
         variant = _Variant(capture.segments[0].guard, plan=plan)
         self._budget.plan(task for replay in plan.replays for task in replay.schedule.tasks)
-        if not self._budget.is_compiling:
+        if not self._budget.has_waiting_kernels:
             self._finish(variant)
         return variant
 

@@ -7,7 +7,7 @@ computed and no step is called: the tensors take the replay's values, and the st
 
 from __future__ import annotations
 
-import copy
+import operator
 import types
 import weakref
 from collections import deque
@@ -15,8 +15,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ...engine.guards.guard import Found
-from ...engine.guards.reads import Read, changes, place_on_tape, reader
+from ...engine.guards.reads import IS_ZERO, ON_TAPE, Read, changes, place_on_tape, reader
 from ...engine.guards.rules import MISSING, same
 from ...engine.mode import mode, observing
 from ...engine.node import Differentiable, Edge
@@ -31,7 +33,7 @@ from .segments import Follower, Handover, Promoted, PythonStep
 from .signature import Signature, set_modes
 
 _CONTAINERS = dict, list, set, deque
-_SLOTS = "_array", "_layout", "_memory", "_edge", "_origin", "_grad"
+_slots = operator.attrgetter("_array", "_layout", "_memory", "_edge", "_origin", "_grad")
 
 
 @dataclass
@@ -99,8 +101,16 @@ class Resumption(Follower):
         owners = {id(read.args[0]): read.args[0] for read in reads if read.keys is not None}
         contents = [(x, _contents(x)) for x in owners.values() if isinstance(x, _CONTAINERS)]
         entries = [read._replace(values=(_present(read),)) for read in reads if read.keys is None and read.write]
+        others = [
+            read
+            for read in reads
+            if read.how == ON_TAPE or (isinstance(read.args[0], np.ndarray) and read.keys is not None)
+        ]
+        others = [
+            read._replace(values=(_present(read),) if read.keys is None else tuple(_present(read))) for read in others
+        ]
         tensors = [x for each in self._done for x in (*each.found[0], *each.handover.made)]
-        states = [(x, [getattr(x, name) for name in _SLOTS], copy.copy(vars(x._memory))) for x in tensors]
+        states = [(x, _slots(x), dict(vars(x._memory))) for x in tensors]
 
         def undo() -> None:
             for container, items in contents:
@@ -108,8 +118,10 @@ class Resumption(Follower):
             for read in entries:
                 _store(read._replace(values=(self._twins.get(id(read.values[0]), read.values)[-1],)))
             for x, values, memory in states:
-                list(map(setattr, [x] * len(_SLOTS), _SLOTS, values))
+                _set_slots(x, values)
                 _refill(vars(x._memory), memory)
+            for read in others:
+                _store(read)
             self._update_twins()
             for x, twin in self._twins.values():
                 if isinstance(x, Tensor) and isinstance(place_on_tape(x), tuple):  # a leaf, which gets a `.grad`
@@ -126,8 +138,10 @@ class Resumption(Follower):
         for read in self._reads[self._passed]:
             with suppress(LookupError):  # the guard will tell
                 _store(read)
-        if name := segment.call.guard.difference(segment.roots):
-            raise _Lost(name)
+        guard, layouts = segment.call.guard, segment.call.recorder.layouts
+        is_reshaped = any(x._layout.like() is not layout.like() for x, layout in zip(tensors, layouts))
+        if is_reshaped or not guard.check_for(None, segment.roots):  # strides do not matter where nothing is computed
+            raise _Lost(guard.difference(segment.roots))
         self._update_twins()
         self._answers = iter(segment.answers)
         self._start_segment()
@@ -135,7 +149,7 @@ class Resumption(Follower):
     def _update_twins(self) -> None:
         for x, twin in self._twins.values():
             if isinstance(x, Tensor):
-                list(map(setattr, [twin] * len(_SLOTS), _SLOTS, [getattr(x, name) for name in _SLOTS]))
+                _set_slots(twin, _slots(x))
             elif isinstance(x, _CONTAINERS):
                 _refill(twin, _contents(x))
             elif isinstance(x, types.CellType):
@@ -162,7 +176,11 @@ class Resumption(Follower):
         return done.result
 
 
-def _present(read: Read) -> object:
+def _set_slots(x: Tensor, values: Sequence[Tree]) -> None:
+    x._array, x._layout, x._memory, x._edge, x._origin, x._grad = values
+
+
+def _present(read: Read) -> Tree:
     try:
         return reader(read.how)(*read.args)
     except (KeyError, IndexError):
@@ -172,7 +190,15 @@ def _present(read: Read) -> object:
 def _store(read: Read) -> None:
     """Make a read give its values again, where that is possible."""
     owner = read.args[0]
-    if read.keys is None:
+    if read.how == IS_ZERO:
+        owner[read.args[1]] = owner[read.args[1]] if _present(read) is read.values[0] else int(not read.values[0])
+    elif read.how == ON_TAPE:
+        if isinstance(read.values[0], tuple) and owner._edge and owner.is_leaf:  # its hooks
+            owner._leaf.hooks[:] = read.values[0]
+    elif isinstance(owner, np.ndarray):
+        if read.keys is not None and any(changes([read])):
+            owner.flat[:] = np.frombuffer(read.values[-1], owner.dtype)
+    elif read.keys is None:
         if read.write and not same(_present(read), read.values[0]):
             is_deleted = read.values[0] is MISSING and isinstance(owner, dict)
             owner.pop(read.args[1], None) if is_deleted else read.write(owner, read.args[1], read.values[0])

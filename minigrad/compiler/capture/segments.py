@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import pickle
+import types
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from ...engine.guards.coverage import Coverage
 from ...engine.guards.guard import Found, Guard
 from ...engine.guards.reach import Reach
 from ...engine.guards.rules import Unreplayable
-from ...engine.mode import CROSSES_STEP, Observer, mode
+from ...engine.mode import CROSSES_STEP, USES_GRADIENTS, Observer, mode
 from ...engine.node import Arg, Differentiable, Node
 from ...engine.trees import Tree, leaves
 from ...ops.functors.functor import forget_traces
@@ -31,6 +32,10 @@ from .signature import Signature, modes
 #: The functions and `Function`s that have turned out to need Python, each with the reason.
 Promoted: TypeAlias = weakref.WeakKeyDictionary[object, str]
 _ROOTS = ("", "args", "kwargs", "the result of a Python step", "variables")
+
+
+class Gradients:
+    """The key by which all functions that use `.grad` are promoted together."""
 
 
 @dataclass(frozen=True)
@@ -83,14 +88,24 @@ class Follower(Observer):
 
     def stepping(self, function: Callable[..., Tree], key: object, reason: str) -> Callable[..., Tree]:
         def call(*args: Tree, **kwargs: Tree) -> Tree:
-            why = self.promoted.get(key, reason)
-            if not why or (why is CROSSES_STEP and not self._reaches_older_ops(leaves((args, kwargs)))):
+            if not (why := self._reason(key, reason, (args, kwargs))):
                 return self._inside(key, reason, functools.partial(function, *args, **kwargs))
+            if reason is USES_GRADIENTS:  # `parameters()` gives a generator, which cannot be copied
+                args = tuple(list(x) if isinstance(x, types.GeneratorType) else x for x in args)
             name = getattr(key, "__qualname__", type(key).__name__).replace("._", ".").rpartition("<locals>.")[2]
             step = PythonStep("backward" if name == "accumulate" else name, modes(), why, call_site())
             return self._step(step, Handover((function, args, tuple(kwargs.items())), (), (), ()))
 
         return call
+
+    def _reason(self, key: object, reason: str, arguments: Tree) -> str | None:
+        """Why this call is a Python step, if it is one."""
+        is_certain = reason is not USES_GRADIENTS and (
+            reason is not CROSSES_STEP or self._reaches_older_ops(leaves(arguments))
+        )
+        if key in self.promoted or (reason and is_certain):
+            return self.promoted.get(key, reason)
+        return None if isinstance(key, type) else self.promoted.get(Gradients)
 
     def _reaches_older_ops(self, outputs: Sequence[object]) -> bool:
         nodes = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn]
@@ -134,6 +149,7 @@ class Capture(Follower):
         self._coverage, self._known, self._strict = coverage, known, strict
         self._expected = [segment.guard for segment in expected.segments] if expected else []
         self._running: list[object] = []
+        self.has_other_gradients = False
 
     def start(self, roots: list[Tree], numbers: Sequence[Tree] = ()) -> None:
         """Begin a segment. Raises `Unreplayable`."""
@@ -150,6 +166,7 @@ class Capture(Follower):
                     call_site(), f"{guard.difference(roots)} changes while it is read", "read it outside"
                 )
         if 0 < index < len(self._expected) and not self.changed and (name := self._expected[index].difference(roots)):
+            self.has_other_gradients = name.endswith(".grad")
             cause = f"{self.steps[-1].name} leaves {name} different on each call, and the code after it can read that"
             self.changed = Unreplayable(call_site(), cause, "keep it in a tensor, or use it only inside Python steps")
         self._roots, self._objects = roots, found[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -80,7 +81,7 @@ class Body:
             full = replace(
                 self, ys=tuple(dict.fromkeys((*self.ys, *self.new, *products))), saved=(*self.inputs, *products)
             )
-            backward = full.backward(needs, (True,) * len(full.ys), (0,) * len(self.xs)).body
+            backward = full.backward(needs, (True,) * len(full.sources), (0,) * len(self.xs)).body
             saved = {*needed_for((*backward.xs, *backward.constants), full.saved)} & {*full.saved}
             extra = [
                 *(new for old, new in zip(self.carry, self.new) if old in saved),
@@ -91,7 +92,7 @@ class Body:
         return self._derived[needs]  # type: ignore[return-value]
 
     def backward(self, needs: Needs, given: Needs, axes: tuple[int, ...]) -> Backward:
-        """For the inputs that `needs` marks, from the gradients of the `given` ys. The xs are stacked along `axes`."""
+        """For the inputs that `needs` marks, from the gradients of the `given` results. The xs lie along `axes`."""
         if (key := (needs, given, axes)) not in self._derived:
             self._derived[key] = _differentiated(self, needs, given, axes)
         return self._derived[key]  # type: ignore[return-value]
@@ -128,6 +129,9 @@ class Backward(NamedTuple):
 def _differentiated(body: Body, needs: Needs, given: Needs, axes: tuple[int, ...]) -> Backward:
     count, wanted = len(body.carry), {position for position, need in enumerate(needs) if need}
     carried = [i for i, x in enumerate(body.carry) if x.layout.dtype in FLOATS and wanted & {i, *body.sources[i]}]
+    # A gradient of zeros is not the same as none: it would turn an infinite slope into NaN.
+    reached = set().union(*itertools.compress(body.sources, given))
+    carried = [i for i in carried if given[i] or i in reached]
     with dry_run(tracer := Tracer(recording=True), recording=True):
         known = {x: hollow(x.layout).requires_grad_(i in wanted or i in carried) for i, x in enumerate(body.inputs)}
         with dry_run(Observer(), recording=True):
@@ -135,7 +139,7 @@ def _differentiated(body: Body, needs: Needs, given: Needs, axes: tuple[int, ...
         for value, x in reversed(known.items()):  # so that a tensor which an op passed on keeps its first value
             if isinstance(x, Tensor):
                 tracer.bind(x, value)
-        is_given = [True] * len(carried) + list(given)
+        is_given = [True] * len(carried) + list(given[count:])
         seeds = [
             hollow(y._layout.like()).requires_grad_() if y.dtype in FLOATS and is_there else None
             for y, is_there in zip(outputs, is_given)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ...engine.guards.rules import Unreplayable
 from ...engine.mode import CROSSES_STEP, Observer, mode
-from ...engine.node import Arg, Differentiable, Memory, Node
+from ...engine.node import Arg, Differentiable, Edge, Memory, Node
 from ...engine.op import Op, layout_of_arg
 from ...engine.operand import wrap
 from ...kernels.program import in_order
@@ -79,12 +79,22 @@ class Tracer(Observer):
         #: The present value of each memory that an op has filled.
         self._contents: dict[Memory, Value] = {}
         self._nodes: list[Node] = []
+        #: The edges of the inputs on which no other input can depend.
+        self.fresh: set[Edge | None] = set()
+        #: Those of the carry, which has a history in later iterations even if it has none now.
+        self.carried: set[Edge | None] = set()
 
     def bind(self, x: Tensor, value: Value | None = None) -> Value:
         """Give a tensor a value, by default that of a new input."""
         value = value or Value(x._layout)
         self._seen.setdefault(id(x._array), []).insert(0, (x, value, x._memory.version))
         return value
+
+    def distinct(self, x: Tensor) -> Tensor:
+        """Bind a new input. If its array is that of another, as when the step captures its first carry, take a view."""
+        x = x.view(x.shape) if id(x._array) in self._seen else x
+        self.bind(x)
+        return x
 
     def value_of(self, x: Tensor) -> Value:
         """The tape and `detach` make new tensors over known arrays, which their edges tell apart."""
@@ -145,8 +155,27 @@ class Tracer(Observer):
         y._memory.version = version
         self._contents[y._memory] = Value(base.layout, functools.partial(_edited, views, op), (base, *others))
 
-    def differentiated(self, node: Node, grads: Sequence[Arg], results: Sequence[Arg]) -> None:
+    def walking(self, roots: Sequence[Edge], targets: Sequence[Edge] | None) -> None:
+        """In the loop a gradient follows the inputs' history too, by which one of them may depend on another."""
         self.differentiates = True
+        inputs = {x._edge: x for each in self._seen.values() for x, value, _ in each if not value.function and x._edge}
+        reached = {*roots}
+        for edge in (stack := [*roots]):
+            stack += (found := set() if edge in inputs else set(filter(None, edge[0].edges)) - reached)
+            reached |= found
+        outside = [
+            edge for edge in (reached if targets is None else targets) if edge in inputs and edge not in self.fresh
+        ]
+        if any(
+            edge in inputs and (edge[0].op or edge in self.carried) and edge != target
+            for edge in reached
+            for target in outside
+        ):
+            self.refuse("a gradient may reach into earlier iterations", "detach the carry, or use func.grad")
+
+    def wrapped(self, x: Tensor) -> None:
+        if x._layout.batched:
+            self.refuse("vmap is called", "write it with batched ops")
 
     def made(self, x: Tensor) -> None:
         self.constants[self.bind(x)] = x

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ...engine.op import apply
 from ...kernels.cpu.repeat import repeat
+from ...kernels.kernel import prepared
 from ...ops.shape import Copy
 from ...runtime.arrays import Array, Launch, Layout
 from ...runtime.host_jobs import HostJob
@@ -14,12 +15,32 @@ from ..plan.passes import Task, optimized
 from ..plan.recording import Argument, Recorder, Ref
 from .body import Body
 from .graph import dry_run, evaluate, hollow
-from .parts import cuts
+from .parts import Cut, cuts
 
 
 def repeated(body: Body, arrays: Sequence[tuple[Piece, int]], count: int) -> Launch:
     """`count` iterations on the arrays for the inputs and ys, each with its step in bytes. It overwrites the carry."""
-    tensors = [hollow(piece.layout) for piece, _ in arrays]
+    layouts = [piece.layout for piece, _ in arrays]
+    key = body, *layouts  # which is the same for all lengths, if time is the first axis
+    cut, launch, numbers, temporary = prepared.get(key) or prepared.setdefault(key, _iteration(body, layouts))
+    if _is_native(launch):
+        places = [(x.position, x.offset, step, cut.apart.get(buffer, 0)) for buffer, (x, step) in enumerate(arrays)]
+        return repeat(launch, places, numbers, count, cut.count, [cut.apart.get(x, 0) for x in temporary])
+
+    def loop(given: tuple[Array, ...]) -> None:
+        for index in range(count):
+            launch((*[x.layout.window(given[x.position], x.offset + index * step) for x, step in arrays], *numbers))
+
+    return loop
+
+
+def _is_native(launch: Launch) -> bool:
+    return isinstance(launch, Jobs) and all(isinstance(job, HostJob) for job in launch.jobs)
+
+
+def _iteration(body: Body, layouts: Sequence[Layout]) -> tuple[Cut, Launch, list[float], list[int]]:
+    """The best cut whose parts need no Python, or else the whole, with what `_joined` makes of its tasks."""
+    tensors = list(map(hollow, layouts))
     with dry_run(recorder := Recorder(tensors, (), strict=False), recording=False):
         results = evaluate([*body.new, *body.ys, *body.checks], dict(zip(body.inputs, tensors)))
         # The old carry is read to the end. Fusion removes these copies where that is safe.
@@ -28,15 +49,9 @@ def repeated(body: Body, arrays: Sequence[tuple[Piece, int]], count: int) -> Lau
             apply(Copy(), (x,), (out,))
     for cut in cuts(optimized(recorder.steps, range(len(tensors)), ())):
         launch, numbers, temporary = _joined(cut.tasks, len(tensors), recorder.layouts)
-        if isinstance(launch, Jobs) and all(isinstance(job, HostJob) for job in launch.jobs):
-            places = [(x.position, x.offset, step, cut.apart.get(buffer, 0)) for buffer, (x, step) in enumerate(arrays)]
-            return repeat(launch, places, numbers, count, cut.count, [cut.apart.get(x, 0) for x in temporary])
-
-    def loop(given: tuple[Array, ...]) -> None:
-        for index in range(count):
-            launch((*[x.layout.window(given[x.position], x.offset + index * step) for x, step in arrays], *numbers))
-
-    return loop
+        if _is_native(launch):
+            break
+    return cut, launch, numbers, temporary
 
 
 def _joined(tasks: Sequence[Task], inputs: int, layouts: Sequence[Layout]) -> tuple[Launch, list[float], list[int]]:

@@ -71,9 +71,9 @@ class Scan(Op):
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
         layouts, carried, first = (*inputs, *outputs), len(self.body.carry), len(inputs)
         direction, ys = -1 if self.reverse else 1, range(first + carried, len(layouts))
-        xs, constants = range(carried, carried + len(self.x_axes)), range(len(self.body.inputs))
+        xs, taken = range(carried, carried + len(self.x_axes)), len(self.body.inputs)
         axes = dict(zip([*xs, *ys], self.x_axes + self.y_axes))
-        lasts = {carried + index: position for position, index in enumerate(self.shifted, len(constants))}
+        lasts = {carried + index: position for position, index in enumerate(self.shifted, taken)}
 
         def piece(position: int, iteration: int) -> tuple[Piece, int]:
             """The entry of one iteration, and how many bytes on that of the next lies."""
@@ -86,7 +86,7 @@ class Scan(Op):
             return entry, direction * whole.layout.strides[axis]
 
         steps: list[Dispatch] = [(copier(backend, inputs[i], outputs[i]), (i, first + i)) for i in range(carried)]
-        places, main = [*range(first, first + carried), *constants[carried:], *ys], self.length - bool(lasts)
+        places, main = [*range(first, first + carried), *range(carried, taken), *ys], self.length - bool(lasts)
         for start, count in ((0, main), (main, self.length - main)):
             if count:
                 launch = repeated(self.body, [piece(position, start) for position in places], count)
@@ -112,7 +112,7 @@ class Scan(Op):
 
     def vjp(self, grad: Sequence[Tensor | None], kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         body, count = self.body, len(self.body.carry)
-        backward = body.backward(needs, tuple(each is not None for each in grad[count:]), self.x_axes)
+        backward = body.backward(needs, tuple(each is not None for each in grad), self.x_axes)
         known = {x: kept[i] for i, x in enumerate(body.constants, count + len(body.xs)) if i in kept}
         known |= {x: Stack(kept[i], axis) for i, (x, axis) in enumerate(zip(body.xs, self.x_axes), count) if i in kept}
         known |= {

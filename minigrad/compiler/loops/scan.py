@@ -12,7 +12,7 @@ from ...engine.guards.guard import Guard
 from ...engine.guards.reach import Reach
 from ...engine.guards.reads import changes
 from ...engine.guards.rules import Unreplayable
-from ...engine.mode import mode, observing
+from ...engine.mode import Observer, mode, observing
 from ...engine.op import described
 from ...engine.trees import Tree, leaves_with_paths, map_leaves
 from ...ops.autocast import autocast_state
@@ -22,13 +22,13 @@ from ...runtime.checks import ShapeError, axis_of
 from ...tensors.functions import cat, stack
 from ...tensors.tensor import Tensor
 from .body import Body
-from .graph import Tracer, Value
+from .graph import Tracer, Value, dry_run
 from .op import Stack, run_loop
 
 Step = Callable[[Tree, Tree], tuple[Tree, Tree]]
 #: The first iteration shows which code runs, and the carry may take another to settle in its dtype.
 _MOST_TRIES = 4
-_MOST_KEYS, _MOST_VARIANTS = 256, 8
+_MOST_KEYS, _MOST_VARIANTS = 256, 64
 
 
 class _Recorded(NamedTuple):
@@ -84,8 +84,10 @@ def scan(step: Step, carry: Tree, xs: Tree, dim: int = 0, reverse: bool = False)
         raise ShapeError(f"scan: xs must hold tensors that are equally long in dim {dim}, but {shapes}")
     length = next(iter(lengths.values()))
     if not length:  # only a call of the step can tell the shapes of its outputs
-        _, y = _called(step, carry, _mapped(lambda x: x.sum(dim, dtype=x.dtype) + x.is_floating_point(), xs))
-        return carry, _mapped(lambda y: y.unsqueeze(dim).narrow(dim, 0, 0), y)
+        with dry_run(Observer(), recording=False):
+            _, y = _called(step, carry, _mapped(lambda x: x.sum(dim, dtype=x.dtype), xs))
+        nothing = sum(x.sum() for x in inputs.values() if x.requires_grad)  # which gives xs their gradients
+        return carry, _mapped(lambda y: _no_entries(y.unsqueeze(dim).narrow(dim, 0, 0), nothing), y)
 
     # Whatever must see each op, as the gradient checker and `checkpoint` do, gets the loop. `compile` does not.
     tries = 0 if mode.levels or any(each.needs_ops and not each.stays for each in mode.observers) else _MOST_TRIES
@@ -117,6 +119,11 @@ def scan(step: Step, carry: Tree, xs: Tree, dim: int = 0, reverse: bool = False)
     if rest is not None:
         stacks = [cat([b, a] if reverse else [a, b], dim) for a, b in zip(stacks, _tensors("y", rest).values())]
     return carry, _filled(ys[0], stacks)
+
+
+def _no_entries(like: Tensor, source: Tensor | int) -> Tensor:
+    empty = like.new_empty(like.shape)
+    return empty + source.to(empty) if isinstance(source, Tensor) and empty.is_floating_point() else empty
 
 
 def _tensors(name: str, tree: Tree) -> dict[str, Tensor]:
@@ -180,6 +187,10 @@ def _attempted(step: Step, carry: Tree, x: Tree) -> tuple[Tree, Unreplayable | N
         recorded, result, fault = _record(known, roots, carry, x)
         if recorded is None:
             return result, fault
+        if len(known.variants) == _MOST_VARIANTS and (name := known.variants[0].guard.difference(roots)):
+            warnings.warn(
+                f"scan: the step is recorded again and again, since {name} changes; keep it in a tensor", stacklevel=3
+            )
         known.variants = [recorded, *known.variants[: _MOST_VARIANTS - 1]]
     elif any(each.needs_ops for each in mode.observers):
         _called(step, carry, x)  # so that `compile` sees what the code reads. The result is not used
@@ -208,9 +219,11 @@ def _record(
         known.coverage = Coverage()
         return None, _called(step, carry, x), fault
     reads, captured = guard.reads(roots, found), list(map(tracer.bind, found[0]))
-    carry = _mapped(lambda x: x.view(x.shape), carry)  # the step may capture the same tensor too
+    carry = _mapped(tracer.distinct, carry)
     shapes, entries = _tensors("carry", carry), [*_tensors("x", x).values()]
-    old, xs = tuple(map(tracer.bind, shapes.values())), tuple(map(tracer.bind, entries))
+    old, xs = tuple(map(tracer.value_of, shapes.values())), tuple(map(tracer.bind, entries))
+    tracer.fresh.update(x._edge for x in entries)
+    tracer.carried.update(x._edge for x in shapes.values())
     forget_traces()  # so that the code of functors runs, and is seen
     with observing(tracer), coverage.taking():
         result = step(carry, x)

@@ -39,7 +39,7 @@ class _Store(NamedTuple):
     """An entry or attribute that the call sets. Each of `args`, its owner, key and value, may be a tensor's number."""
 
     write: Write
-    args: tuple[int | Given | Fixed, ...]
+    args: tuple[int | tuple[int, ...] | Given | Fixed, ...]
 
 
 class _Before(NamedTuple):
@@ -90,7 +90,7 @@ class Recording:
         self._before = list(map(_Before.of, tensors))
         numbered = {id(x): index for index, x in enumerate(tensors)}
         #: For each input that has a gradient, that one's number.
-        self.old_grads = {index: numbered[id(x._grad)] for index, x in enumerate(tensors) if x._grad is not None}
+        self.old_grads = {index: numbered[id(x._grad)] for index, x in enumerate(tensors) if id(x._grad) in numbered}
         #: For each of those that the call frees, how many steps it has made by then.
         self.freed: dict[int, int] = {}
         self._callbacks = [weakref.ref(tensors[grad], self._on_free(grad)) for grad in self.old_grads.values()]
@@ -134,9 +134,12 @@ class Recording:
     def _note_changes(self) -> None:
         self.stores: list[_Store] = []
         for path, write, args in changes(self._reads):
-            if write and isinstance(args[-1], Tensor | bool | None):
+            is_state = args and type(args[-1]) is tuple and all(isinstance(x, Tensor) for x in args[-1])  # an LSTM's
+            if write and (is_state or isinstance(args[-1], Tensor | bool | None)):
                 holes = [Fixed.of(x) if (hole := self._hole(x)) is None else hole for x in args]
-                self.stores.append(_Store(write, tuple(holes)))
+                self.stores.append(
+                    _Store(write, (*holes[:-1], tuple(map(self._number, args[-1])) if is_state else holes[-1]))
+                )
             elif self.recorder.fault is None:
                 remedy = "change it outside or in a function under compiler.disable, or make it one tensor"
                 self.recorder.fault = Unreplayable(self._coverage.site_of(path), f"the call changes {path}", remedy)
@@ -276,6 +279,7 @@ class Replay:
         mentioned: set[object] = {x for x in returned if type(x) is int} | schedule.used
         mentioned.update(*call.grads, *call.data, *call.tracked, *call.aliases)
         mentioned.update(*(store.args for store in call.stores), *(view[:2] for view in call.views))
+        mentioned.update(*(store.args[-1] for store in call.stores if type(store.args[-1]) is tuple))
         mentioned.update(*(part.sources + part.tensors for part in call.parts))
         self._unused = [index for index in range(self.inputs) if index not in mentioned]
         # If a check may fail, a gradient goes early only where the eager call drops it unread before any check.
@@ -355,6 +359,8 @@ class Replay:
         def fill(hole: Any) -> object:
             if type(hole) is int:
                 return tensors[hole]
+            if type(hole) is tuple:
+                return tuple(map(tensors.__getitem__, hole))
             return values[schedule.numbers + hole.number] if type(hole) is Given else hole.value
 
         for write, args in call.stores:

@@ -39,6 +39,8 @@ class Coverage(Observer):
         self.globals: dict[tuple[int, str], tuple[Namespace, str]] = {}
         #: Whether the code reads attributes that it does not name, so that any may matter.
         self.reflects = False
+        #: False if only Python steps use `.grad`, unless the code names it.
+        self.watches_gradients = True
         #: Something that the code did, and a replay could not.
         self.fault: Unreplayable | None = None
         #: Counts the additions. State that was found before the last of them may be incomplete.

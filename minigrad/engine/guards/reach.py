@@ -15,7 +15,7 @@ from ...runtime.callers import is_ours
 from ..operand import Operand
 from . import rules
 from .coverage import Coverage, Namespace
-from .reads import LAYOUT, Keys, Read, Write, reader, slot
+from .reads import IS_ZERO, LAYOUT, ON_TAPE, Keys, Read, Write, reader, slot
 from .rules import MISSING, Unreplayable, UserObject, is_patch, is_pinned, is_plain
 
 _MOST_VALUES, _MOST_ARRAY_BYTES = 200_000, 1 << 20
@@ -217,8 +217,9 @@ class Reach:
             self._arguments(path, "{0}.keywords", value)
         elif issubclass(kind, Operand):
             self._read(path, LAYOUT, value, follow=False)
-            self._read(f"{path}.grad", "{0}._grad", value)
-            self._read(f"a hook of {path}", "({0}._edge or {0}._origin) and place_on_tape({0})", value)
+            if self.coverage.watches_gradients or any(self._is_named(kind, x, None) for x in ("grad", "_grad")):
+                self._read(f"{path}.grad", "{0}._grad", value)
+            self._read(f"a hook of {path}", ON_TAPE, value)
 
     def _dict(self, path: str, value: UserObject, base: type, loose: bool) -> None:
         is_exact = type(value) is base
@@ -228,7 +229,8 @@ class Reach:
             self._read_all(path, how, value, base, keys=keys, write=dict.__setitem__, loose=loose)
         for key in keys if loose and is_plain(keys) else ():
             is_number = isinstance(value[key], int | float | np.floating | tuple) and is_plain(value[key])
-            test = "is_plain({0}[{1}])" if key == "lr" else "not {0}[{1}]"  # a warm-up starts from zero
+            # Only a built-in optimizer's choice of kernel asks what is zero, and never of the learning rate.
+            test = IS_ZERO if key != "lr" and self.coverage.reads(None, "_rule", True) else "is_plain({0}[{1}])"
             how, write = (test, None) if is_number else (_ITEM, dict.__setitem__)
             self._read(f"{path}[{key!r}]", how, value, key, write=write)
 

@@ -12,7 +12,8 @@ from .rules import MISSING, UserObject, is_patch, is_plain, same
 #: Stores into an object. It takes the object, a key and the value.
 Write: TypeAlias = Callable[[UserObject, UserObject, UserObject], object]
 Keys: TypeAlias = Sequence[UserObject]
-LAYOUT = "{0}._layout"
+LAYOUT, IS_ZERO = "{0}._layout", "not {0}[{1}]"
+ON_TAPE = "({0}._edge or {0}._origin) and place_on_tape({0})"
 
 
 def place_on_tape(x: Operand) -> object:

@@ -84,6 +84,7 @@ def create_block_mask(
     KV_LEN: int,
     device: Device = None,
     BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
 ) -> BlockMask:
     """Find the blocks of scores that `flex_attention` can skip.
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from functools import lru_cache
 
+from ...engine.mode import USES_GRADIENTS, python_step
 from ...runtime.dtypes import float32, float64
 from ...tensors.functions import cat
 from ...tensors.grad_mode import no_grad
@@ -49,6 +50,7 @@ def _norm(grads: list[Tensor], p: float) -> Tensor:
     return cat(parts).norm(p)
 
 
+@python_step(USES_GRADIENTS)
 @no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
@@ -71,6 +73,7 @@ def clip_grad_norm_(
     return total.to(dtype)
 
 
+@python_step(USES_GRADIENTS)
 @no_grad()
 def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None) -> None:
     """Clamp each element of each gradient to ±`clip_value`."""
