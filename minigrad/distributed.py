@@ -148,7 +148,7 @@ def all_reduce(tensor: Tensor, op: str = "sum") -> None:
         raise TypeError(f"all_reduce: 'avg' needs a floating-point tensor, not {tensor.dtype}")
     if _joined():
         _meet(f"all_reduce with '{op}'", _digest([tensor]), ())
-        # MPI has no arithmetic on halves or booleans.
+        # MPI has no arithmetic on 16-bit floats or booleans.
         wide = dtypes.int64 if tensor.dtype == dtypes.bool_ else dtypes.compute_dtype(tensor.dtype)
         total = edit(tensor.to(wide).clone(), _Exchange("sum" if op == "avg" else op))
         tensor.copy_(total / _world.size if op == "avg" else total)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ._types import UserFunction
-from .autograd.vjp import Blocks, Pullback, jvp, vjp
+from .autograd.vjp import Pullback, jvp, vjp
 from .autograd.vmap import vmap
 from .engine.operand import Origin
 from .engine.trees import Tree, leaves, rebuilt
@@ -48,47 +48,45 @@ def _by_argument(call: Pullback, argnums: Argnums, values: Sequence[Tensor]) -> 
     return tree[0] if isinstance(argnums, int) else tree
 
 
-def grad_and_value(func: UserFunction, argnums: Argnums = 0, has_aux: bool = False) -> UserFunction:
-    """The function that gives `(gradient, value)` of a scalar function, or `(gradient, (value, aux))`."""
-
+def _gradient(func: UserFunction, argnums: Argnums, has_aux: bool, with_value: bool) -> UserFunction:
     def finish(call: Pullback) -> Tree:
         if not isinstance(call.result, Tensor) or call.result.ndim:
             got = f"shape {call.result.shape}" if isinstance(call.result, Tensor) else type(call.result).__name__
             raise ShapeError(f"grad: the function must return a 0-d tensor, not {got}; use vjp or jacrev, or has_aux")
         retain = any(isinstance(x, Tensor) and x.requires_grad for x in leaves(call.aux))
         grads = _by_argument(call, argnums, call.pull([None], retain))
-        return grads, (call.output, call.aux) if has_aux else call.output
+        if with_value:
+            return grads, (call.output, call.aux) if has_aux else call.output
+        return (grads, call.aux) if has_aux else grads
 
     return _transform("grad", func, argnums, has_aux, finish)
 
 
+def grad_and_value(func: UserFunction, argnums: Argnums = 0, has_aux: bool = False) -> UserFunction:
+    """The function that gives `(gradient, value)` of a scalar function, or `(gradient, (value, aux))`."""
+    return _gradient(func, argnums, has_aux, with_value=True)
+
+
 def grad(func: UserFunction, argnums: Argnums = 0, has_aux: bool = False) -> UserFunction:
     """The function that gives the gradient of a scalar function by its arguments `argnums`, or `(gradient, aux)`."""
-    both = grad_and_value(func, argnums, has_aux)
-
-    @functools.wraps(func, updated=())
-    def gradient(*args: object, **kwargs: object) -> Any:
-        grads, value = both(*args, **kwargs)
-        return (grads, value[1]) if has_aux else grads
-
-    return gradient
+    return _gradient(func, argnums, has_aux, with_value=False)
 
 
-def _jacobian(call: Pullback, argnums: Argnums, has_aux: bool, blocks: Blocks) -> Tree:
-    """The outputs' containers around the variables'."""
-    tree = rebuilt(call.result, [_by_argument(call, argnums, row) for row in blocks])
-    return (tree, call.aux) if has_aux else tree
+def _jacobian(name: str, func: UserFunction, argnums: Argnums, has_aux: bool, chunk_size: int | None) -> UserFunction:
+    def finish(call: Pullback) -> Tree:
+        blocks = call.jacobian(chunk_size=chunk_size, forward=name == "jacfwd")
+        # The outputs' containers go around the variables'.
+        tree = rebuilt(call.result, [_by_argument(call, argnums, row) for row in blocks])
+        return (tree, call.aux) if has_aux else tree
+
+    return _transform(name, func, argnums, has_aux, finish)
 
 
 def jacrev(
     func: UserFunction, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> UserFunction:
     """The function that gives the Jacobian, of shape `output.shape + input.shape`, by one batched backward pass."""
-
-    def finish(call: Pullback) -> Tree:
-        return _jacobian(call, argnums, has_aux, call.jacobian(chunk_size=chunk_size))
-
-    return _transform("jacrev", func, argnums, has_aux, finish)
+    return _jacobian("jacrev", func, argnums, has_aux, chunk_size)
 
 
 def jacfwd(
@@ -98,11 +96,7 @@ def jacfwd(
 
     The function runs once, so all columns have the same random numbers, whatever `randomness` says.
     """
-
-    def finish(call: Pullback) -> Tree:
-        return _jacobian(call, argnums, has_aux, call.jacobian(forward=True))
-
-    return _transform("jacfwd", func, argnums, has_aux, finish)
+    return _jacobian("jacfwd", func, argnums, has_aux, chunk_size=None)
 
 
 def hessian(func: UserFunction, argnums: Argnums = 0) -> UserFunction:
@@ -141,22 +135,21 @@ def functional_call(
         given |= {name: replaced[id(x)] for name, x in own.items() if id(x) in replaced}
     if strict and (missing := sorted(own.keys() ^ given.keys())):
         raise ValueError(f"functional_call: with strict=True the names must be the module's, but {missing} differ")
-    members = {name: (vars(places[name][0]), places[name][1]) for name in given}
-    before = {name: table[key] for name, (table, key) in members.items()}
+    tables, keys = [vars(places[name][0]) for name in given], [places[name][1] for name in given]
+    before = {name: table[key] for name, table, key in zip(given, tables, keys)}
     parameters = {id(x): _as_parameter(x) for name, x in given.items() if isinstance(before[name], Parameter)}
     placed = {name: parameters.get(id(x), x) for name, x in given.items()}
-    tables, keys = [table for table, _ in members.values()], [key for _, key in members.values()]
     reads, restores = map(dict.get, tables, keys), map(dict.__setitem__, tables, keys, before.values())
     try:
-        for name, (table, key) in members.items():
-            table[key] = placed[name]
+        for table, key, x in zip(tables, keys, placed.values()):
+            table[key] = x
         return module(*(args if isinstance(args, tuple) else (args,)), **(kwargs or {}))
     finally:
         found, _ = [*reads], [*restores]  # unlike a loop, these leave Ctrl-C no moment
-        for name, x in zip(members, found):
-            for each in dicts if x is not placed[name] and x is not before[name] else ():  # `forward` has assigned it
+        for name, now in zip(given, found):
+            for each in dicts if now is not placed[name] and now is not before[name] else ():  # `forward` assigned it
                 if isinstance(each, dict) and name in each:
-                    each[name] = x
+                    each[name] = now
 
 
 def _as_parameter(x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..engine.node import OUT, Memory, Node, Saved
+from ..engine.node import OUT, Node, Saved
 from ..engine.operand import Operand
 from ..kernels.program import in_order
 from ..runtime.arrays import Layout
@@ -27,7 +27,7 @@ def to_dot(outputs: Tensors, names: Mapping[str, Tensor] | Iterable[tuple[str, T
             tensors = [x for _, owner in node.owners if (x := owner()) is not None]
             text, colour = [*(text or ["leaf"]), *map(_layout, tensors)], "lightblue"
         else:
-            text, colour = [*text, node.name(), *_kept(node)], "moccasin" if _held(node) else "white"
+            text, colour = [*text, node.name(), *_kept(node)], "moccasin" if _arrays(node) else "white"
         lines.append(_box(ids[node], text, colour))
         for position, edge in enumerate(node.edges):
             if edge is not None:
@@ -36,7 +36,8 @@ def to_dot(outputs: Tensors, names: Mapping[str, Tensor] | Iterable[tuple[str, T
     for index, ((node, _), y) in enumerate(roots):
         lines += [_box(f"out{index}", ["output", _layout(y)], "palegreen"), f"{ids[node]} -> out{index};"]
     # Views of one buffer count once, by the largest of them.
-    sizes = dict(sorted((pair for node in nodes for pair in _held(node)), key=lambda pair: pair[1]))
+    held = [(memory, layout.nbytes) for node in nodes for _, _, layout, memory, _ in _arrays(node)]
+    sizes = dict(sorted(held, key=lambda pair: pair[1]))
     head = [f'label="kept for backward: {_bytes(sum(sizes.values()))}";', "node [shape=box, style=filled];"]
     return "digraph {\n" + "".join(f"  {line}\n" for line in head + lines) + "}\n"
 
@@ -46,17 +47,13 @@ def _arrays(node: Node) -> list[Saved]:
     return [each for each in node.saved if each[3]] if isinstance(node.saved, Sequence) else []
 
 
-def _held(node: Node) -> list[tuple[Memory | None, int]]:
-    return [(memory, layout.size * layout.dtype.itemsize) for _, _, layout, memory, _ in _arrays(node)]
-
-
 def _kept(node: Node) -> list[str]:
     if not isinstance(node.saved, Sequence):
         return ["freed by backward" if node.saved is None else "recomputes what it needs"]
     lines = []
-    for (position, _, layout, _, _), (_, size) in zip(_arrays(node), _held(node)):
+    for position, _, layout, _, _ in _arrays(node):
         what = f"input {position}" if position >= 0 else f"result {OUT - position}" if node.results > 1 else "result"
-        lines.append(f"keeps {what}: {_layout(layout)}, {_bytes(size)}")
+        lines.append(f"keeps {what}: {_layout(layout)}, {_bytes(layout.nbytes)}")
     return lines
 
 

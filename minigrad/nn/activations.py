@@ -171,22 +171,10 @@ class PReLU(Module):
         return f"num_parameters={self.num_parameters}"
 
 
-#: The activations that a name selects, as in a model's configuration.
-ACTIVATIONS: dict[str, Callable[[], Module]] = {
-    "elu": ELU,
-    "gelu": GELU,
-    "gelu_tanh": lambda: GELU("tanh"),
-    "hardswish": Hardswish,
-    "leaky_relu": LeakyReLU,
-    "mish": Mish,
-    "relu": ReLU,
-    "relu6": ReLU6,
-    "sigmoid": Sigmoid,
-    "silu": SiLU,
-    "softplus": Softplus,
-    "swish": SiLU,
-    "tanh": Tanh,
-}
+_NAMED = ELU, GELU, Hardswish, LeakyReLU, Mish, ReLU, ReLU6, Sigmoid, SiLU, Softplus, Tanh
+#: The activations that a name selects, as in a model's configuration. Most go by the name of their function.
+ACTIVATIONS: dict[str, Callable[[], Module]] = {kind._function.__name__: kind for kind in _NAMED}
+ACTIVATIONS |= {"gelu_tanh": lambda: GELU("tanh"), "swish": SiLU}
 
 
 def resolve_activation(activation: str | UserFunction) -> UserFunction:
@@ -194,5 +182,5 @@ def resolve_activation(activation: str | UserFunction) -> UserFunction:
     if callable(activation):
         return activation
     if activation not in ACTIVATIONS:
-        raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(ACTIVATIONS)}")
+        raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(sorted(ACTIVATIONS))}")
     return ACTIVATIONS[activation]()

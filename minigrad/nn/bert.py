@@ -26,7 +26,7 @@ def self_attention(x: Tensor, projections: Iterable[Module], heads: int, mask: T
 
 
 class BertOutput(Module):
-    """How both halves of a layer end: Linear, dropout, residual, LayerNorm."""
+    """The end of a layer's attention block and of its MLP block: Linear, dropout, residual, LayerNorm."""
 
     def __init__(self, in_features: int, hidden_size: int, dropout: float, eps: float) -> None:
         super().__init__()

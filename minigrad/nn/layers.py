@@ -133,20 +133,6 @@ class Affine(Module):
 
 class _Norm(Affine):
     def __init__(
-        self, shape: int | Sequence[int], eps: Any, affine: bool, bias: bool, device: Device, dtype: DType | None
-    ) -> None:
-        shape = (shape,) if isinstance(shape, int) else tuple(shape)
-        super().__init__(shape, affine, bias, device, dtype)
-        self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, affine
-
-    def extra_repr(self) -> str:
-        return f"{self.normalized_shape}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
-
-
-class LayerNorm(_Norm):
-    """Normalises the trailing axes to mean 0 and variance 1, then scales and shifts."""
-
-    def __init__(
         self,
         normalized_shape: int | Sequence[int],
         eps: float = 1e-5,
@@ -155,7 +141,16 @@ class LayerNorm(_Norm):
         device: Device = None,
         dtype: DType | None = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+        shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+        super().__init__(shape, elementwise_affine, bias, device, dtype)
+        self.normalized_shape, self.eps, self.elementwise_affine = shape, eps, elementwise_affine
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}, elementwise_affine={self.elementwise_affine}"
+
+
+class LayerNorm(_Norm):
+    """Normalises the trailing axes to mean 0 and variance 1, then scales and shifts."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -172,7 +167,7 @@ class RMSNorm(_Norm):
         device: Device = None,
         dtype: DType | None = None,
     ) -> None:
-        super().__init__(normalized_shape, eps, elementwise_affine, False, device, dtype)
+        super().__init__(normalized_shape, eps, elementwise_affine, False, device, dtype)  # type: ignore[arg-type]
 
     def forward(self, input: Tensor) -> Tensor:
         return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)

@@ -35,7 +35,7 @@ def _over_rms(x: Symbol, eps: Symbol, scale: Symbol) -> Symbol:
 
 @fused
 def rms_norm(x: Symbol, weight: Symbol, eps: Symbol) -> Symbol:
-    """x over its root mean square, times a weight. A half input stays half beside float32 weights."""
+    """x over its root mean square, times a weight. The result has the dtype of x, even beside float32 weights."""
     x = x._real()
     return (_over_rms(x, eps, rescaling(x, upwards=False)) * weight).to(x.dtype)
 

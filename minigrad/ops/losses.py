@@ -1,4 +1,4 @@
-"""The formulas of the losses, before any mean. Halves give float32, and whatever has weight zero adds nothing."""
+"""The formulas of the losses, before any mean. Half precision gives float32, and a zero weight adds nothing."""
 
 from ..formula.primitives import Primitive
 from ..formula.symbol import Symbol, call

@@ -25,7 +25,7 @@ def _rule(maximize: bool, penalises: bool) -> Fused:
 
 
 class Adam(Optimizer):
-    """Adam, with weight decay added to the gradient. Half parameters get float32 moments."""
+    """Adam, with weight decay added to the gradient. Half-precision parameters get float32 moments."""
 
     _decoupled = False
 

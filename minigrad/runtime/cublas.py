@@ -67,7 +67,7 @@ class Handle:
     def __init__(self) -> None:
         self._library, self._pointer, self._stream = library(), c_void_p(), 0
         check(self._library.cublasCreate_v2(ctypes.byref(self._pointer)))
-        # Otherwise the parts of a long sum may be stored as halves, and overflow where the total does not.
+        # Otherwise the parts of a long sum may be stored in half precision, and overflow where the total does not.
         check(self._library.cublasSetMathMode(self._pointer, _DISALLOW_REDUCED_PRECISION_REDUCTION))
 
     def use_stream(self, stream: int) -> None:

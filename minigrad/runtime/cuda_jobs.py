@@ -5,8 +5,6 @@ from the addresses and numbers that it is given. A kernel gets its words by valu
 table on the device: so one launch can serve many jobs, and a graph can follow what changes.
 """
 
-from __future__ import annotations
-
 import ctypes
 import operator
 import struct

@@ -1,7 +1,5 @@
 """Finding the op at fault, by checking each recorded op alone at the values that it was given."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast

@@ -1,7 +1,5 @@
 """The branches of a formula: which of them some inputs take, and inputs that take each one."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
@@ -13,7 +11,7 @@ from ... import ops
 from ...engine.mode import Observer, mode, observing
 from ...engine.node import Arg, Differentiable, Node
 from ...engine.op import layout_of_arg
-from ...formula.formula import Formula
+from ...formula.formula import Formula, Kind, evaluate
 from ...formula.primitives import ALONG_ROWS, PRIMITIVES
 from ...formula.symbol import Symbol, constant
 from ...formula.value import where
@@ -61,9 +59,8 @@ class Branches:
     def __init__(self, op: Fused, args: Sequence[Arg], free: Sequence[int]) -> None:
         """Only the arguments at the positions `free` are varied, and other tensors stand for their first element."""
         self.name, self.args, self.free, self._closed = op.name, args, free, _SMOOTH - {op.name}
-        inputs = [Symbol(x.shape, x.dtype, x.backend is None) for x in map(layout_of_arg, args)]
-        result = op.function(*inputs)
-        outputs = result if isinstance(result, tuple) else (result,)
+        kinds = [Kind(x.shape, x.dtype, x.backend is None) for x in map(layout_of_arg, args)]
+        inputs, outputs = evaluate(op.function, kinds)
         forward = in_order(outputs, self._parts)
         pullbacks = [(x, x.primitive.name, x.primitive.pullback) for x in forward if x.primitive]
         written: list[tuple[Symbol, str, Any]] = [each for each in pullbacks if isinstance(each[2], Formula)]

@@ -1,7 +1,5 @@
 """From the pattern of a wrong gradient to the mistake that usually makes it."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

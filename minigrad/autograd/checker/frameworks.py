@@ -1,7 +1,5 @@
 """A function of PyTorch or JAX as a `Function` of ours, so that the same checks apply. Neither is imported here."""
 
-from __future__ import annotations
-
 import functools
 import re
 import sys
@@ -131,18 +129,16 @@ class _Torch(Framework):
 
     @contextmanager
     def in_float64(self) -> Iterator[None]:
-        torch, states = self.torch, [generator.get_state() for generator in self.generators]
+        torch, restored = self.torch, restoring(self.modules, self.generators)
         default, members = torch.get_default_dtype(), {"__torch_function__": lambda _, *call: self._dispatch(*call)}
         lifting = type("Lifting", (torch.overrides.TorchFunctionMode,), members)()
         try:
             torch.set_default_dtype(torch.float64)
-            with torch.random.fork_rng(self.gpus), torch.enable_grad(), restoring(self.modules), lifting:
+            with torch.random.fork_rng(self.gpus), torch.enable_grad(), restored, lifting:
                 yield
         finally:
             torch.set_default_dtype(default)
             self.copies = {}
-            for generator, state in zip(self.generators, states):
-                generator.set_state(state)
 
     def _dispatch(self, function: UserFunction, types: object, args: Values = (), kwargs: Tree = None) -> Tree:
         """One of PyTorch's functions, on the copies and with float64 for each narrower dtype."""

@@ -3,12 +3,9 @@
 The outputs are weighted by a random upstream gradient and summed, so that each variable has one gradient.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -23,8 +20,7 @@ _RATIO = 16  # between one step and the next; powers of two keep x + step exact
 Verdict = Literal["right", "wrong", "kink"]
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """The arguments of `gradcheck`, the form that a functor is held to, and whether backward is recorded."""
 
     eps: float | None

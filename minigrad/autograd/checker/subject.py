@@ -192,19 +192,16 @@ class Subject:
             copies[id(self.variables[name])] = Tensor._wrap(value).to(self.variables[name].device)
         names = "_array", "_layout", "_memory", "_edge", "_origin", "_grad"
         restores = starmap(setattr, [(x, name, getattr(x, name)) for x in self._tensors for name in names])
-        states = [generator.get_state() for generator in self._generators]
         try:
             mode.checking = self.conditions.checking
             for x in self._tensors:
                 x._share(copies[id(x)])
                 x._edge, x._origin, x._grad = self._edges.get(id(x)), None, None
-            with restoring(self._modules):
+            with restoring(self._modules, self._generators):
                 yield
         finally:
             mode.checking = checking
             _ = [*restores]  # unlike a loop, this leaves Ctrl-C no moment
-            for generator, state in zip(self._generators, states):
-                generator.set_state(state)
 
 
 def _is_module(x: object) -> bool:

@@ -1,9 +1,7 @@
 """Which directions to probe: every element of a small problem, a random direction for each variable of a large one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +13,7 @@ _SMALL_VARIABLE = 128  # a failed variable up to this size is probed in full
 _SAMPLES = 24
 
 
-@dataclass
-class Finding:
+class Finding(NamedTuple):
     """The readings of one variable's elements by flat index: all of them, or a sample."""
 
     name: str

@@ -1,9 +1,6 @@
 """One whole check: survey the function, and if it fails, find out why."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +62,7 @@ def check(subject: Subject, settings: Settings, order: int, upstream: Sequence[T
     if rules := sorted({f"{x.__name__}.jvp" for x in functions if hasattr(x, "jvp") and not is_ours(x.__module__)}):
         gaps.append(_unchecked(rules, "only backward is compared."))
     if moved := subject.perturbed():
-        quickly = replace(settings, fast_mode=settings.fast_mode is not False)
+        quickly = settings._replace(fast_mode=settings.fast_mode is not False)
         try:
             problem = _unmeasurable(Probe(moved, settings))
             again = outcome if problem else _check_all(moved, quickly, order, upstream)
@@ -160,7 +157,7 @@ def _limited_by_rounding(probe: Probe, outcome: Outcome) -> Outcome:
 
 def second_order(subject: Subject, settings: Settings, upstream: Sequence[Tensor] | None) -> Outcome:
     """Check the gradients as `create_graph` computes them, and then their gradients."""
-    first = first_order(subject, replace(settings, recorded=True))
+    first = first_order(subject, settings._replace(recorded=True))
     if not first.passed:
         return Outcome(False, ["The first derivative is wrong already.", *first.paragraphs])
     second = _surveyed(Probe(subject.gradient(upstream), settings), subject, lenient=False)

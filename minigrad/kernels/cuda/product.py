@@ -41,7 +41,7 @@ def suits(x: Layout, work: int, is_result: bool = False) -> bool:
 def prepare(backend: CudaBackend, a: Layout, b: Layout, c: Layout, accumulate: bool, coarse: bool = False) -> Jobs:
     """The launch that stores a · b in c, or adds it. None of them is empty, and cuBLAS can walk their matrices.
 
-    The factors' batch axes broadcast to the result's, which may be float32 for halves. `coarse` allows TF32.
+    The factors' batch axes broadcast to the result's, which may be float32 for 16-bit factors. `coarse` allows TF32.
     """
     operands, batch = (a, b, c), c.shape[:-2]
     strides = [broadcast_strides(x.shape[:-2], x.strides[:-2], batch) for x in operands]

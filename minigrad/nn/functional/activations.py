@@ -9,6 +9,7 @@ from ...ops import derived
 from ...runtime.checks import ShapeError
 from ...runtime.dtypes import DType
 from ...tensors.edits import overwrite
+from ...tensors.functions import log_softmax, softmax
 from ...tensors.storage import check_tensors
 from ...tensors.tensor import Tensor
 
@@ -157,18 +158,6 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     if input.ndim == 0 or input.size(dim) % 2:
         raise ShapeError(f"glu: dim {dim} of shape {input.shape} must have an even length")
     return ops.GluFunctor()(*input.split([input.size(dim) // 2] * 2, dim))
-
-
-def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    """exp x over its sum along `dim`."""
-    check_tensors("softmax", input=input)
-    return input.softmax(dim, dtype)
-
-
-def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    """The logarithm of `softmax`, without its underflow."""
-    check_tensors("log_softmax", input=input)
-    return input.log_softmax(dim, dtype)
 
 
 def softmin(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:

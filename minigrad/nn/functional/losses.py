@@ -21,7 +21,7 @@ _MOST_EXACT_CLASSES = 1 << 24  # labels are compared in the kernel's float type
 
 
 def _reduce(op: str, each: Tensor, reduction: str, *sources: Tensor, count: Tensor | int | None = None) -> Tensor:
-    """The loss from its terms, which are never halves. It is one if its `sources` are."""
+    """The loss from its terms, which are at least float32. It gets the dtype of its `sources` if they share one."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
     if reduction == "mean":
@@ -31,7 +31,7 @@ def _reduce(op: str, each: Tensor, reduction: str, *sources: Tensor, count: Tens
     dtype = sources[0].dtype
     if any(x.dtype != dtype and x.dtype in FLOATS for x in sources) or dtype not in FLOATS:
         return loss
-    # Under autocast the operands are halves only for speed, so the loss keeps its precision.
+    # Under autocast the operands are in half precision only for speed, so the loss keeps its precision.
     return loss if dtype in HALVES and autocast_state.dtypes.get(loss.device.type) else loss.to(dtype)
 
 

@@ -79,7 +79,7 @@ class LeakyReluFunctor(Functor, name="leaky_relu"):
 class ThresholdFunctor(Functor, name="threshold"):
     """x above `threshold`, else `value`."""
 
-    # `saves` is left open, since a half may round `value` across the threshold.
+    # `saves` is left open, since float16 or bfloat16 may round `value` across the threshold.
 
     def __init__(self, threshold: float, value: float) -> None:
         self.threshold, self.value = setting("threshold", threshold), setting("value", value)
