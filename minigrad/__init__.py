@@ -58,7 +58,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
 preserve_format, contiguous_format, channels_last = _MemoryFormat
 HalfTensor, FloatTensor = _legacy_class("HalfTensor", half), _legacy_class("FloatTensor", float)
