@@ -1,4 +1,4 @@
-"""Draw activations.png and print the table of activations.md. Run `python -m docs.draw_activations` in the checkout."""
+"""Draw activations.png and print the errors in activations.md. Run it as `python -m docs.draw_activations`."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from tests.activation_table import ACTIVATIONS, FLOATS, evaluate, exact, last_pl
 
 
 def worst_error(activation, dtype):
-    """The largest error of a value: relative, or for the halves in units in the last place."""
+    """The largest error of a value: relative, or for half precision in units in the last place."""
     x = points(activation, dtype)
     got, want = evaluate(activation.functor, x, dtype)[0], exact(activation, x)[0]
     compared = (abs(want) >= 1e-30) & (abs(want) <= float(mg.finfo(dtype).max))

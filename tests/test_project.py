@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -25,12 +26,15 @@ PUBLIC = [
     *(f"minigrad.{name}" for name in ("nn.utils", "optim", "optim.lr_scheduler", "utils.data", "utils.checkpoint")),
     *(f"minigrad.{name}" for name in ("cuda", "models", "distributed", "func", "profiler", "amp", "linalg", "special")),
     "minigrad.nn.attention.flex_attention",
+    "minigrad.nn.parallel",
     *(
         f"minigrad.{name}"
         for name in ("distributions", "optim.swa_utils", "random", "testing", "jit", "compiler", "nn.utils.rnn")
     ),
 ]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+MANUAL = [ROOT / "README.md", *DOCS]
+PAGES = [*MANUAL, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
 
 
 def module_name(path):
@@ -97,16 +101,47 @@ def test_public_names_are_documented(name):
     assert [x for x in ours if not x.__doc__] == []
 
 
+def test_the_reference_is_generated_for_every_public_module():
+    assert sorted(re.findall(r"(?m)^## `(.+)`$", (ROOT / "docs" / "api.md").read_text("utf-8"))) == sorted(PUBLIC)
+
+
+def test_the_version_is_the_same_everywhere():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    assert importlib.import_module("minigrad").__version__ == version
+    assert re.search(r"(?m)^## (\d.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"))[1] == version
+
+
+def test_the_manual_stays_short():
+    prose = [re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8")) for page in MANUAL]
+    assert sum(len(text.split()) for text in prose) <= 20_000
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda page: page.name)
+def python_blocks(page):
+    return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text(encoding="utf-8"))
+
+
+def test_the_quick_start_can_be_pasted_into_the_interpreter(tmp_path):
+    (code,) = python_blocks(ROOT / "README.md")
+    command = [sys.executable, "-X", "utf8", "-q", "-i"]
+    done = subprocess.run(command, input=code, cwd=tmp_path, capture_output=True, encoding="utf-8")
+    assert re.sub(r">>>|\.\.\.", "", done.stderr).strip() == ""  # an error or a warning would not end the session
+    shown = re.findall(r"(?m)^# (.+)", code)
+    assert shown and all(line in done.stdout for line in shown)
+    first, last = re.search(r"from (\S+) to (\S+)\n$", done.stdout).groups()
+    assert float(last) < float(first) / 2
+
+
+@pytest.mark.parametrize("page", [page for page in DOCS if python_blocks(page)], ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
-    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
-    blocks = [block for block in blocks if "import torch" not in block or importlib.util.find_spec("torch")]
+    if page.name == "porting.md":  # its later blocks read what the first one wrote
+        pytest.importorskip("torch", reason="needs the 'reference' extra")
+    blocks = [each for each in python_blocks(page) if "import torch" not in each or importlib.util.find_spec("torch")]
     (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
     environment = os.environ | {"PYTHONUTF8": "1"}
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
