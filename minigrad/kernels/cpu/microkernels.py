@@ -3,6 +3,9 @@
 They multiply m ≤ `height` rows a by a k × n matrix b, into float32 rows c. `down` is the stride from row to row and
 `across` that from column to column, in bytes. No routine touches a byte outside its matrices: a tile that overhangs
 the last row computes that row again, and a vector that overhangs a row's end is masked.
+
+A packed matrix is a series of panels, each as wide as a tile, so that a microkernel reads consecutive memory. Its
+`across` is the stride from panel to panel, divided by their width.
 """
 
 import itertools
@@ -18,12 +21,18 @@ TRANSPOSED = "transposed"
 HEIGHT = 6
 # The most terms of a sum in a register, which is then added to c. Rounding errors grow with it: a deep model's
 # gradients are twice as far off with 512. With 128, products take 3% longer.
-_TERMS = 192
+TERMS = 192
+_BAND = 8  # the rows that `pack` copies together
 
 
 def _tile_vectors(processor: Processor, height: int) -> int:
     """How many vectors wide a tile of sums can be, with registers left for a row of b and an element of a."""
     return 4 if 4 * (height + 1) < processor.registers else 2
+
+
+def panel_width(processor: Processor) -> int:
+    """The columns of a full tile."""
+    return _tile_vectors(processor, HEIGHT) * processor.lanes
 
 
 def _add_product(ir: Routine, total: str, x: str, y: str, pairs: bool) -> str:
@@ -44,7 +53,7 @@ def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pai
 
     With `pairs` an element is two bfloat16 that are neighbours along k, and a step takes both.
     """
-    a, a_down, a_across, b, b_down, _, c, c_down, m, n, k, accumulate = ir.parameters(12)
+    a, a_down, a_across, b, b_down, b_across, c, c_down, m, n, k, accumulate = ir.parameters(12)
     a_type, b_type = ("float", "float") if pairs else (storage_type(a_dtype), storage_type(b_dtype))
     size, start = 4 if pairs else b_dtype.itemsize, n * 0
 
@@ -53,22 +62,28 @@ def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pai
 
     # A low tile can be wide, and then reads long runs of b.
     widest = max(_tile_vectors(ir.processor, height), ir.processor.registers // 2 // height)
+    a_rows, c_rows = _rows(a, a_down, m, height), _rows(c, c_down, m, height)
     for vectors in (widest, *(each for each in (4, 2, 1) if each < widest)):
         width = vectors * ir.lanes
         stop = n - (n - start) % width if vectors > 1 else n
-        with ir.range(start, stop, width) as left, ir.range(0, k.at_least(1), _TERMS) as front:
-            count, panel = None if vectors > 1 else n - left, b + left * size
-            a_rows = _rows(a, a_down, m, height)
+        with ir.range(start, stop, width) as left, ir.range(0, k.at_least(1), TERMS) as front:
+            count, inside = None if vectors > 1 else n - left, left % (widest * ir.lanes)
+            panel = b + (left - inside) * b_across + inside * size
+            for a_row, c_row in zip(a_rows, c_rows):  # each tile fetches its own sums, and a part of a's next rows
+                ir.prefetch(c_row + left * 4)
+                ir.prefetch(a_row + a_down * height + left * 4)
             sums = [ir.constant(0)] * (height * vectors)
-            with ir.range(front, k.at_most(front + _TERMS), 2 if pairs else 1, sums) as step:
+            with ir.range(front, k.at_most(front + TERMS), 2 if pairs else 1, sums) as step:
                 # The rows of a share one offset. Unless that is frozen, LLVM steps each of them on its own.
                 b_row, along = panel + step * b_down, Word(ir, ir.emit("i64", f"freeze {(step * a_across).value}"))
                 ys = [widened(ir.load(b_row + j * ir.lanes * size, b_type, count), b_dtype) for j in range(vectors)]
+                if height > 2:  # the hardware does not follow rows that lie far apart
+                    ir.prefetch(b_row + b_down * 2)
                 for i, a_row in enumerate(a_rows):
                     x = widened(ir.splat(ir.get(a_row + along, a_type)), a_dtype)
                     for j, y in enumerate(ys, i * vectors):
                         sums[j] = _add_product(ir, sums[j], x, y, pairs)
-            places = [row + j * 4 * ir.lanes for row in _rows(c + left * 4, c_down, m, height) for j in range(vectors)]
+            places = [row + (left + j * ir.lanes) * 4 for row in c_rows for j in range(vectors)]
             with ir.when(accumulate + front > 0, sums):  # all are read before any is stored, since a row may come twice
                 sums[:] = [ir.binary("fadd", x, ir.load(at, "float", count)) for x, at in zip(sums, places)]
             for total, at in zip(sums, places):
@@ -115,45 +130,58 @@ def dot_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pairs
             ir.put(at, total)
 
 
-def pack(ir: Routine, dtype: DType, pairs: bool, walk: str) -> None:
-    """Copy a k × n matrix into rows of float32, or of the `pairs` that two rows make. They are padded to whole vectors.
+def pack(ir: Routine, dtype: DType, pairs: bool, walk: str, panel: int) -> None:
+    """Copy a k × n matrix into panels of float32, or of the `pairs` that two rows make.
 
-    The `walk` says how the elements of a row lie.
+    The `walk` says how the elements of a row lie. A `panel` is whole vectors wide, or narrower than one. In that case
+    each store runs over into the next row, which is written later, and the last one into the panel's padding.
     """
-    source, down, across, k, n, buffer, buffer_down = ir.parameters(7)
+    source, down, across, k, n, buffer, buffer_across = ir.parameters(7)
     assert not pairs or dtype == bfloat16
-    element, per_word, done = storage_type(dtype), 2 if pairs else 1, k * 0
+    element, per_word, done, step = storage_type(dtype), 2 if pairs else 1, k * 0, min(panel, ir.lanes)
+
+    def place(row: Word, left: Word, inside: Word | int) -> Word:
+        return buffer + left * buffer_across + (row * (panel // per_word) + inside) * 4
+
     if walk == TRANSPOSED:
         done = k - k % (ir.lanes * per_word)
-        with ir.range(0, n, ir.lanes) as left, ir.range(0, done, ir.lanes * per_word) as top:
-            starts = _rows(source + top * dtype.itemsize + left * across, across, n - left, ir.lanes)
-            square = [ir.load(at, "float") if pairs else ir.decode(ir.load(at, element), dtype) for at in starts]
-            for line, vector in enumerate(_transposed(ir, square)):
-                ir.store(buffer + (top + line * per_word) * buffer_down + left * 4, vector)
+        with ir.range(0, n, step) as left:
+            starts, inside = _rows(source + left * across, across, n - left, step), left % panel
+            corner = place(k * 0, left - inside, inside)
+            with ir.range(0, done, ir.lanes * per_word) as top:
+                places = [start + top * dtype.itemsize for start in starts]
+                square = [ir.load(at, "float") if pairs else ir.decode(ir.load(at, element), dtype) for at in places]
+                for line, vector in enumerate(_transposed(ir, square + square[: ir.lanes - step])):
+                    ir.store(corner + (top + line * per_word) * (4 * panel // per_word), vector)
 
     def read(row: Word, left: Word, count: Word | None) -> str:
-        return ir.load(source + row * down + left * across, element, count, None if walk == CONTIGUOUS else across)
+        vector, *below = (
+            ir.load(source + each * down + left * across, element, count, None if walk == CONTIGUOUS else across)
+            for each in (row, (row + 1).at_most(k - 1))[:per_word]
+        )
+        if not pairs:
+            return ir.decode(vector, dtype)
+        second = ir.select((row + 1 < k).value, below[0], f"{ir.vector(element)} zeroinitializer")
+        return ir.shuffle(vector, second, [i // 2 + i % 2 * ir.lanes for i in range(2 * ir.lanes)])
 
-    whole = n - n % ir.lanes
-    spans = [(n * 0, whole, False), (whole, n, True)] if walk == CONTIGUOUS else [(n * 0, n, True)]
-    with ir.range(done, k, per_word) as row:
-        for start, stop, masked in spans:
-            with ir.range(start, stop, ir.lanes) as left:
-                count = n - left if masked else None
-                vector = read(row, left, count)
-                if pairs:
-                    below = read((row + 1).at_most(k - 1), left, count)
-                    below = ir.select((row + 1 < k).value, below, f"{ir.vector(element)} zeroinitializer")
-                    vector = ir.shuffle(vector, below, [i // 2 + i % 2 * ir.lanes for i in range(2 * ir.lanes)])
-                ir.store(buffer + row * buffer_down + left * 4, vector if pairs else ir.decode(vector, dtype))
+    # A few rows at a time, so that both the loads and the stores come in runs.
+    whole = (n + (step - ir.lanes)).at_least(0) // panel * panel if walk == CONTIGUOUS else n * 0
+    with ir.range(done, k, _BAND) as top:
+        bottom = k.at_most(top + _BAND)
+        with ir.range(0, whole, panel) as left, ir.range(top, bottom, per_word) as row:
+            ir.prefetch(source + (row + _BAND) * down + left * across)
+            for lane in range(0, panel, step):
+                ir.store(place(row, left, lane), read(row, left + lane, None))
+        with ir.range(whole, n, step) as left, ir.range(top, bottom, per_word) as row:
+            ir.store(place(row, left - left % panel, left % panel), read(row, left, n - left))
 
 
 def _transposed(ir: Routine, square: list[str]) -> list[str]:
-    """Interleave the upper rows with the lower ones, until each row has become a column."""
-    half = ir.lanes // 2
-    orders = [[start + i // 2 + i % 2 * ir.lanes for i in range(ir.lanes)] for start in (0, half)]
-    for _ in range(half.bit_length()):
-        square = [ir.shuffle(square[row], square[row + half], order) for row in range(half) for order in orders]
+    """Swap each bit of the row's index with that of the lane's. Few of these shuffles cross 128 bits, which is slow."""
+    lanes = range(ir.lanes)
+    for bit in (ir.lanes >> shift for shift in range(1, ir.lanes.bit_length())):
+        orders = [[(i & ~bit | row & bit) + ir.lanes * bool(i & bit) for i in lanes] for row in lanes]
+        square = [ir.shuffle(square[row & ~bit], square[row | bit], orders[row]) for row in lanes]
     return square
 
 

@@ -138,9 +138,9 @@ class Routine(Vectors):
         self.lines.append(f"  store {value}, {self.pointer(address)}, align 1")
 
     def prefetch(self, address: Word) -> None:
-        """Ask for a line of memory in the second-level cache. The address need not be valid."""
+        """Ask for a line of memory in the cache. The address need not be valid."""
         self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.lines.append(f"  call void @llvm.prefetch.p0({self.pointer(address)}, i32 0, i32 2, i32 1)")
+        self.lines.append(f"  call void @llvm.prefetch.p0({self.pointer(address)}, i32 0, i32 3, i32 1)")
 
     def words(self, address: Word, count: int) -> list[Word]:
         """The words from an address on."""
