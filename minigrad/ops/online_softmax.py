@@ -8,12 +8,16 @@ from operator import itemgetter
 from ..formula.derive import gradients
 from ..formula.formula import Kind
 from ..formula.lower import lower
-from ..formula.symbol import Symbol, constant
+from ..formula.primitives import Primitive
+from ..formula.symbol import Symbol, call, constant
 from ..formula.value import where
 from ..kernels.cpu.attention import FADE, MASK, MEAN, PEAK, SCORES, SLOPES, TOTAL, Stage
 from ..runtime.dtypes import FLOATS, NUMBER, bool_, float32
 from .fused import Fused
 from .layers import column_of, dropout
+
+#: Its argument, which a kernel keeps from one sweep along the row to the next instead of computing it again.
+_STORED = Primitive("costly", lambda grad, *_: (grad,))
 
 
 def logits(scores: Symbol, query: Symbol, own: Sequence[Symbol], causal: bool, modify: Fused | None) -> Symbol:
@@ -54,6 +58,7 @@ def stages(
             return dropout.function(x, *own[2:6], constant(0.0)) if drops else x
 
         x = logits(scores, query, [constant(True), *own[1:]] if kinds[0].is_number else own, causal, modify)
+        x = call(_STORED, [x])
         top = peak.maximum(x.amax(-1, keepdim=True)) if advance else peak
         shift = where(top.abs() == math.inf, 0, top)
         e, earlier = (x - shift).exp(), total * (peak - shift).exp()

@@ -112,6 +112,7 @@ def compare(torch, rng, dtype, scores, masks, lengths, block_size, heads=(4, 4),
 def small_tiles(monkeypatch):
     monkeypatch.setattr(HOST, "tile_size", 1 << 12)
     monkeypatch.setattr(attention, "TILE", (12, 64))
+    monkeypatch.setattr(attention, "WHOLE_ROW", 64)
 
 
 @pytest.mark.parametrize(

@@ -52,11 +52,13 @@ def check_attention(rng, dtype, batch, queries, keys, features, values, mask_dty
         slack = 1e-5 * abs(want).max(initial=1)
         np.testing.assert_allclose(got.wide, want, mg.finfo(dtype).eps / 2, slack, err_msg=case)
     assert all(x.intact() for x in inputs + outputs), case
+    return jobs
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_random_shapes_and_strides(dtype, processor, rng, monkeypatch):  # noqa: F811
     monkeypatch.setattr(attention, "TILE", (12, 64))
+    monkeypatch.setattr(attention, "WHOLE_ROW", 128)
     for _ in range(25):
         batch = [(), (2,), (2, 3), (1,), (0, 2)][rng.integers(5)]
         lengths, widths = rng.choice([0, 1, 2, 7, 16, 33, 70, 150], 2), rng.choice([0, 1, 3, 16, 24, 65], 2)
@@ -68,8 +70,30 @@ def test_random_shapes_and_strides(dtype, processor, rng, monkeypatch):  # noqa:
     [(None, False, 0.3), (mg.bool, True, 0.3), (mg.bool, False, 0), (mg.bfloat16, False, 0), (mg.float64, True, 0)],
 )
 def test_masks_and_dropout(mask_dtype, causal, p, rng):
-    for queries, keys, width in [(1, 700, 64), (5, 1, 8), (16, 16, 16), (200, 130, 160), (600, 1100, 8)]:
+    for queries, keys, width in [
+        (1, 700, 64),
+        (5, 1, 8),
+        (16, 16, 16),
+        (200, 130, 160),
+        (600, 1100, 8),
+        (100, 2100, 8),
+    ]:
         check_attention(rng, mg.float32, (2, 1 + (keys < 1000)), queries, keys, width, width, mask_dtype, causal, p)
+
+
+@pytest.mark.parametrize(
+    ("cores", "batch", "chunks"), [(2, (), 2), (5, (1, 1), 5), (4, (2, 3), 12), (64, (2,), 14), (2, (4,), 4)]
+)
+def test_backward_splits_few_heads_among_the_cores(cores, batch, chunks, rng, monkeypatch):
+    monkeypatch.setattr(attention, "TILE", (12, 128))
+    monkeypatch.setattr(attention, "_CORES", cores)
+    for dtype, keys, features, mask_dtype, causal, p in [
+        (mg.float32, 100, 24, None, True, 0),
+        (mg.bfloat16, 100, 24, None, True, 0),
+        (mg.float32, 128, 0, mg.bool, False, 0.3),
+    ]:
+        backward = check_attention(rng, dtype, batch, 80, keys, features, 16, mask_dtype, causal, p)
+        assert backward.jobs[0].chunks == chunks
 
 
 def results_of(inputs, *args, **settings):
@@ -82,17 +106,17 @@ def results_of(inputs, *args, **settings):
 
 @pytest.mark.parametrize("hidden", [-np.inf, -1e4, float(np.finfo(np.float32).min)])
 def test_whole_tiles_may_be_hidden(hidden):
-    inputs, mask = [mg.randn(size, 8) for size in (4, 1300, 1300)], mg.zeros(4, 1300)
-    mask[0, :1000] = mask[1, 100:] = mask[2, 1:-1] = hidden
+    inputs, mask = [mg.randn(size, 8) for size in (4, 2300, 2300)], mg.zeros(4, 2300)
+    mask[0, :2000] = mask[1, 100:] = mask[2, 1:-1] = hidden
     mask[3] = -np.inf
     for got, want in zip(results_of(inputs, mask), results_of([x.double() for x in inputs], mask)):
         np.testing.assert_allclose(got.numpy(), want.numpy(), atol=2e-6)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("key", [0, 1299])
+@pytest.mark.parametrize("key", [0, 2299])
 def test_a_bad_score_spoils_its_own_query(bad, key):
-    inputs, mask = [mg.randn(size, 8) for size in (3, 1300, 1300)], mg.zeros(3, 1300)
+    inputs, mask = [mg.randn(size, 8) for size in (3, 2300, 2300)], mg.zeros(3, 2300)
     mask[1, key] = bad
     for result in results_of(inputs, mask)[:2]:
         assert np.isnan(result.numpy()).tolist() == [[False] * 8, [True] * 8, [False] * 8]

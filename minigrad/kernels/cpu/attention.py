@@ -6,15 +6,20 @@ none of them, so backward goes along the row twice, the second time from the end
 """
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from ...runtime.arrays import Layout, Shape
+from ...runtime.arrays import Launch, Layout, Shape
+from ...runtime.cores import available_cores
 from ...runtime.dtypes import DType, float32, float64, int64
+from ...runtime.host import HOST
 from ...runtime.host_jobs import HostJob
-from ...runtime.jobs import Jobs, in_place
-from ..program import Program
+from ...runtime.jobs import Dispatch, Jobs, Piece, in_place, sequence
+from ..copies import storing
+from ..program import Expr, Program
 from .blocks import BRIEF, Matrix, Method, even_part, method, multiply, pitch, work
 from .microkernels import HEIGHT
 from .routines import Processor, Routine, Word, as_plan, batch_axes, compiled
@@ -22,8 +27,12 @@ from .tiles import Array, run_on_tile, tile_kernel
 
 #: The kernels' arguments: two tiles, five values for each query, and then the job's own from the mask on.
 SCORES, SLOPES, PEAK, TOTAL, MEAN, FADE, QUERY, MASK = range(8)
-#: The most queries and keys of a tile.
+#: The queries and keys of a tile.
 TILE = 96, 512
+#: Up to this many keys a tile takes them all, and fewer queries, so that backward computes each score only once.
+#: Forward gains less from that, and stops at half as many.
+WHOLE_ROW = 2048
+_CORES = available_cores()
 _SOFTMAX = 64  # the multiply-adds that take as long as a score's exponential and its kin
 
 
@@ -44,6 +53,7 @@ class _Plan(NamedTuple):
     columns: int
     pitch: int
     causal: bool
+    parts: int  # the chunks of one batch entry in backward
     places: int  # of the job
     rest: int  # the place of the first matrix after q, k and v
     axes: Shape
@@ -125,7 +135,7 @@ def _forward(ir: Routine) -> None:
 
 
 def _backward(ir: Routine) -> None:
-    """A chunk is one batch entry, since all its queries add to the gradients of its keys and values."""
+    """A chunk takes every `parts`-th tile of a batch entry's queries, and adds to its own gradients of k and v."""
     job = _Writer(ir, tiles=2)
     plan, (weights, slopes) = job.plan, job.tiles
     by_keys, by_values = job.method(plan.scores), job.method(plan.slopes)
@@ -133,9 +143,9 @@ def _backward(ir: Routine) -> None:
     all_q, k, v, all_grad, all_dq, dk, dv = job.locate(job.chunk, 4)
     job.multiply(plan.to_keys, slopes, all_q, dk, plan.keys, plan.features, 0, 0)  # empty sums, for their zeros
     job.multiply(plan.to_values, weights, all_grad, dv, plan.keys, plan.values, 0, 0)
-    with ir.range(0, plan.queries, plan.rows) as top:
+    with ir.range(job.chunk % plan.parts * plan.rows, plan.queries, plan.parts * plan.rows) as top:
         q, grad, dq = all_q + top * by_keys.a_down, all_grad + top * by_values.a_down, all_dq + top * to_queries.c_down
-        rows, seen = job.begin(job.chunk, top)
+        rows, seen = job.begin(job.chunk // plan.parts, top)
         last = (seen.at_least(1) - 1) // plan.columns * plan.columns
 
         def compute(kernel: Word, left: Word) -> Word:
@@ -155,17 +165,26 @@ def _backward(ir: Routine) -> None:
             job.multiply(plan.mix, slopes, k + left * to_queries.b_down, dq, rows, plan.features, columns, back)
 
 
-def prepare(stages: Sequence[Stage], causal: bool, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Jobs:
+def prepare(stages: Sequence[Stage], causal: bool, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Launch:
     """The launch of `Attention` with its one stage, or of its backward with three: step, survey and settled.
 
     The outputs are float32, with contiguous rows. Those after the third are dense, in the scores' shape.
     """
     places, first = len(inputs) + len(outputs), len(inputs) - (len(outputs) > 1)
-    matrices = [*inputs[:3], *inputs[first:], *outputs[:3]]
     (*batch, queries, features), (keys, values) = inputs[0].shape, inputs[2].shape[-2:]
-    rows, columns = even_part(queries, TILE[0], HEIGHT), even_part(keys, TILE[1], 64)
+    is_whole = keys <= (WHOLE_ROW if len(outputs) > 1 else WHOLE_ROW // 2)
+    columns = even_part(keys, WHOLE_ROW if is_whole else TILE[1], 64)
+    rows = even_part(queries, min(TILE[0], math.prod(TILE) // columns // HEIGHT * HEIGHT), HEIGHT)
     rows, columns = max(min(rows, queries), 1), max(min(columns, keys), 1)
     count, shape, tile = math.prod(batch), (*batch, queries, keys), Matrix(float32, pitch(columns), 4)
+    brief = count * len(outputs[:3]) * work(queries, keys, features + values + _SOFTMAX) <= BRIEF
+    blocks, parts = -(-queries // rows), 1
+    if len(outputs) > 1 and not brief:
+        # Enough parts to give the cores equal shares. Each takes memory, so a core gets at most three.
+        parts = max(min(_CORES // math.gcd(count, _CORES), 3 * _CORES // count, blocks), 1)
+    partials = [y.like((*batch, parts, *y.shape[-2:])) for y in outputs[1:3] if parts > 1]
+    matrices = [x.viewed(lambda y: y[..., None, :, :]) for x in (*inputs[:3], *inputs[first:], *outputs[:3])]
+    matrices[len(matrices) - len(partials) :] = partials
 
     arrays = [Array.buffer(float32, shape, tile.down, 4)] * PEAK + [Array.buffer(float64, shape, 8, 0)] * (MASK - PEAK)
     arrays += [Array.of(x, shape) for x in inputs[3:]] + [Array.buffer(float32, shape, 4 * keys, 4)] * len(outputs)
@@ -174,11 +193,11 @@ def prepare(stages: Sequence[Stage], causal: bool, inputs: Sequence[Layout], out
         for stage in stages[: 1 if keys <= columns else None]
     )
     q, k, v, *rest = map(Matrix.of, matrices)
-    scores, axes = method(q, k.transposed, tile.down, rows, columns, features), batch_axes(tuple(batch), matrices)
-    head = queries, keys, features, values, rows, columns, tile.down, causal, places, first, axes, scores
+    scores, axes = method(q, k.transposed, tile.down, rows, columns, features), batch_axes((*batch, parts), matrices)
+    head = queries, keys, features, values, rows, columns, tile.down, causal, parts, places, first, axes, scores
     if len(outputs) == 1:
         plan = _Plan(*head, method(tile, v, rest[0].down, rows, values, columns), step)
-        write, chunks = _forward, count * -(-queries // rows)
+        write, chunks = _forward, count * blocks
     else:
         grad, dq, dk, dv = rest
         plan = _Plan(
@@ -190,8 +209,20 @@ def prepare(stages: Sequence[Stage], causal: bool, inputs: Sequence[Layout], out
             method(tile.transposed, q, dk.down, columns, features, rows),
             *others,
         )
-        write, chunks = _backward, count
-    brief = count * len(outputs[:3]) * work(queries, keys, features + values + _SOFTMAX) <= BRIEF
+        write, chunks = _backward, count * parts
     code = compiled(write, Processor.this())
     integers = [position for position, x in enumerate(inputs) if x.backend is None and x.dtype == int64]
-    return Jobs([HostJob(code, as_plan(plan), chunks, brief, places=in_place(places))], (), integers)
+    launch = Jobs([HostJob(code, as_plan(plan), chunks, brief, places=in_place(places))], (), integers)
+    return _adding_up(launch, places, partials, outputs[1:3], len(inputs) + 1) if partials else launch
+
+
+def _adding_up(launch: Jobs, places: int, partials: Sequence[Layout], totals: Sequence[Layout], first: int) -> Launch:
+    """`launch` with `partials` for its arguments from `first` on, which then get their sums along axis -3."""
+    positions, sums = list(range(places)), list[Dispatch]()
+    for index, (x, total) in enumerate(zip(partials, totals)):
+        positions[first + index] = ~index
+        terms = [Piece(~index, x).at([slice(None)] * (x.ndim - 3) + [part]) for part in range(x.shape[-3])]
+        program = Program([reduce(operator.add, (Expr("load", value=i) for i in range(len(terms))))])
+        if total.size:
+            sums.append((storing(program, float32, HOST, [y.layout for y in terms], total), (*terms, first + index)))
+    return sequence([(launch, positions), *sums], partials)
