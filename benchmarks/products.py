@@ -1,11 +1,15 @@
 """Time the generated matrix product beside NumPy's BLAS, and bfloat16 beside float32, in alternating rounds."""
 
 import argparse
+import os
 import statistics
+import subprocess
+import sys
 import time
 from functools import partial
 
 import numpy as np
+from llvmlite import binding
 from threadpoolctl import threadpool_info
 from worker import seconds
 
@@ -57,17 +61,29 @@ def ratio(times, others):
     return f"{statistics.median(spread):.2f} ({spread[0]:.2f}–{spread[-1]:.2f})"
 
 
+def hold_to_avx2():
+    """Hide AVX-512 from both libraries. OpenBLAS chooses its kernels when it is loaded, so that takes a new process."""
+    if os.environ.get("OPENBLAS_CORETYPE") != "Haswell":
+        sys.exit(subprocess.call([sys.executable, *sys.argv], env=os.environ | {"OPENBLAS_CORETYPE": "Haswell"}))
+    features = binding.get_host_cpu_features()
+    features.update({name: False for name in features if name.startswith(("avx512", "avx10", "evex512"))})
+    binding.get_host_cpu_features = lambda: features
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--avx2", action="store_true", help="use only AVX2, beside OpenBLAS's Haswell kernels")
+    args = parser.parse_args()
+    if args.avx2:
+        hold_to_avx2()
     print(f"minigrad: {mg.get_num_threads()} threads, {Processor.this()}")
     for library in threadpool_info():
         print("NumPy:", *(library.get(key, "") for key in ("internal_api", "version", "architecture")))
     print("\n| Work | float32, ms | GFLOP/s | Over np.matmul | bfloat16 over float32 |\n|---|---|---|---|---|")
     for name, make in WORK.items():
         pairs = make()
-        ours, theirs, halves = measure(pairs, rounds)
+        ours, theirs, halves = measure(pairs, args.rounds)
         middle, operations = statistics.median(ours), sum(2 * a.numel() * b.shape[1] for a, b in pairs)
         cells = (
             name,
