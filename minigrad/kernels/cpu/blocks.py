@@ -54,12 +54,21 @@ class Method(NamedTuple):
     itemsize: int
 
 
+def _in_pairs(a: Matrix, b: Matrix) -> bool:
+    return a.dtype == b.dtype == bfloat16 and Processor.this().pair_dot is not None
+
+
+def streams(a: Matrix, b: Matrix, k: int) -> bool:
+    """Whether a's rows are just what the microkernel wants, so that any number of them can pass by a block of b."""
+    return a.across == a.dtype.itemsize and (k % 2 == 0 if _in_pairs(a, b) else a.dtype == float32)
+
+
 def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
     """The method for blocks of up to these sizes."""
     cpu = Processor.this()
     a_by_rows, b_by_rows = a.across == a.dtype.itemsize, b.across == b.dtype.itemsize
-    pairs = a.dtype == b.dtype == bfloat16 and cpu.pair_dot is not None
-    pack_a, pack_b, remainder, height = 0, 0, 0, m if m <= 2 else 4
+    pack_a = pack_b = remainder = 0
+    pairs, height = _in_pairs(a, b), m if m <= 2 else 4
     if m <= SKINNY and a_by_rows and b.down == b.dtype.itemsize and k >= cpu.lanes:
         microkernel = compiled(dot_products, cpu, a.dtype, b.dtype, height, pairs and k % 2 == 0)
         depth, width = 1 << 12, n if m <= height else 64
@@ -71,8 +80,7 @@ def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
         microkernel = compiled(outer_products, cpu, float32, float32, HEIGHT, pairs)
         if 0 < m % HEIGHT <= 4:
             remainder = compiled(outer_products, cpu, float32, float32, 4, pairs)
-        # a is packed if it has to be converted, or is scattered and read many times.
-        if not (a_by_rows and k % 2 == 0 if pairs else a.dtype == float32 and (a_by_rows or n <= 64)):
+        if not streams(a, b, k) and (a.dtype != float32 or n > 64):  # to convert it, or as it is read many times
             # Eight lanes are the fewest that hold a row of its panel.
             pack_a = compiled(pack, cpu._replace(lanes=8), a.dtype, pairs, walk_of(*a.transposed), HEIGHT)
         # Packing b pays only if its rows lie far apart, and it is read many times or comes from beyond the cache.

@@ -77,8 +77,6 @@ def outer_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pai
                 # The rows of a share one offset. Unless that is frozen, LLVM steps each of them on its own.
                 b_row, along = panel + step * b_down, Word(ir, ir.emit("i64", f"freeze {(step * a_across).value}"))
                 ys = [widened(ir.load(b_row + j * ir.lanes * size, b_type, count), b_dtype) for j in range(vectors)]
-                if height > 2:  # the hardware does not follow rows that lie far apart
-                    ir.prefetch(b_row + b_down * 2)
                 for i, a_row in enumerate(a_rows):
                     x = widened(ir.splat(ir.get(a_row + along, a_type)), a_dtype)
                     for j, y in enumerate(ys, i * vectors):

@@ -18,16 +18,17 @@ from ...runtime.host_jobs import HostJob
 from ...runtime.jobs import Jobs, in_place
 from ..program import Expr, Program
 from ..spec import Spec
-from .blocks import BRIEF, SKINNY, Matrix, Method, even_part, method, multiply, pitch, work
+from .blocks import BRIEF, SKINNY, Matrix, Method, even_part, method, multiply, pitch, streams, work
 from .microkernels import HEIGHT
 from .routines import Processor, Routine, as_plan, batch_axes, compiled
 from .tiles import Array, run_on_tile, tile_kernel
 
 #: The program of a product without an epilogue.
 PLAIN = Program([Expr("load", value=0)])
-# The most rows and columns of a tile. A tall one packs b least often. Sums that wait for an epilogue should stay in
-# a core's second-level cache, and with the packed blocks they take under 700 KB of stack.
-_TALL, _SQUARE, _FLAT = (1056, 256), (258, 256), (SKINNY, 2048)
+# The most rows and columns of a tile. Sums that wait for an epilogue share a core's second-level cache with the packed
+# blocks, and take under 700 KB of stack with them. A tall tile packs b least often, but a square one is best if a is
+# packed too. Sums that go straight into the result allow a large one.
+_TALL, _SQUARE, _LARGE, _FLAT = (516, 128), (258, 256), (1056, 256), (SKINNY, 2048)
 _CORES = available_cores()
 
 
@@ -109,7 +110,8 @@ def prepare(spec: Spec, a: Layout, b: Layout, args: Sequence[Layout], outs: Sequ
             return replace(jobs, jobs=[job.moved(lambda at: (1 - at if at < 2 else at, 0)) for job in jobs.jobs])
     left, right = Matrix.of(a), Matrix.of(b)
     is_direct = spec.program == PLAIN and outs[0].dtype == float32 and outs[0].contiguous and not args
-    rows, columns = _tile(_FLAT if m <= SKINNY else _TALL if is_direct else _SQUARE, count, m, n, k)
+    most = _FLAT if m <= SKINNY else _LARGE if is_direct else _TALL if streams(left, right, k) else _SQUARE
+    rows, columns = _tile(most, count, m, n, k)
     if is_direct:
         down, buffer, epilogue = 4 * n, 0, tuple[int, ...]()
     else:
