@@ -17,7 +17,7 @@ from ...kernels.program import in_order
 from ...ops.batching.rules import keeps_its_form
 from ...ops.fused import PRIMITIVE_OPS
 from ...ops.matmul import Matmul
-from ...ops.shape import Permute, Reshape
+from ...ops.shape import Cat, Permute, Reshape
 from ...runtime.dtypes import FLOATS, compute_dtype
 from ...tensors.tensor import Tensor
 from .graph import Tracer, Value, dry_run, evaluate, hollow, needed_for
@@ -109,7 +109,13 @@ def _lay_out_weight(product: Value, op: Matmul) -> None:
     is_by_rows = (b.layout.strides[-1] == b.layout.dtype.itemsize) != op.transpose_b
     if op._takes_rows(b.layout) and not is_by_rows and a.layout.size > SKINNY * a.layout.shape[-1]:
         b = Value(b.layout.like(b.layout.shape[::-1]), Tensor.t, (b,)) if op.transpose_b else b
-        product.function, product.args = Matmul(), (a, Value(b.layout.like(), Tensor.contiguous, (b,)), *bias)
+        product.function, product.args = Matmul(), (a, Value(b.layout.like(), _by_rows, (b,)), *bias)
+
+
+def _by_rows(weight: Tensor) -> Tensor:
+    """A copy with contiguous rows. Rows that lie a large power of two apart would compete for a few lines of cache."""
+    columns = weight.shape[1]
+    return weight.contiguous() if columns % 128 else Cat(1)(weight, weight[:, :16])[:, :columns]
 
 
 class Backward(NamedTuple):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...engine.op import apply
+from ...engine.trees import Tree
 from ...kernels.cpu.repeat import repeat
 from ...kernels.kernel import prepared
 from ...ops.shape import Copy
@@ -43,11 +45,23 @@ def _iteration(body: Body, layouts: Sequence[Layout]) -> tuple[Cut, Launch, list
     tensors = list(map(hollow, layouts))
     with dry_run(recorder := Recorder(tensors, (), strict=False), recording=False):
         results = evaluate([*body.new, *body.ys, *body.checks], dict(zip(body.inputs, tensors)))
-        # The old carry is read to the end. Fusion removes these copies where that is safe.
-        new = [x.clone() for x in results[: len(body.new)]]
-        for x, out in (*zip(results[len(new) :], tensors[len(body.inputs) :]), *zip(new, tensors)):
+        # A view of the old carry must be read before any part of that is overwritten.
+        old = {x._memory for x in tensors[: len(body.new)]}
+        new = [x.clone() if x._memory in old else x for x in results[: len(body.new)]]
+        moved: dict[int, int] = {}  # the buffers that are computed straight into their stack
+        for position, x in enumerate(results[len(new) : len(new) + len(body.ys)], len(body.inputs)):
+            buffer, offset, layout = recorder.ref(x)
+            is_whole = buffer >= len(tensors) and not offset and layout is recorder.layouts[buffer] is layouts[position]
+            if not (is_whole and moved.setdefault(buffer, position) == position):
+                apply(Copy(), (x,), (tensors[position],))
+        for x, out in zip(new, tensors):
             apply(Copy(), (x,), (out,))
-    for cut in cuts(optimized(recorder.steps, range(len(tensors)), ())):
+
+    def renamed(args: Sequence[Argument]) -> Tree:
+        return tuple(x._replace(buffer=moved.get(x.buffer, x.buffer)) if isinstance(x, Ref) else x for x in args)
+
+    steps = [replace(step, args=renamed(step.args), outs=renamed(step.outs)) for step in recorder.steps]
+    for cut in cuts(optimized(steps, range(len(tensors)), ())):
         launch, numbers, temporary = _joined(cut.tasks, len(tensors), recorder.layouts)
         if _is_native(launch):
             break

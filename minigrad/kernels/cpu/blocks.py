@@ -84,7 +84,7 @@ def method(a: Matrix, b: Matrix, c_down: int, m: int, n: int, k: int) -> Method:
             # Eight lanes are the fewest that hold a row of its panel.
             pack_a = compiled(pack, cpu._replace(lanes=8), a.dtype, pairs, walk_of(*a.transposed), HEIGHT)
         # Packing b pays only if its rows lie far apart, and it is read many times or comes from beyond the cache.
-        is_near = abs(b.down) <= 256 or (m <= 4 * HEIGHT and k * abs(b.down) <= 1 << 18)
+        is_near = abs(b.down) <= 256 or (m <= 4 * HEIGHT and k * abs(b.down) <= 5 << 16)
         if not (b.dtype == float32 and b_by_rows and is_near):
             pack_b = compiled(pack, cpu, b.dtype, pairs, walk_of(*b), panel_width(cpu))
         height, depth, width = HEIGHT, TERMS * (2 if pairs else 1), even_part(n, _WIDTH, 64)
