@@ -1,8 +1,8 @@
 """Pieces that the families of models share."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..nn import Embedding, Module, Parameter
 from ..nn import functional as F
@@ -11,14 +11,19 @@ from ..runtime.checks import ShapeError
 from ..tensors.creation import arange, empty, zeros
 from ..tensors.tensor import Tensor
 
+#: Pairs of keys and values, or all of them stacked in one tensor.
+Pairs: TypeAlias = tuple[tuple[Tensor, ...], ...] | Tensor
+
 
 @dataclasses.dataclass
 class Cache:
     """A decoder's `past_key_values`: the keys and values of the first `length` tokens. A forward pass adds to it."""
 
     #: A pair for each use of an attention layer, in order, so that a shared layer has several.
-    layers: tuple[tuple[Tensor, ...], ...] = ()
+    layers: Pairs = ()
     length: int = 0
+    #: How many of the pairs belong to each of the decoder's layers.
+    uses: tuple[int, ...] = ()
 
     def get_seq_length(self) -> int:
         """`length`, as transformers' caches give it."""
@@ -87,7 +92,7 @@ def default_positions(x: Tensor, most: int, start: int = 0) -> Tensor:
     return arange(start, stop, device=x.device)
 
 
-def run_layers(layers: Iterable[Module], x: Tensor, *args: object, keep: bool) -> ModelOutput:
+def run_layers(layers: Iterable[Callable[..., Tensor]], x: Tensor, *args: object, keep: bool) -> ModelOutput:
     """`x` through each layer in turn. With `keep`, `hidden_states` has it before and after each."""
     states = [x]
     for layer in layers:

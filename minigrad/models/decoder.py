@@ -1,19 +1,26 @@
 """What decoders share: attention to earlier tokens only, and the cache of their keys and values."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 from typing import ClassVar
 
-from ..nn import Module
+from ..compiler.implicit import compile_implicitly, may_replay
+from ..nn import Module, ModuleList
 from ..nn import functional as F
 from ..nn.transformer import merge_heads
 from ..runtime.checks import ShapeError
+from ..runtime.dtypes import bool_
 from ..tensors.creation import arange
 from ..tensors.functions import cat
 from ..tensors.grad_mode import is_grad_enabled
 from ..tensors.tensor import Tensor
-from .blocks import Cache, ModelOutput, default_positions, embed, run_layers
+from .blocks import Cache, ModelOutput, Pairs, default_positions, embed, run_layers
 from .config import Config
 from .pretrained import Pretrained
+
+_Args = tuple[Tensor, ...]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -26,24 +33,15 @@ class DecoderConfig(Config):
 
 
 class CausalAttention:
-    """The attention of one forward pass, which all its layers call."""
+    """The attention that layers call, for the tokens from `start` on. Without a `past`, nothing is cached."""
 
-    def __init__(self, x: Tensor, attention_mask: Tensor | None, cache: Cache | None) -> None:
-        self.past, self.start = ((), 0) if cache is None else (cache.layers, cache.length)
-        self.present: list[tuple[Tensor, ...]] | None = None if cache is None else []
-        self.mask, self.stop = None, self.start + x.shape[1]
-        # The cache grows by 32 tokens at a time, so that successive tokens have like shapes and share their plans.
-        self.spare = -self.stop % 32 if self.start else 0
-        if attention_mask is not None and attention_mask.shape != (shape := (len(x), self.stop)):
-            raise ShapeError(f"attention_mask has shape {attention_mask.shape}, but the tokens so far have {shape}")
-        if self.start or attention_mask is not None:
-            keys = arange(self.stop + self.spare, device=x.device)
-            real = True if attention_mask is None else F.pad(attention_mask, (0, self.spare)).bool()[:, None, None]
-            self.mask = (keys <= keys[self.start : self.stop, None]) & real
+    def __init__(self, mask: Tensor | None, past: Pairs | None, start: int) -> None:
+        self.mask, self.past, self.start = mask, past, start
+        self.present: list[tuple[Tensor, ...]] = []
 
     def __call__(self, layer: Module, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
         """The operands are (batch, heads, tokens, width); groups of query heads may share a key and a value."""
-        if self.present is not None:
+        if self.past is not None:
             if self.start:
                 if len(self.present) == len(self.past):
                     raise ValueError(f"past_key_values has {len(self.past)} layers, but the model runs more")
@@ -53,10 +51,84 @@ class CausalAttention:
         return merge_heads(F.scaled_dot_product_attention(query, key, value, *settings, enable_gqa=True))
 
     def _extended(self, old: Tensor, new: Tensor) -> Tensor:
-        if is_grad_enabled() or old.requires_grad or old.shape[2] < self.stop:  # backward may need the old as it is
-            return F.pad(cat([old[:, :, : self.start], new], 2), (0, 0, 0, self.spare))
-        old[:, :, self.start : self.stop] = new
+        size = _capacity(stop := self.start + new.shape[2])
+        if is_grad_enabled() or old.requires_grad or old.shape[2] != size:  # backward may need the old as it is
+            return F.pad(cat([old[:, :, : self.start], new], 2), (0, 0, 0, size - stop))
+        old[:, :, self.start : stop] = new
         return old
+
+    def check_finished(self) -> None:
+        """Raise if a cached layer was left out."""
+        if self.past is not None and len(self.present) < len(self.past):
+            raise ValueError(f"past_key_values has {len(self.past)} layers, but the model ran {len(self.present)}")
+
+
+def _capacity(tokens: int) -> int:
+    """The size of a cache. It grows by 64 tokens or up to an eighth, so that successive tokens share their plans."""
+    return tokens + -tokens % (1 << max(tokens.bit_length() - 4, 6))
+
+
+def _run(
+    layers: ModuleList, x: Tensor, args: _Args, real: Tensor | None, cache: Cache | None, keep: bool
+) -> ModelOutput:
+    """Any number of tokens through the layers. `real` is false at padding."""
+    start, mask, uses = 0 if cache is None else cache.length, None, list[int]()
+    stop = start + x.shape[1]
+    if start or real is not None:
+        keys = arange(_capacity(stop) if start else stop, device=x.device)
+        mask = (keys <= keys[start:stop, None]) & (real is None or F.pad(real, (0, len(keys) - stop))[:, None, None])
+    attend = CausalAttention(mask, None if cache is None else cache.layers, start)
+
+    def counted() -> Iterator[Module]:
+        for layer in layers:
+            yield layer
+            uses.append(len(attend.present) - sum(uses))
+
+    output = run_layers(counted(), x, attend, *args, keep=keep)
+    attend.check_finished()
+    if cache is not None:  # only now, so that a pass that fails leaves it as it was
+        cache.layers, cache.length, cache.uses = tuple(attend.present), stop, tuple(uses)
+    return output
+
+
+def _step(layers: ModuleList, x: Tensor, args: _Args, real: Tensor | None, cache: Cache, keep: bool) -> ModelOutput:
+    """The same for one token, with ops that do not depend on its position, so that they can be replayed.
+
+    Its keys and values go into the cache's last slot. One copy then moves those of all layers to where they belong.
+    """
+    start, size, block = cache.length, _capacity(cache.length + 1), cache.layers
+    if not isinstance(block, Tensor) or block.shape[-2] != size:
+        batch, heads, _, width = block[0][0].shape
+        block = block[0][0].new_zeros(len(block), 2, batch, heads, size, width)
+        for new, old in zip(chain(*block), chain(*cache.layers)):
+            new[:, :, :start] = old[:, :, :start]
+    real = x.new_ones(len(x), start + 1, dtype=bool_) if real is None else real
+    mask = cat([real[:, :start], real.new_zeros(len(x), size - start - 1), real[:, start:]], 1)[:, None, None]
+    output = _step_layers(layers, block, cache.uses, keep, x, mask, *args)
+    block[..., start, :] = block[..., -1, :]
+    cache.layers, cache.length = block, start + 1
+    return output
+
+
+@compile_implicitly
+def _step_layers(layers: ModuleList, block: Tensor, uses: tuple[int, ...], keep: bool, *inputs: Tensor) -> ModelOutput:
+    # Recording all the layers takes long. Until that pays, they replay the plan of a single one, which they can share
+    # because they are passed as methods: a module would be a signature of its own.
+    steps = [partial(_step_layer, layer.__call__, past) for layer, past in zip(layers, block.split(uses))]
+    return run_layers(steps, *inputs, keep=keep)
+
+
+@compile_implicitly
+def _step_layer(layer: Callable[..., Tensor], past: Tensor, x: Tensor, mask: Tensor, *args: Tensor) -> Tensor:
+    x = layer(x, attend := CausalAttention(mask, past, mask.shape[-1] - 1), *args)
+    attend.check_finished()
+    return x
+
+
+def _can_step(layers: ModuleList, x: Tensor, cache: Cache) -> bool:
+    if x.shape[1] > 1 or len(cache.uses) != len(layers) or is_grad_enabled() or not may_replay():
+        return False
+    return isinstance(cache.layers, Tensor) or len({(y.shape, y.dtype, y.device) for y in chain(*cache.layers)}) == 1
 
 
 class Decoder(Pretrained):
@@ -82,13 +154,14 @@ class Decoder(Pretrained):
             raise TypeError(f"past_key_values must be what a model returned, not a {type(cache).__name__}")
         if cache is None and (not (self.training and is_grad_enabled()) if use_cache is None else use_cache):
             cache = Cache()
-        attend, most = CausalAttention(x, attention_mask, cache), self.config._most_tokens
-        positions = default_positions(x, most, attend.start) if position_ids is None else position_ids
+        start, real = 0 if cache is None else cache.length, None if attention_mask is None else attention_mask.bool()
+        if real is not None and real.shape != (shape := (len(x), start + x.shape[1])):
+            raise ShapeError(f"attention_mask has shape {real.shape}, but the tokens so far have {shape}")
+        positions = default_positions(x, self.config._most_tokens, start) if position_ids is None else position_ids
         x, layers, args, norm = self._parts(x, positions)
-        output = run_layers(layers, x, attend, *args, keep=output_hidden_states)
+        if cache is not None and start and _can_step(layers, x, cache):
+            output = _step(layers, x, args, real, cache, output_hidden_states)
+        else:
+            output = _run(layers, x, args, real, cache, output_hidden_states)
         x, states = norm(output.last_hidden_state), output.hidden_states
-        if cache is not None:  # only now, so that a pass that fails leaves it as it was
-            if len(present := tuple(attend.present or ())) < len(cache.layers):
-                raise ValueError(f"past_key_values has {len(cache.layers)} layers, but the model ran {len(present)}")
-            cache.layers, cache.length = present, attend.stop
         return ModelOutput(last_hidden_state=x, hidden_states=states and (*states[:-1], x), past_key_values=cache)
