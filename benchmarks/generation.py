@@ -9,7 +9,8 @@ from contextlib import ExitStack
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
 ENGINES = [("minigrad", "float32"), ("minigrad", "bfloat16"), ("transformers", "float32"), ("transformers", "bfloat16")]
-PROMPT, NEW = 16, 32
+PROMPT, NEW, BATCHES = 16, 32, (1, 2)
+WARM_UP = 1500  # tokens, after which minigrad replays all the layers as one step
 
 
 def resident(field):
@@ -58,7 +59,7 @@ def bandwidth():
     return 4 * matrix.numel() / min(timed(way) for way in ways for _ in range(8))
 
 
-def measure(name, rounds, limit):
+def measure(name, rounds):
     with ExitStack() as stack:
         workers, loads = {}, {}
         for engine in ENGINES:
@@ -72,14 +73,24 @@ def measure(name, rounds, limit):
             print(batch, file=workers[engine].stdin, flush=True)
             return json.loads(workers[engine].stdout.readline())
 
-        print(f"\n{name}\n{'':22}  batch  ms a token  of transformers' float32  of the bandwidth")
-        for batch in (1, 2):
-            answers = [{engine: ask(engine, batch) for engine in ENGINES} for _ in range(1 + rounds)]
-            best = {engine: [*map(min, zip(*(each[engine] for each in answers)))] for engine in ENGINES}
-            times = {engine: (whole - first) / NEW for engine, (whole, first) in best.items()}
+        def token_times(engines, batch):
+            answers = [{engine: ask(engine, batch) for engine in engines} for _ in range(1 + rounds)]
+            best = {engine: [*map(min, zip(*(each[engine] for each in answers)))] for engine in engines}
+            return {engine: (whole - first) / NEW for engine, (whole, first) in best.items()}
+
+        early = {batch: token_times(ENGINES[:2], batch) for batch in BATCHES}
+        for engine in ENGINES[:2]:
+            for _ in range(WARM_UP // (NEW * len(BATCHES)) - rounds):
+                for batch in BATCHES:
+                    ask(engine, batch)
+        print(f"\n{name}\n{'':22}  batch  ms a token  of transformers' float32  of the bandwidth  ms before warm-up")
+        for batch in BATCHES:
+            limit, times = bandwidth(), token_times(ENGINES, batch)
             for engine, seconds in times.items():
                 ratio, share = seconds / times["transformers", "float32"], loads[engine]["size"] / seconds / limit
-                print(f"{' '.join(engine):22}  {batch:5}  {1000 * seconds:10.1f}  {ratio:24.2f}  {share:16.0%}")
+                row = f"{' '.join(engine):22}  {batch:5}  {1000 * seconds:10.1f}  {ratio:24.2f}  {share:16.0%}"
+                print(row + (f"  {1000 * early[batch][engine]:17.1f}" if engine in early[batch] else ""))
+            print(f"memory is read at {limit / 1e9:.0f} GB/s")
         for engine in ENGINES[:2]:
             size, peak = loads[engine]["size"] / 1e6, loads[engine]["peak"] / 1e6
             print(f"loading {size:.0f} MB of {engine[1]} weights peaks at {peak:.0f} MB, {peak / size:.2f} times that")
@@ -93,10 +104,9 @@ def main():
     args = parser.parse_args()
     if args.worker:
         return work(args.models[0], *args.worker)
-    limit = bandwidth()
-    print(f"memory is read at {limit / 1e9:.0f} GB/s; {NEW} greedy tokens follow a prompt of {PROMPT}")
+    print(f"{NEW} greedy tokens follow a prompt of {PROMPT}, after a warm-up of {WARM_UP} tokens")
     for name in args.models:
-        measure(name, args.rounds, limit)
+        measure(name, args.rounds)
 
 
 if __name__ == "__main__":

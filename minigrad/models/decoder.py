@@ -20,8 +20,6 @@ from .blocks import Cache, ModelOutput, Pairs, default_positions, embed, run_lay
 from .config import Config
 from .pretrained import Pretrained
 
-_Args = tuple[Tensor, ...]
-
 
 @dataclasses.dataclass(kw_only=True)
 class DecoderConfig(Config):
@@ -69,7 +67,7 @@ def _capacity(tokens: int) -> int:
 
 
 def _run(
-    layers: ModuleList, x: Tensor, args: _Args, real: Tensor | None, cache: Cache | None, keep: bool
+    layers: ModuleList, x: Tensor, args: list[Tensor], real: Tensor | None, cache: Cache | None, keep: bool
 ) -> ModelOutput:
     """Any number of tokens through the layers. `real` is false at padding."""
     start, mask, uses = 0 if cache is None else cache.length, None, list[int]()
@@ -91,7 +89,9 @@ def _run(
     return output
 
 
-def _step(layers: ModuleList, x: Tensor, args: _Args, real: Tensor | None, cache: Cache, keep: bool) -> ModelOutput:
+def _step(
+    layers: ModuleList, x: Tensor, args: list[Tensor], real: Tensor | None, cache: Cache, keep: bool
+) -> ModelOutput:
     """The same for one token, with ops that do not depend on its position, so that they can be replayed.
 
     Its keys and values go into the cache's last slot. One copy then moves those of all layers to where they belong.
@@ -102,8 +102,8 @@ def _step(layers: ModuleList, x: Tensor, args: _Args, real: Tensor | None, cache
         block = block[0][0].new_zeros(len(block), 2, batch, heads, size, width)
         for new, old in zip(chain(*block), chain(*cache.layers)):
             new[:, :, :start] = old[:, :, :start]
-    real = x.new_ones(len(x), start + 1, dtype=bool_) if real is None else real
-    mask = cat([real[:, :start], real.new_zeros(len(x), size - start - 1), real[:, start:]], 1)[:, None, None]
+    real = x.new_ones(1, start + 1, dtype=bool_) if real is None else real
+    mask = cat([real[:, :start], real.new_zeros(len(real), size - start - 1), real[:, start:]], 1)[:, None, None]
     output = _step_layers(layers, block, cache.uses, keep, x, mask, *args)
     block[..., start, :] = block[..., -1, :]
     cache.layers, cache.length = block, start + 1
@@ -114,19 +114,27 @@ def _step(layers: ModuleList, x: Tensor, args: _Args, real: Tensor | None, cache
 def _step_layers(layers: ModuleList, block: Tensor, uses: tuple[int, ...], keep: bool, *inputs: Tensor) -> ModelOutput:
     # Recording all the layers takes long. Until that pays, they replay the plan of a single one, which they can share
     # because they are passed as methods: a module would be a signature of its own.
-    steps = [partial(_step_layer, layer.__call__, past) for layer, past in zip(layers, block.split(uses))]
+    parts = block.flatten(0, 2).split([2 * block.shape[2] * count for count in uses])
+    steps = [partial(_step_layer, layer.__call__, part, block.shape[2]) for layer, part in zip(layers, parts)]
     return run_layers(steps, *inputs, keep=keep)
 
 
 @compile_implicitly
-def _step_layer(layer: Callable[..., Tensor], past: Tensor, x: Tensor, mask: Tensor, *args: Tensor) -> Tensor:
-    x = layer(x, attend := CausalAttention(mask, past, mask.shape[-1] - 1), *args)
+def _step_layer(
+    layer: Callable[..., Tensor], part: Tensor, batch: int, x: Tensor, mask: Tensor, *args: Tensor
+) -> Tensor:
+    views = part.split(batch)  # keys and values in turn; one op is quicker than indexing
+    x = layer(x, attend := CausalAttention(mask, tuple(zip(views[::2], views[1::2])), mask.shape[-1] - 1), *args)
     attend.check_finished()
+    for old, new in zip(views, chain(*attend.present)):
+        if new is not old:  # the layer has turned gradients on
+            old.copy_(new)
     return x
 
 
 def _can_step(layers: ModuleList, x: Tensor, cache: Cache) -> bool:
-    if x.shape[1] > 1 or len(cache.uses) != len(layers) or is_grad_enabled() or not may_replay():
+    """Whether `_step` applies. It needs all keys and values to fit one tensor."""
+    if x.shape[1] != 1 or not cache.length or len(cache.uses) != len(layers) or is_grad_enabled() or not may_replay():
         return False
     return isinstance(cache.layers, Tensor) or len({(y.shape, y.dtype, y.device) for y in chain(*cache.layers)}) == 1
 
@@ -159,9 +167,7 @@ class Decoder(Pretrained):
             raise ShapeError(f"attention_mask has shape {real.shape}, but the tokens so far have {shape}")
         positions = default_positions(x, self.config._most_tokens, start) if position_ids is None else position_ids
         x, layers, args, norm = self._parts(x, positions)
-        if cache is not None and start and _can_step(layers, x, cache):
-            output = _step(layers, x, args, real, cache, output_hidden_states)
-        else:
-            output = _run(layers, x, args, real, cache, output_hidden_states)
+        run: Callable[..., ModelOutput] = _step if cache and _can_step(layers, x, cache) else _run
+        output = run(layers, x, [*args], real, cache, output_hidden_states)
         x, states = norm(output.last_hidden_state), output.hidden_states
         return ModelOutput(last_hidden_state=x, hidden_states=states and (*states[:-1], x), past_key_values=cache)

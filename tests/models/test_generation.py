@@ -1,12 +1,17 @@
 """`generate` and `stream`, beside transformers and beside the model's own forward pass."""
 
 import copy
+import gc
 import json
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import minigrad as mg
 from minigrad import models, nn
+from minigrad.compiler import implicit
+from minigrad.engine.mode import mode
 from minigrad.models import GPT2LMHeadModel, LlamaForCausalLM
 from tests.models.downloads import GPT2, SMOLLM, downloaded, large
 from tests.models.test_loading import edit_config
@@ -25,7 +30,7 @@ def generated(torch, model, ids, **settings):
 @decoders
 def test_each_row_continues_as_it_would_alone_and_without_a_cache(make, kind):
     model = make(kind)
-    rows = model.generate(IDS, attention_mask=MASK, max_new_tokens=43)  # up to the context's end, over a block's
+    rows = model.generate(IDS, attention_mask=MASK, max_new_tokens=43)  # up to the context's end
     assert rows.shape == (3, 48) and mg.equal(rows[:, :5], IDS)
     for row, start in zip(rows, (0, 3, 1)):
         assert mg.equal(model(row[None, start:]).logits[0, 4 - start : -1].argmax(-1), row[5:])
@@ -317,12 +322,17 @@ def looped(model, ids, count=8):
     return ids
 
 
+def with_gradients(layer):
+    layer.forward = mg.enable_grad()(lambda *args, old=layer.forward: -old(*args).detach())
+
+
 EDITS = {
     "shared layer": lambda model: layers_of(model).__setitem__(1, layers_of(model)[0]),
     "layer used again": lambda model: layers_of(model).append(layers_of(model)[0]),
     "hook": lambda model: model.register_forward_hook(lambda _, args, output: models.ModelOutput(None, -output.logits)),
     "pre-hook": lambda model: model.register_forward_pre_hook(lambda _, args: 49 - args[0]),
     "layer's hook": lambda model: layers_of(model)[0].register_forward_hook(lambda _, args, output: -output),
+    "layer with gradients": lambda model: with_gradients(layers_of(model)[0]),
     "patched forward": lambda model: setattr(model, "forward", lambda ids, old=model.forward: -old(ids).logits),
 }
 
@@ -381,6 +391,137 @@ def test_each_token_goes_through_forward_once_unless_the_cache_is_off(make, kind
     for settings in ({}, {"use_cache": False}):
         assert mg.equal(model.generate(IDS, attention_mask=MASK, max_new_tokens=3, **settings)[1, 3:], alone)
     assert widths == [5, 1, 1, 5, 6, 7]
+
+
+@pytest.fixture
+def soon(monkeypatch):
+    """Sets after how many calls a step is recorded, which it then is as often as it needs."""
+
+    def after(calls):
+        mg.compiler.reset()
+        monkeypatch.setattr(implicit, "_FIRST_CALLS", calls)
+        monkeypatch.setattr(implicit, "_RECORDING", 0)
+
+    yield after
+    mg.compiler.reset()
+
+
+def logits_of(model, count, ids=IDS, **settings):
+    """The scores that `generate` chooses from, and its tokens."""
+    seen = []
+    keep = [lambda _, scores: seen.append(scores) or scores]
+    return model.generate(ids, max_new_tokens=count, logits_processor=keep, **settings), mg.stack(seen, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [(GPT2LMHeadModel, mg.float32), (LlamaForCausalLM, mg.float32), (LlamaForCausalLM, mg.bfloat16)]
+)
+def test_replays_give_the_eager_logits_while_the_cache_grows(make, soon, replays, kind, dtype):
+    model = make(kind, **{"n_positions" if kind is GPT2LMHeadModel else "max_position_embeddings": 80}).to(dtype)
+    ids = mg.cat([IDS, mg.randint(2, 50, (3, 40))], 1)
+    mg.compiler.reset()
+    tokens, wanted = logits_of(model, 30, ids, pad_token_id=1)
+    assert not replays  # a short generation records nothing
+    soon(8)  # single layers are replayed from about the sixth token, and all at once from the twelfth
+    assert mg.equal(logits_of(model, 30, ids, pad_token_id=1)[1], wanted)
+    assert len({replay.inputs for replay in replays}) == 2
+    replays.clear()
+    assert mg.equal(logits_of(model, 30, ids, pad_token_id=1)[1], wanted)
+    assert len(replays) == 29 and len(set(replays)) == 2  # one for each token, and a plan for each size of the cache
+    if dtype == mg.float32:
+        assert mg.allclose(model(tokens[1:2, 3:]).logits[0, 41:-1], wanted[1], atol=1e-4)
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.down, self.up, self.scale = base, nn.Linear(16, 2), nn.Linear(2, 16), 1.0
+
+    def forward(self, x):
+        return self.base(x) + self.scale * self.up(self.down(x))
+
+
+class Repeated(nn.Module):
+    def __init__(self, layer, times):
+        super().__init__()
+        self.layer, self.times = layer, times
+
+    def forward(self, x, *args):
+        for _ in range(self.times):
+            x = self.layer(x, *args)
+        return x
+
+
+def repeat_and_skip(model):
+    model.model.layers = nn.ModuleList(map(Repeated, model.model.layers, (2, 0)))
+
+
+def adapt(model):
+    for layer in model.model.layers:
+        layer.self_attn.q_proj = Adapted(layer.self_attn.q_proj)
+
+
+@pytest.mark.parametrize("edit", [EDITS["shared layer"], EDITS["layer's hook"], EDITS["hook"], repeat_and_skip, adapt])
+def test_a_model_that_is_edited_after_its_replays_gets_new_ones(make, soon, replays, edit):
+    model = make(LlamaForCausalLM)
+    soon(0)
+    before = model.generate(IDS, max_new_tokens=8)
+    edit(model)
+    replays.clear()
+    assert model.generate(IDS, max_new_tokens=8).tolist() == looped(model, IDS).tolist() != before.tolist()
+    assert replays
+
+
+def test_edits_between_two_tokens_take_effect(make, soon, replays):
+    def streamed(model):
+        for step, tokens in enumerate(model.stream(IDS, max_new_tokens=16)):
+            yield tokens.tolist()
+            if step == 6:
+                model.model.layers[1].mlp.down_proj.weight.detach().neg_()
+            if step == 8:
+                model.model.layers[0].self_attn.q_proj.scale = -9.0
+
+    adapt(model := make(LlamaForCausalLM))
+    mg.compiler.reset()
+    wanted = list(streamed(copy.deepcopy(model)))
+    soon(0)
+    assert list(streamed(model)) == wanted and replays
+
+
+@pytest.mark.parametrize("calls", [0, 8])
+def test_a_hook_with_side_effects_runs_for_each_token_without_a_warning(make, soon, recwarn, calls):
+    model, seen = make(LlamaForCausalLM), []
+    soon(calls)
+    wanted = model.generate(IDS, max_new_tokens=20)
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda _, args, output: seen.append(output.shape[1]))
+    assert mg.equal(model.generate(IDS, max_new_tokens=20), wanted)
+    assert seen == [5] + [1] * 19 and not recwarn
+
+
+def test_a_model_that_cannot_be_replayed_is_seldom_recorded(make, monkeypatch):
+    model, traced = make(LlamaForCausalLM, num_hidden_layers=1), []
+    model.model.layers[0].register_forward_hook(lambda *_: traced.append(bool(mode.observers)))
+    mg.compiler.reset()
+    monkeypatch.setattr(implicit, "_FIRST_CALLS", 0)
+    for _ in range(6):
+        model.generate(IDS, max_new_tokens=40)
+    assert 0 < sum(traced) <= 8  # four for the layer, and four for all the layers
+    mg.compiler.reset()
+
+
+def test_replays_keep_no_model_and_serve_several_threads(make, soon, replays):
+    model = make(GPT2LMHeadModel)
+    prompts = [mg.randint(50, (2, 5)) for _ in range(6)]
+    mg.compiler.reset()
+    wanted = [model.generate(ids).tolist() for ids in prompts]
+    soon(8)
+    with ThreadPoolExecutor(3) as executor:
+        assert [tokens.tolist() for tokens in executor.map(model.generate, prompts)] == wanted
+    model.generate(prompts[0])
+    weight = weakref.ref(model.transformer.h[0].mlp.c_fc.weight)
+    del model
+    gc.collect()
+    assert replays and weight() is None
 
 
 @large
