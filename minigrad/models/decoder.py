@@ -69,7 +69,7 @@ def _capacity(tokens: int) -> int:
 def _run(
     layers: ModuleList, x: Tensor, args: list[Tensor], real: Tensor | None, cache: Cache | None, keep: bool
 ) -> ModelOutput:
-    """Any number of tokens through the layers. `real` is false at padding."""
+    """The tokens of `x` through the layers. `real` is false at padding."""
     start, mask, uses = 0 if cache is None else cache.length, None, list[int]()
     stop = start + x.shape[1]
     if start or real is not None:
