@@ -204,11 +204,18 @@ def _read(file: io.BufferedIOBase, casts: Mapping[str, dtypes.DType], device: na
     if (checksum is not None or version == _VERSION) and checksum != found.hexdigest():
         raise ValueError("it is damaged, or another program has changed it: its checksum does not match")
     if version is None:
-        return {name: Tensor._wrap(array).to(device) for name, array in arrays.items()}
+        return {name: _owning(array).to(device) for name, array in arrays.items()}
     try:
         return _decode(json.loads(metadata[_TREE_KEY]), arrays, device)
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"its description of the contents is damaged ({type(error).__name__}: {error})") from None
+
+
+def _owning(array: np.ndarray) -> Tensor:
+    """The only tensor in an array, which therefore needs no checks for overlap with others."""
+    x = Tensor._wrap(array)
+    x._memory.foreign = False
+    return x
 
 
 def _decode(node: object, arrays: dict[str, np.ndarray], device: naming.device) -> Any:

@@ -3,6 +3,7 @@
 import copy
 import re
 import warnings
+import weakref
 from collections.abc import Iterable
 from operator import attrgetter, index
 from pathlib import Path
@@ -13,6 +14,7 @@ from .._types import StateDict
 from ..engine.random import get_rng_state, set_rng_state
 from ..nn import Embedding, LayerNorm, Linear, Module, RMSNorm, init
 from ..nn.state import overrides as has_own
+from ..optim.optimizer import order_checks
 from ..runtime.callers import is_ours
 from ..runtime.dtypes import DType, float32
 from ..serialization import load_cast, save
@@ -30,6 +32,9 @@ _SPARE = re.compile(
 )
 # Their heads have the same names and shapes, so only the config tells them apart.
 _CLASSIFIERS = re.compile("For(SequenceClassification|TokenClassification|MultipleChoice)$")
+# Two parts of one layer that we list in this order, and transformers in the other. Stored states rely on ours.
+_SWAPPED = re.compile(r" (\S+\.\d+\.)(intermediate|output|ffn|ln_2)\..* \1(attention|sa_layer_norm|attn)\.")
+_models: "weakref.WeakValueDictionary[int, Pretrained]" = weakref.WeakValueDictionary()
 
 
 class Pretrained(Module):
@@ -40,6 +45,11 @@ class Pretrained(Module):
     _prefix: ClassVar[str] = ""  # that and a dot, in a model with a head
     _words: ClassVar[str]  # the word embeddings, within the bare model
     _output: ClassVar[str]  # the layer that scores words, and may share their weight
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:  # copies and unpickled models come this way too
+        model = super().__new__(cls)
+        _models[id(model)] = model
+        return model
 
     def __init__(self, config: object) -> None:
         super().__init__()
@@ -251,6 +261,22 @@ class Pretrained(Module):
             if unfit := [name for name in [*unfit, *sorted(state.keys() - wanted)] if "pooler." not in name]:
                 message = f"{folder} will not load as it was: the model differs from its config in {_listed(unfit)}"
                 warnings.warn(f"{message}; make such changes in the constructor of a subclass", stacklevel=2)
+
+
+def _check_order(params: list[Tensor]) -> None:
+    """Refuse parameters that are in a model's own order where transformers has another. Their shapes may not tell."""
+    places = {id(x): place for place, x in enumerate(params)}
+    for model in list(_models.values()):
+        found = {name: places[id(x)] for name, x in model.named_parameters() if id(x) in places}
+        if list(found.values()) == sorted(found.values()) and (pair := _SWAPPED.search(" ".join(["", *found]))):
+            raise ValueError(
+                f"the state is PyTorch's and is matched by position, but transformers lists {pair[1]}{pair[3]} before "
+                f"{pair[1]}{pair[2]}. Give the optimizer each group's parameters in the order of the checkpoint's "
+                "model state, as dict.fromkeys(map(model.get_parameter, model_state)) has them"
+            )
+
+
+order_checks.append(_check_order)
 
 
 def _read_weights(source: StrPath, revision: str | None, dtypes: dict[str, DType]) -> StateDict:

@@ -24,6 +24,8 @@ required = object()
 _SATISFIED = {"foreach", "fused", "capturable"}
 # State that the first release stored lacks these, and they then stay as the constructor set them.
 _LATER_SETTINGS = {"maximize", "amsgrad", "decoupled_weight_decay"}
+#: Each is given a group's parameters before a state from PyTorch is loaded, and raises if their order differs there.
+order_checks: list[Callable[[list[Tensor]], None]] = []
 
 
 class Options(TypedDict, total=False):
@@ -203,7 +205,11 @@ class Optimizer:
         theirs, ours = ([len(group["params"]) for group in groups] for groups in (saved, self.param_groups))
         if theirs != ours:
             raise ValueError(f"the saved groups have {theirs} parameters, but the optimizer's have {ours}")
-        for group in saved:
+        # Only PyTorch stores `differentiable`, and its step counts are tensors. Our settings may have come from there.
+        stepped = any(isinstance(x, Mapping) and type(x.get("step")) is not int for x in state_dict["state"].values())
+        for group, own in zip(saved, self.param_groups):
+            for check in order_checks if stepped and "differentiable" in group else ():
+                check(own["params"])
             if missing := sorted(self.defaults.keys() - group.keys() - _LATER_SETTINGS):
                 raise ValueError(f"the saved settings lack {missing}: are they {type(self).__name__}'s?")
             self._check(group)
@@ -218,7 +224,8 @@ class Optimizer:
             p, values = by_number[index], {name: adopted(value) for name, value in values.items()}
             for name, value in values.items():
                 if self._is_built_in() and isinstance(value, Tensor) and value.ndim and value.shape != p.shape:
-                    raise ValueError(f"{name} of parameter {index} has shape {value.shape}, not {p.shape}")
+                    remedy = "give the optimizer the same parameters in the same order as when it was saved"
+                    raise ValueError(f"{name} of parameter {index} has shape {value.shape}, not {p.shape}; {remedy}")
             state[p] = _copied(values, p)
         self.state = defaultdict(dict, state)
         for group, values in zip(self.param_groups, copy.deepcopy(saved)):

@@ -1,5 +1,6 @@
 """Folders as PyTorch's users have them, and the model's vocabulary and size beside transformers'."""
 
+import copy
 import json
 
 import pytest
@@ -79,6 +80,43 @@ def test_training_in_transformers_resumes(torch, transformers, make, tmp_path, k
     step(torch, theirs, their_optimizer)
     step(mg, ours, optimizer)
     assert max(error(ours.get_parameter(name), x) for name, x in theirs.named_parameters()) < TOLERANCE
+
+
+GROUPINGS = {
+    "all": [lambda name, x: True],
+    "by dimensions": [lambda name, x: x.ndim > 1, lambda name, x: x.ndim == 1],
+    "by name": [lambda name, x: "bias" not in name, lambda name, x: "bias" in name],
+    "equal shapes": [lambda name, x: ".0." in name and x.shape == (16,)],
+}
+
+
+@pytest.mark.parametrize("grouping", GROUPINGS)
+@pytest.mark.parametrize("kind", [models.BertModel, models.RobertaModel, models.DistilBertModel, models.GPT2Model])
+def test_pytorchs_optimizer_state_is_refused_in_our_order(torch, transformers, make, tmp_path, kind, grouping):
+    def adam(library, named):
+        groups = [[x for name, x in named if wanted(name, x)] for wanted in GROUPINGS[grouping]]
+        return library.optim.AdamW([{"params": group} for group in groups])
+
+    ours = copy.deepcopy(make(kind))
+    theirs = dict(reloaded(transformers, ours, tmp_path).named_parameters())
+    for x in theirs.values():
+        x.grad = torch.randn_like(x)
+    (source := adam(torch, theirs.items())).step()
+    natural, reordered = adam(mg, list(ours.named_parameters())), adam(mg, [(n, ours.get_parameter(n)) for n in theirs])
+    with pytest.raises(ValueError, match=r"transformers lists \S+ before .* order of the checkpoint's model state"):
+        natural.load_state_dict(source.state_dict())
+    assert not natural.state
+    reordered.load_state_dict(source.state_dict())
+    for name in (name for name, x in theirs.items() if x in source.state):
+        assert (
+            reordered.state[ours.get_parameter(name)]["exp_avg"].tolist()
+            == source.state[theirs[name]]["exp_avg"].tolist()
+        )
+    for x in ours.parameters():
+        x.grad = mg.ones_like(x)
+    natural.param_groups[0]["differentiable"] = False  # as after an empty state from PyTorch
+    natural.step()
+    natural.load_state_dict(natural.state_dict())
 
 
 def test_a_qwen_config_may_state_a_sliding_window_that_it_does_not_use(transformers, make, tmp_path):

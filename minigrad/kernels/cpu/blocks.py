@@ -142,4 +142,4 @@ def multiply(ir: Routine, how: Word, *args: Word | int) -> None:
 
 def work(m: int, n: int, k: int) -> int:
     """The multiply-adds that take as long as this product, which also has to be loaded and stored."""
-    return max(m, SKINNY) * max(n, 16) * (k + 8)
+    return max(m, 2 * SKINNY) * max(n, 16) * (k + 8)

@@ -23,6 +23,8 @@ HEIGHT = 6
 # gradients are twice as far off with 512. With 128, products take 3% longer.
 TERMS = 192
 _BAND = 8  # the rows that `pack` copies together
+# How many bytes ahead dot products ask for b. The hardware's own prefetching stops at the end of each page.
+_AHEAD = 384
 
 
 def _tile_vectors(processor: Processor, height: int) -> int:
@@ -95,7 +97,7 @@ def dot_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pairs
     With `pairs`, k must be even.
     """
     a, a_down, _, b, _, b_across, c, c_down, m, n, k, accumulate = ir.parameters(12)
-    width, stride = _tile_vectors(ir.processor, height), ir.lanes * (2 if pairs else 1)
+    width, stride = 6 if height == 1 else _tile_vectors(ir.processor, height), ir.lanes * (2 if pairs else 1)
     a_rows, c_rows, whole = _rows(a, a_down, m, height), _rows(c, c_down, m, height), k - k % stride
 
     def load(start: Word, step: Word, dtype: DType, count: Word | None) -> str:
@@ -112,6 +114,8 @@ def dot_products(ir: Routine, a_dtype: DType, b_dtype: DType, height: int, pairs
         sums = [ir.constant(0)] * (height * width)
         for start, stop, count in ((0, whole, None), (whole, k, k - whole)):
             with ir.range(start, stop, stride, sums) as step:
+                for y in b_columns:
+                    ir.prefetch(y + step * b_dtype.itemsize + _AHEAD)
                 xs, ys = (
                     [load(x, step, a_dtype, count) for x in a_rows],
                     [load(y, step, b_dtype, count) for y in b_columns],
