@@ -21,8 +21,8 @@ class _Budget(Budget):
         super().earn(replays)
         self._saved = min(self._saved + (_REPLAY if replays else 1), _MOST_SAVED)
 
-    def allows_recording(self, calls: int) -> bool:
-        is_allowed = self._saved >= _RECORDING and super().allows_recording(calls)
+    def pay_for_recording(self, calls: int) -> bool:
+        is_allowed = self._saved >= _RECORDING and super().pay_for_recording(calls)
         self._saved -= _RECORDING * is_allowed
         return is_allowed
 
