@@ -529,6 +529,12 @@ row(
     (3, 7),
     LABELS,
 )
+row(
+    "linear_cross_entropy",
+    lambda x, w, b, n: F.linear_cross_entropy(x, w, n, linear_bias=b),
+    lambda x, w, b, n: -np.log(softmax(x @ w.T + b))[[0, 2], [6, 3]].mean(),
+    *((3, 2), (7, 2), (7,), IGNORING),
+)
 row("nll_loss", F.nll_loss, lambda x, n: -x[ROWS, n].mean(), (3, 7), LABELS)
 row("mse_loss", F.mse_loss, lambda x, y: ((x - y) ** 2).mean(), (3, 7), (3, 7))
 row("l1_loss", F.l1_loss, lambda x, y: abs(x - y).mean(), (3, 7), (3, 7))

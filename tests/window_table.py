@@ -22,6 +22,12 @@ ROWS = [
         *((2, 2, 3, 3), (2, 2, 3, 2), (2,)),
     ),
     (
+        "conv1d in groups",
+        lambda x, w: F.conv1d(x, w, None, 1, 0, 2, 2),
+        lambda x, w: x[..., :-2] * w[..., 0] + x[..., 2:] * w[..., 1],
+        *((2, 2, 4), (2, 1, 2)),
+    ),
+    (
         "conv_transpose1d",
         lambda x, w: F.conv_transpose1d(x, w, None, 2, 1),
         lambda x, w: sum(np.convolve(np.kron(x[c], [1, 0])[:-1], w[c, 0]) for c in (0, 1))[None, 1:-1],

@@ -9,7 +9,7 @@ from ..tensors.creation import empty
 from ..tensors.tensor import Tensor
 from . import functional as F
 from . import init
-from .functional.windows import Ints, _conv, _conv_transpose, for_each_axis, padded
+from .functional.windows import Ints, _conv, _conv_transpose, for_each_axis, margins_of
 from .module import Module, Parameter
 from .stateless import Stateless
 
@@ -66,7 +66,8 @@ class _Conv(Module):
         """`forward` with other weights, for subclasses that mask or standardize them."""
         padding: Ints | str = self.padding
         if self.padding_mode != "zeros":
-            input, padding = padded(input, padding, self.kernel_size, self.stride, self.dilation, self.padding_mode), 0
+            margins = margins_of(padding, self.kernel_size, self.stride, self.dilation)
+            input, padding = F.pad(input, sum(margins[::-1], ()), self.padding_mode), 0
         return _conv(self._axes, input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def extra_repr(self) -> str:

@@ -11,9 +11,10 @@ import numpy as np
 
 from ...formula.symbol import Symbol
 from ...formula.value import where
+from ...ops.convolution import INPUT, OUTPUT, Convolution
 from ...ops.fused import fused
-from ...ops.matmul import Matmul, autocasted, check_same_dtype
-from ...ops.windows import Fold, Windows
+from ...ops.matmul import autocasted, check_same_dtype
+from ...ops.windows import CopyWindows, Windows
 from ...runtime.arrays import Shape
 from ...runtime.checks import ShapeError
 from ...runtime.dtypes import bool_
@@ -61,19 +62,17 @@ def _check_input(op: str, input: Tensor, count: int) -> None:
         raise ShapeError(f"{op}: expected an input of ({axes}) or a batch of them, got shape {input.shape}")
 
 
-def padded(x: Tensor, padding: Ints | str, kernel: Shape, stride: Shape, dilation: Shape, mode: str) -> Tensor:
-    """The input of a convolution with its margins."""
+def margins_of(padding: Ints | str, kernel: Shape, stride: Shape, dilation: Shape) -> tuple[tuple[int, int], ...]:
+    """How much a convolution adds before and after each axis of its input."""
     if padding == "same" and max(stride) == 1:
-        margins = [(d * (k - 1) // 2, (d * (k - 1) + 1) // 2) for k, d in zip(kernel, dilation)]
-    elif isinstance(padding, str) and padding != "valid":
+        return tuple((d * (k - 1) // 2, (d * (k - 1) + 1) // 2) for k, d in zip(kernel, dilation))
+    if isinstance(padding, str) and padding != "valid":
         raise ValueError(f"padding must be numbers, 'valid', or at stride 1 'same'; got {padding!r} at {stride}")
-    else:
-        margins = [(n, n) for n in for_each_axis("padding", 0 if isinstance(padding, str) else padding, len(kernel), 0)]
-    return pad(x, sum(margins[::-1], ()), mode) if any(map(any, margins)) else x
+    return tuple((n, n) for n in for_each_axis("padding", 0 if isinstance(padding, str) else padding, len(kernel), 0))
 
 
 def _operands(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> Sequence[Tensor]:
-    """The input, the weight and any bias of a convolution, checked and in the dtype that `autocast` asks for."""
+    """The input, the weight and any bias as `Convolution` takes them, in the dtype that `autocast` asks for."""
     channels = math.prod(weight.shape[:1]), math.prod(weight.shape[1:2]) * groups
     ins, outs = channels if "transpose" in op else channels[::-1]
     if weight.ndim != x.ndim or x.shape[1] != ins or groups < 1 or len(weight) % groups:
@@ -82,7 +81,7 @@ def _operands(op: str, x: Tensor, weight: Tensor, bias: Tensor | None, groups: i
         raise ShapeError(f"{op}: bias of shape {bias.shape} does not fit weight of shape {weight.shape}")
     operands = autocasted(x, weight, *[] if bias is None else [bias])
     check_same_dtype(op, *operands)
-    return operands
+    return *operands[:2], *(b.view(outs, *[1] * (x.ndim - 2)) for b in operands[2:])
 
 
 def _conv(
@@ -100,23 +99,13 @@ def _conv(
     if input.ndim == count + 1:
         return _conv(count, input[None], weight, bias, stride, padding, dilation, groups)[0]
     x, weight, *biases = _operands(op, input, weight, bias, groups)
-    kernel, outs = weight.shape[2:], len(weight) // groups
     strides, dilations = for_each_axis("stride", stride, count), for_each_axis("dilation", dilation, count)
-    # It is one product of the weights with a column for each window.
-    # The copy is made for one axis after another, so that only the first and smallest has short rows.
-    windows = padded(x, padding, kernel, strides, dilations, "constant").transpose(0, 1)
-    if any(gap * (size - 1) >= length for size, gap, length in zip(kernel, dilations, windows.shape[2:])):
-        raise ShapeError(f"{op}: a kernel of {kernel} at dilation {dilations} exceeds the padded {windows.shape[2:]}")
-    for back, (size, step, gap) in enumerate(list(zip(kernel, strides, dilations))[::-1], 1):
-        windows = Windows((windows.ndim - back,), (size,), (step,), (gap,))(windows)
-        windows = windows.permute(0, -1, *range(1, windows.ndim - 1))
-        windows = windows.contiguous() if size > 1 else windows
-    places, depth = windows.shape[-count - 1 :], math.prod(weight.shape[1:])
-    columns = windows.reshape(groups, depth, math.prod(places))
-    # Given transposed, the weights get their gradient from a product that reads the large columns in place.
-    filters = weight.reshape(groups, outs, depth).mT
-    rows = Matmul(transpose_a=True)(filters, columns, *(b.reshape(groups, outs, 1) for b in biases))
-    return rows.view(len(weight), *places).transpose(0, 1).contiguous()
+    margins = margins_of(padding, kernel := weight.shape[2:], strides, dilations)
+    padded = tuple(n + sum(both) for n, both in zip(x.shape[2:], margins))
+    size = [(n - gap * (k - 1) - 1) // step + 1 for n, k, step, gap in zip(padded, kernel, strides, dilations)]
+    if min(size) < 1:
+        raise ShapeError(f"{op}: a kernel of {kernel} at dilation {dilations} exceeds the padded {padded}")
+    return Convolution(OUTPUT, (len(x), len(weight), *size), strides, dilations, margins, groups)(x, weight, *biases)
 
 
 def _conv_transpose(
@@ -140,17 +129,12 @@ def _conv_transpose(
     extras = for_each_axis("output_padding", output_padding, count, 0)
     if any(map(operator.ge, extras, map(max, strides, dilations))):
         raise ValueError(f"{op}: output_padding {extras} must be less than stride {strides} or dilation {dilations}")
-    kernel, outs, axes = weight.shape[2:], weight.size(1) * groups, tuple(range(2, x.ndim))
-    whole = [(n - 1) * step + gap * (k - 1) + 1 for n, k, step, gap in zip(x.shape[2:], kernel, strides, dilations)]
-    if 0 in x.shape[2:] or any(n + extra <= 2 * cut for n, cut, extra in zip(whole, cuts, extras)):
+    axes = zip(x.shape[2:], weight.shape[2:], strides, dilations, cuts, extras)
+    size = [(n - 1) * step + gap * (k - 1) + 1 - 2 * cut + extra for n, k, step, gap, cut, extra in axes]
+    if 0 in x.shape[2:] or min(size) < 1:
         raise ShapeError(f"{op}: padding {cuts} leaves nothing of the result for an input of shape {x.shape}")
-    filters, rows = (each.flatten(1).unflatten(0, (groups, -1)) for each in (weight, x.transpose(0, 1)))
-    columns = Matmul(transpose_a=True)(filters, rows).view(outs, *kernel, len(x), *x.shape[2:])
-    windows = columns.permute(count + 1, 0, *range(-count, 0), *range(1, count + 1))
-    y = Fold(Windows(axes, kernel, strides, dilations), (len(x), outs, *whole))(windows)
-    y = pad(y, sum([(0, extra) for extra in extras][::-1], ())) if any(extras) else y
-    y = y[:, :, *(slice(cut, -cut or None) for cut in cuts)]
-    return (y + biases[0].view(outs, *[1] * count) if biases else y).to(x.dtype).contiguous()
+    shape = len(x), weight.size(1) * groups, *size
+    return Convolution(INPUT, shape, strides, dilations, tuple(zip(cuts, cuts)), groups)(weight, x, *biases)
 
 
 class _Pooling:
@@ -177,13 +161,16 @@ class _Pooling:
         return pad(x, margins, value=value) if any(margins) else x
 
     def reduced(self, x: Tensor, few: Any, many: Any) -> Tensor:
-        """Reduce one axis after another, so that the first of equal maxima is the first in reading order."""
-        for axis, size, stride, dilation in reversed(list(zip(self.axes, self.sizes, self.strides, self.dilations))):
-            windows = Windows((axis,), (size,), (stride,), (dilation,))(x)
-            if size > _MOST_OPERANDS:
+        """Reduce a small window at once, and another by axes, the last first: the first of equal maxima then wins."""
+        settings = self.axes, self.sizes, self.strides, self.dilations
+        is_small = math.prod(self.sizes) <= _MOST_OPERANDS
+        for key in [slice(None)] if is_small else [slice(i, i + 1) for i in reversed(range(len(self.axes)))]:
+            windows = Windows(*(each[key] for each in settings))(x)
+            if math.prod(self.sizes[key]) > _MOST_OPERANDS:
                 x = many(windows)
             else:
-                x = few(*windows.permute(-1, *range(x.ndim)).contiguous().split(1)).squeeze(0)
+                taps = CopyWindows()(windows.permute(*range(x.ndim, windows.ndim), *range(x.ndim)))
+                x = few(*taps.flatten(0, -x.ndim - 1).split(1)).squeeze(0)
         return x
 
 

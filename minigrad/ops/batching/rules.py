@@ -14,6 +14,7 @@ from ...runtime.arrays import Shape
 from ...runtime.checks import broadcast
 from ..attention import Attention
 from ..checks import CheckRange, Refuse
+from ..convolution import WEIGHT, Convolution
 from ..fused import Fused, Outline, fused, outline_of
 from ..gathers import AddAt, Put, Take
 from ..indexing import ALL, Slice, Unslice, positions_along
@@ -116,6 +117,20 @@ def _unslice(op: Unslice, call: Call) -> Arg:
 def _fold(op: Fold, call: Call) -> Arg:
     windows = replace(op.windows, axes=tuple(axis + 1 for axis in op.windows.axes))
     return Fold(windows, (call.size, *op.shape))(*call.args)
+
+
+@_rule.register
+def _convolution(op: Convolution, call: Call) -> Arg:
+    """With one weight the examples' batches become one. Otherwise each example's channels are further groups."""
+    roles, (first, second, *rest) = op.roles(len(call.args)), op.shape
+    if op.gives != WEIGHT and not any(mapped and role == WEIGHT for mapped, role in zip(call.mapped, roles)):
+        args = [x.flatten(0, 1) if mapped else x for x, mapped in zip(call.args, call.mapped)]
+        return replace(op, shape=(call.size * first, second, *rest))(*args)
+    axes = [int(role != WEIGHT) for role in roles]  # that of the channels
+    args = [call.whole(i).transpose(0, axis).flatten(axis, axis + 1) for i, axis in enumerate(axes[:-1])]
+    shape = (first, call.size * second, *rest) if axes[-1] else (call.size * first, second, *rest)
+    result = replace(op, shape=shape, groups=op.groups * call.size)(*args)
+    return result.unflatten(axes[-1], (call.size, op.shape[axes[-1]])).transpose(0, axes[-1]).contiguous()
 
 
 @_rule.register
