@@ -15,6 +15,7 @@ from .bert import BertLayer as BertLayer
 from .bert import BertMLP as BertMLP
 from .channels import *
 from .containers import *
+from .functional.linear_loss import LinearCrossEntropyOptions as LinearCrossEntropyOptions
 from .functor import Functor as Functor
 from .layers import *
 from .losses import *
@@ -26,6 +27,7 @@ from .windows import *
 
 if not _typing.TYPE_CHECKING:  # type checkers follow the stars, but cannot read a computed list
     __all__ = ["BertAttention", "BertLayer", "BertMLP", "Functor", "functional", "init", "parallel", "utils"]
+    __all__ += ["LinearCrossEntropyOptions"]
     for _part in (activations, channels, containers, layers, losses, module, resizing, rnn, transformer, windows):
         __all__ += _part.__all__
 
