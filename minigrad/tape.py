@@ -14,7 +14,10 @@ from .engine.mode import CROSSES_STEP, mode, python_step
 from .engine.node import Arg, Edge, Kept, Needs, Node
 from .engine.op import apply, described
 from .engine.operand import Operand, wrap
+from .ops.batching.batched import levels_of
 from .ops.fused import PRIMITIVE_OPS
+from .ops.gathers import AddInto, Take
+from .ops.indexing import Slice
 from .ops.shape import Copy, Full
 from .runtime.arrays import Layout
 from .runtime.checks import DTypeError, ShapeError
@@ -22,6 +25,7 @@ from .runtime.devices import common_backend
 
 _T = TypeVar("_T", bound=Operand)
 _ADD, _CLONE = PRIMITIVE_OPS["add"], Copy()
+_INDEXING = {Slice, Take}
 
 
 def walk(roots: Sequence[Edge], seeds: Sequence[Arg], targets: set[Edge] | None, retain: bool) -> dict[Edge, Arg]:
@@ -32,6 +36,7 @@ def walk(roots: Sequence[Edge], seeds: Sequence[Arg], targets: set[Edge] | None,
     # A node is younger than all it depends on, so by taking the youngest first its gradient is complete.
     ages: list[int] = []
     pending: dict[int, list[Arg]] = {}  # for each age, the gradient of each result so far, and then the node
+    private: set[Edge] = set()  # where the gradient so far is an array that only `pending` holds
     edges: Sequence[Edge | None] = roots
     results: Sequence[Arg] = seeds
     observers = mode.observers
@@ -69,13 +74,37 @@ def walk(roots: Sequence[Edge], seeds: Sequence[Arg], targets: set[Edge] | None,
         if needs and node.op is not None:
             grad = tuple(grads) if node.results else grads[0]
             kept = {} if node.saved == () else _unpack(node, retain)
-            edges, results = node.edges, node.op.vjp(grad, kept, needs, node.inputs)
+            if type(node.op) in _INDEXING and _add_in_place(node, grad, kept, pending, private):
+                results = grads
+            else:
+                edges, results = node.edges, node.op.vjp(grad, kept, needs, node.inputs)
             del kept
             if useful is not None:  # an op may give more than it was asked for, but no hook must hear of that
                 edges = [edge if need else None for edge, need in zip(edges, needs)]
             if observers:
                 for observer in observers:
                     observer.differentiated(node, grads, results)
+
+
+def _add_in_place(node: Node, grad: Arg, kept: Kept, pending: dict[int, list[Arg]], private: set[Edge]) -> bool:
+    """Add the gradient of `x[key]` to that of `x` so far, if there is one. A loop over keys is then linear."""
+    op, edge = node.op, node.edges[0]
+    if edge is None or mode.recording or (isinstance(op, Take) and op.padding is not None):
+        return False
+    grads, result = pending.get(edge[0].age), edge[1]
+    if grads is None or (total := grads[result]) is None:
+        private.add(edge)  # `vjp` is about to make the array
+        return False
+    if grad._layout.batched and not levels_of(grad).keys() <= levels_of(total).keys():
+        return False
+    if edge not in private:  # it may be the user's, or the gradient of other tensors too
+        total = grads[result] = _CLONE(total)
+        private.add(edge)
+    if isinstance(op, Take):
+        apply(AddInto(op.axes, "add_at"), (total, grad, *kept.values()), (total,))
+    elif isinstance(op, Slice):
+        apply(_ADD, (part := apply(op, (total,)), grad), (part,))
+    return True
 
 
 def _unpack(node: Node, retain: bool) -> Kept:

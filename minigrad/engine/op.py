@@ -221,7 +221,8 @@ def _apply_view(op: Op, x: Operand) -> Arg:
     source, memory, origin = x._layout, x._memory, x._origin
     if source.traced:
         return mode.tracer(op, (x,), ())
-    recording, backend = mode.recording, x._backend
+    recording, backend = mode.recording, source.backend
+    assert backend is not None
     edge = None if not recording else x._edge if origin is None else x._current_edge()
     node = None if edge is None else new_node(op, (source,), (True,), (edge,))
     whole = x._array.first if source.batched else x._array
@@ -232,19 +233,21 @@ def _apply_view(op: Op, x: Operand) -> Arg:
     count = steps[3] + 1 if steps else 1
     is_lost = steps is None or several or not recording or (count > MOST_VIEW_STEPS and edge is None)
     steps = None if is_lost else (steps, op, source, count)
-    origin, results = Origin(base, steps, memory.history), []
-    for index, array in enumerate(viewed if several else (viewed,)):
+    origin = tuple.__new__(Origin, (base, steps, memory.history))  # twice as quick as a call
+    results: list[Operand] = []
+    for array in viewed if several else (viewed,):
         writeable = source.writeable and array.size <= whole.size  # more elements must share addresses
         layout = make_layout(array.shape, source.dtype, array.strides, backend, writeable)
         if source.batched:
             array, layout = x._array.around(array, layout)
-        results.append(wrap(array, layout, memory, None if node is None else (node, index)))
-        results[-1]._origin = origin
+        y = wrap(array, layout, memory, None if node is None else (node, len(results)))
+        y._origin = origin
+        results.append(y)
     if node and several:
         node.results = len(results)
     for observer in mode.observers:
         observer.applied(op, (x,), results, node)
-    return tuple(results) if several else results[0]
+    return tuple(results) if several else y
 
 
 def _plan(op: Op, inputs: Inputs, needs: Needs, out: Sequence[Operand]) -> Plan:

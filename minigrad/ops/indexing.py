@@ -33,10 +33,13 @@ def _is_readable(x: Operand) -> bool:
 
 def parse_key(key: Sequence[Index], shape: Shape) -> tuple[Basic, dict[int, Operand]]:
     """Split a key into its basic part, and integer tensors by the axis of that view which they index."""
-    widths = [0 if k is None or k is ... else k.ndim if getattr(k, "dtype", None) == bool_ else 1 for k in key]
+    widths, ellipses = [], 0
+    for k in key:
+        widths.append(0 if k is None or k is ... else k.ndim if isinstance(k, Operand) and k.dtype == bool_ else 1)
+        ellipses += k is ...
     if sum(widths) > len(shape):
         raise IndexError(f"index: {sum(widths)} indices are too many for shape {shape}")
-    if sum(k is ... for k in key) > 1:
+    if ellipses > 1:
         raise IndexError("index: only one ellipsis (...) is allowed")
     basic: list[Any] = []
     tensors: dict[int, Operand] = {}
@@ -52,7 +55,8 @@ def parse_key(key: Sequence[Index], shape: Shape) -> tuple[Basic, dict[int, Oper
         elif k is None:
             basic.append(k)
         elif isinstance(k, slice):
-            basic.append(tuple([n if n is None else operator.index(n) for n in (k.start, k.stop, k.step)]))
+            bounds, is_all = (k.start, k.stop, k.step), k.start is k.stop is k.step is None
+            basic.append(ALL if is_all else tuple([n if n is None else operator.index(n) for n in bounds]))
         elif not isinstance(k, Operand) or (k.ndim == 0 and k.dtype in INTEGERS and _is_readable(k)):
             if not hasattr(k, "__index__"):
                 raise IndexError(f"index: expected integers, slices, None or tensors, got {k!r}")
