@@ -22,8 +22,8 @@ from .node import Arg, Edge, Kept, Memory, Needs, Saved, new_node
 from .operand import MOST_VIEW_STEPS, Operand, Origin, wrap
 
 Inputs = tuple[Layout, ...]
-_MOST_PLANS = 8192
-_new = object.__new__
+_MOST_PLANS = 1 << 14  # about half of these are their launches
+_new, _new_tuple = object.__new__, tuple.__new__  # twice as quick as calling a class
 
 
 @dataclass_transform(frozen_default=True)
@@ -40,12 +40,14 @@ class Op:
 
     _settings: ClassVar[tuple[str, ...]] = ()  # their names
     _key: ClassVar[attrgetter[object]]
+    _name: ClassVar[str]
 
     def __init_subclass__(cls, eq: bool = True) -> None:
         # Having `dataclass` write these methods for each op would take a quarter of the time of importing minigrad.
         dataclass(init=False, repr=False, eq=False)(cls)
         cls._settings = tuple(field.name for field in fields(cls))  # type: ignore[arg-type]
         cls._key = attrgetter("__class__", *cls._settings)
+        cls._name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__.lstrip("_")).lower()
         cls.__eq__, cls.__hash__ = (Op.__eq__, Op.__hash__) if eq else (object.__eq__, object.__hash__)  # type: ignore[method-assign]
 
     def __init__(self, *values: object, **named: object) -> None:
@@ -66,7 +68,7 @@ class Op:
     @property
     def name(self) -> str:
         """What errors and drawings call it."""
-        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self).__name__.lstrip("_")).lower()
+        return self._name
 
     def infer(self, *inputs: Any) -> Layout | tuple[Layout, ...]:
         """Check the arguments' layouts, and give the result's, or a tuple. It is asked once for equal layouts."""
@@ -115,7 +117,7 @@ class View(Op, eq=False):
     is_view = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Plan:
     """All that an op does for one list of layouts and needs."""
 
@@ -167,7 +169,7 @@ def apply(op: Op, args: Sequence[Arg], out: Sequence[Operand] = ()) -> Arg:
                 return x._array.apply(op, args, out)
         for observer in mode.observers:
             observer.preparing(op)
-        plan = _plan(op, inputs, tuple([edge is not None for edge in edges]), out)
+        plan = _plan(op, inputs, tuple([edge is not None for edge in edges]), tuple([x._layout for x in out]))
         if len(prepared) >= _MOST_PLANS:
             prepared.clear()
         prepared[tuple(key)] = plan
@@ -221,8 +223,7 @@ def _apply_view(op: Op, x: Operand) -> Arg:
     source, memory, origin = x._layout, x._memory, x._origin
     if source.traced:
         return mode.tracer(op, (x,), ())
-    recording, backend = mode.recording, source.backend
-    assert backend is not None
+    recording, backend = mode.recording, source.backend or x._backend
     edge = None if not recording else x._edge if origin is None else x._current_edge()
     node = None if edge is None else new_node(op, (source,), (True,), (edge,))
     whole = x._array.first if source.batched else x._array
@@ -233,16 +234,14 @@ def _apply_view(op: Op, x: Operand) -> Arg:
     count = steps[3] + 1 if steps else 1
     is_lost = steps is None or several or not recording or (count > MOST_VIEW_STEPS and edge is None)
     steps = None if is_lost else (steps, op, source, count)
-    origin = tuple.__new__(Origin, (base, steps, memory.history))  # twice as quick as a call
-    results: list[Operand] = []
-    for array in viewed if several else (viewed,):
+    origin, results = _new_tuple(Origin, (base, steps, memory.history)), []
+    for index, array in enumerate(viewed if several else (viewed,)):
         writeable = source.writeable and array.size <= whole.size  # more elements must share addresses
         layout = make_layout(array.shape, source.dtype, array.strides, backend, writeable)
         if source.batched:
             array, layout = x._array.around(array, layout)
-        y = wrap(array, layout, memory, None if node is None else (node, len(results)))
+        results.append(y := wrap(array, layout, memory, None if node is None else (node, index)))
         y._origin = origin
-        results.append(y)
     if node and several:
         node.results = len(results)
     for observer in mode.observers:
@@ -250,24 +249,29 @@ def _apply_view(op: Op, x: Operand) -> Arg:
     return tuple(results) if several else y
 
 
-def _plan(op: Op, inputs: Inputs, needs: Needs, out: Sequence[Operand]) -> Plan:
+def checked(op: Op, inputs: Inputs, out: Inputs) -> tuple[Inputs, bool]:
+    """The layouts of an op's results, which must fit any that are given as `out`, and whether they are a tuple."""
     inferred = op.infer(*inputs)
     outputs = inferred if isinstance(inferred, tuple) else (inferred,)
-    backend = backend_of_call(op, inputs, outputs)
     for result, destination in zip(outputs, out):
-        check_fit(op.name, result, destination._layout)
-    outputs = tuple(x._layout for x in out) or outputs
+        check_fit(op.name, result, destination)
+    return outputs, outputs is inferred
+
+
+def _plan(op: Op, inputs: Inputs, needs: Needs, out: Inputs) -> Plan:
+    outputs, several = checked(op, inputs, out)
+    backend, outputs = backend_of_call(op, inputs, outputs), out or outputs
     tracked, keeps = tape_plan(op, inputs, needs, outputs)
     results = [(index, y, None if out else y.allocator(), tracked[index]) for index, y in enumerate(outputs)]
-    launch = op.prepare(backend, inputs, outputs)
-    launch = launch.launch if isinstance(launch, Jobs) else launch
-    return Plan(inputs, needs, results, isinstance(inferred, tuple), launch, keeps)
+    # Plans that differ only in what needs a gradient share a launch.
+    launch = prepared.get((op, inputs, outputs)) or op.prepare(backend, inputs, outputs)
+    launch = prepared[op, inputs, outputs] = launch.launch if isinstance(launch, Jobs) else launch
+    return Plan(inputs, needs, results, several, launch, keeps)
 
 
 def results_of(op: Op, inputs: Inputs) -> Inputs:
     """The layouts of an op's results, even if there is just one."""
-    inferred = op.infer(*inputs)
-    return inferred if isinstance(inferred, tuple) else (inferred,)
+    return checked(op, inputs, ())[0]
 
 
 def backend_of_call(op: Op, inputs: Inputs, outputs: Inputs) -> Backend:

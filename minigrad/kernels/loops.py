@@ -26,7 +26,7 @@ class Access(NamedTuple):
 
 def broadcast_strides(shape: Shape, strides: Shape, domain: Shape) -> Shape:
     """The strides with which an array is read over `domain`."""
-    own = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides))
+    own = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])
     return ((0,) * len(domain) + own)[len(own) :]
 
 
@@ -40,9 +40,9 @@ def works_on_rows(spec: Spec) -> bool:
 def memory_order(spec: Spec, arrays: Sequence[Layout]) -> list[int]:
     """The order of axes for the loops and the results. As in PyTorch, they follow a transposed operand."""
     axes = list(range(len(spec.shape)))
-    if works_on_rows(spec) or "position" in spec.program.ops or "uniform" in spec.program.ops:
+    if not arrays or (arrays[0].contiguous and arrays[0].shape == spec.shape) or works_on_rows(spec):
         return axes
-    if any(output.shape != spec.shape for output in spec.outputs):
+    if spec.program.ops & {"position", "uniform"} or any(output.shape != spec.shape for output in spec.outputs):
         return axes
     long = [axis for axis in axes if spec.shape[axis] > 1]
     for array in arrays:

@@ -59,8 +59,7 @@ class Product(NamedTuple):
 
     def _factors(self, a: Layout, b: Layout) -> tuple[Layout | None, Layout]:
         """The matrices. The first is None if the rows of a must be copied to become one."""
-        left = a.viewed(np.matrix_transpose) if self.transpose_a else a
-        right = b.viewed(np.matrix_transpose) if self.transpose_b else b
+        left, right = a.transposed() if self.transpose_a else a, b.transposed() if self.transpose_b else b
         return reshaped(a, as_matrix(a.shape)) if self.takes_rows else left, right
 
     def by_library(

@@ -19,7 +19,7 @@ class Output(NamedTuple):
     wide: bool
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Spec:
     """A program, the `shape` of its domain, the `dtype` that it computes in, and its outputs."""
 
@@ -41,7 +41,7 @@ class Spec:
         return output.wide and self.is_summed(output) and math.prod(output.shape[:-1]) == 1
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class KernelJobs(Jobs):
     """The jobs of one kernel, with what they were prepared from. By that `compile` can fuse it with others."""
 

@@ -18,13 +18,13 @@ from ..formula.derive import Gradient, dependence, gradient
 from ..formula.formula import Kind, SymbolFunction
 from ..formula.lower import lower
 from ..formula.primitives import PRIMITIVES, Primitive
-from ..formula.symbol import Symbol, call, untraceable
+from ..formula.symbol import Symbol, TraceError, call, untraceable
 from ..kernels import kernel
 from ..kernels.loops import memory_order
 from ..kernels.program import in_order
 from ..kernels.spec import Output, Spec
 from ..runtime.arrays import Backend, Launch, Layout, Shape, dense
-from ..runtime.checks import broadcast
+from ..runtime.checks import ShapeError, broadcast
 from ..runtime.devices import common_backend
 from ..runtime.dtypes import FLOATS, HALVES, DType
 from ..runtime.locks import fork_safe
@@ -66,7 +66,7 @@ class Fused(Op, eq=False):
         """The kernel, for results that are stored in these dtypes."""
         outline = outline_of(self, inputs)
         program, precision = lower(self.function, _kinds(inputs), tuple(stored), outline.precision)
-        outputs = tuple(y._replace(dtype=dtype) for y, dtype in zip(outline.outputs, stored))
+        outputs = tuple([Output(y.shape, dtype, y.wide) for y, dtype in zip(outline.outputs, stored)])
         return Spec(program, outline.domain, precision, outputs)
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
@@ -138,8 +138,9 @@ _SAVES = dict.fromkeys(("exp", "sqrt", "tanh"), FLOATS - HALVES)
 PRIMITIVE_OPS = {name: primitive_op(each, _SAVES.get(name, frozenset())) for name, each in PRIMITIVES.items()}
 
 
+@lru_cache(maxsize=256)
 def _kinds(inputs: Inputs) -> tuple[Kind, ...]:
-    return tuple(Kind.of(x.shape, x.dtype, x.backend is None) for x in inputs)
+    return tuple([Kind.of(x.shape, x.dtype, x.backend is None) for x in inputs])
 
 
 @lru_cache(maxsize=256)
@@ -147,7 +148,21 @@ def outline_of(op: Fused, inputs: Inputs) -> Outline:
     """The domain and the results for arguments of these layouts."""
     if op.fixed is not None:
         return op.fixed
-    result = op.function(*(Symbol(x.shape, x.dtype, x.backend is None) for x in inputs))
+    # Broadcasting asks only which sizes are equal, so they are numbered, and other sizes need no new evaluation.
+    numbers = {0: 0, 1: 1}
+    shapes = tuple([tuple([numbers.setdefault(size, len(numbers)) for size in x.shape]) for x in inputs])
+    try:
+        outline = _evaluated(op, shapes, _kinds(inputs))
+    except (ShapeError, TraceError):  # the message must have the real sizes
+        return _evaluated(op, tuple([x.shape for x in inputs]), _kinds(inputs))
+    size = dict(enumerate(numbers)).get
+    outputs = tuple([Output(tuple(map(size, y.shape, y.shape)), y.dtype, y.wide) for y in outline.outputs])
+    return Outline(tuple(map(size, outline.domain, outline.domain)), outputs, outline.several)
+
+
+@lru_cache(maxsize=256)
+def _evaluated(op: Fused, shapes: tuple[Shape, ...], kinds: tuple[Kind, ...]) -> Outline:
+    result = op.function(*(Symbol(shape, x.dtype, x.is_number) for shape, x in zip(shapes, kinds)))
     outputs = result if isinstance(result, tuple) else (result,)
     nodes = in_order(outputs, Symbol.parts)
     domain = broadcast(op.name, *(x.shape for x in nodes))
@@ -164,7 +179,7 @@ def _kept(derived: Gradient, count: int) -> list[int]:
     return [OUT if place == count else place for place in derived.reads if place <= count]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Backward:
     """`op` takes the kept values at `reads`, then the gradients of the results `upstream`."""
 
@@ -174,6 +189,9 @@ class Backward:
     #: Picks each argument's gradient from those values, the op's results and a last None. None if that is all the
     #: op's results as they come.
     route: Callable[[Sequence[Arg]], Sequence[Arg]] | None
+
+
+_with_outputs = lru_cache(maxsize=256)(replace)  # a new formula would have to be hashed and compared
 
 
 @lru_cache(maxsize=4096)
@@ -199,7 +217,7 @@ def backward_of(op: Fused, inputs: Inputs, needs: Needs, *grads: Layout | None) 
         routes[position] = places[line, shape, dtype]
     # Forward and backward compute in one precision, so that they take the same branches.
     fixed = Outline(outline.domain, tuple(outputs), True, op.spec(inputs, [y.dtype for y in outline.outputs]).dtype)
-    backward = fused(replace(derived.formula, outputs=tuple(lines)), f"{op.name} backward", fixed=fixed)
+    backward = fused(_with_outputs(derived.formula, outputs=tuple(lines)), f"{op.name} backward", fixed=fixed)
     route = itemgetter(*routes) if len(routes) > 1 else itemgetter(slice(routes[0], routes[0] + 1 or None))
     direct = routes == [len(derived.reads) + index for index in range(len(inputs))]
     return Backward(backward if lines else None, reads, upstream, None if direct else route)

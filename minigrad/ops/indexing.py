@@ -33,13 +33,10 @@ def _is_readable(x: Operand) -> bool:
 
 def parse_key(key: Sequence[Index], shape: Shape) -> tuple[Basic, dict[int, Operand]]:
     """Split a key into its basic part, and integer tensors by the axis of that view which they index."""
-    widths, ellipses = [], 0
-    for k in key:
-        widths.append(0 if k is None or k is ... else k.ndim if isinstance(k, Operand) and k.dtype == bool_ else 1)
-        ellipses += k is ...
+    widths = [0 if k is None or k is ... else k.ndim if isinstance(k, Operand) and k.dtype == bool_ else 1 for k in key]
     if sum(widths) > len(shape):
         raise IndexError(f"index: {sum(widths)} indices are too many for shape {shape}")
-    if ellipses > 1:
+    if 0 in widths and sum(k is ... for k in key) > 1:
         raise IndexError("index: only one ellipsis (...) is allowed")
     basic: list[Any] = []
     tensors: dict[int, Operand] = {}

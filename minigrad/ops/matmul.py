@@ -61,7 +61,7 @@ class Matmul(Op):
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
         (a, b, *bias), (out,) = inputs, outputs
-        if jobs := self.prepare_with(self.epilogue(inputs, outputs), a, b, bias, outputs):
+        if jobs := self._product(b).generated(self.epilogue(inputs, outputs), out.shape, a, b, bias, outputs):
             return jobs
         multiply = self._product(b).by_library(backend, a, b, out, bool(bias))
         if not bias:

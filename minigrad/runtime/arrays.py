@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -68,7 +68,7 @@ class Backend(ABC):
         """Store `a @ b` in `out`, or add it, with `xp`. All three have two or more axes and equal batch shapes."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # not frozen, which would triple the cost of making one
 class Layout:
     """All about an operand but its values. `make_layout` gives equal ones as one object, which is a quick key."""
 
@@ -83,24 +83,15 @@ class Layout:
     #: Whether it stands for one example of a batch under `vmap`.
     batched: bool = False
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @cached_property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """The size of a gapless array."""
-        return self.size * self.dtype.itemsize
-
-    @cached_property
-    def contiguous(self) -> bool:
-        """Whether the elements lie in row-major order without gaps."""
-        steps = zip(self.shape, self.strides, dense_strides(self.shape, self.dtype.itemsize, range(self.ndim)))
-        return 0 in self.shape or all(size == 1 or own == dense for size, own, dense in steps)
+    def __post_init__(self) -> None:
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
+        #: The size of a gapless array.
+        self.nbytes = self.size * self.dtype.itemsize
+        #: Whether the elements lie in row-major order without gaps.
+        self.contiguous, step = True, self.dtype.itemsize
+        for size, stride in zip(self.shape[::-1], self.strides[::-1]):
+            self.contiguous &= stride == step or size == 1 or not self.size
+            step *= size
 
     @property
     def order(self) -> list[int]:
@@ -117,6 +108,11 @@ class Layout:
         """What `view` makes of such an array. It must not copy, since the array that it gets has no elements."""
         result = view(self._hollow())
         return make_layout(result.shape, self.dtype, result.strides, self.backend, self.writeable)
+
+    def transposed(self) -> Layout:
+        """The view with the last two axes exchanged."""
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return make_layout(shape, self.dtype, strides, self.backend, self.writeable)
 
     def offset_of(self, view: Callable[[np.ndarray], np.ndarray]) -> int:
         """How many bytes after such an array that view of it starts."""
@@ -166,6 +162,8 @@ def dense(shape: Shape, dtype: DType, backend: Backend | None, order: Sequence[i
 @lru_cache(maxsize=1024)
 def reshaped(x: Layout, shape: Shape) -> Layout | None:
     """The layout of a view of `x` in another shape, or None if its strides allow none."""
+    if x.contiguous and x.size == math.prod(shape) > 0:
+        return make_layout(shape, x.dtype, x.like(shape).strides, x.backend, x.writeable)
     try:
         return x.viewed(lambda array: array.reshape(shape, copy=False))
     except ValueError:

@@ -87,4 +87,5 @@ def _built_in() -> Callable[[bytes], Launch]:
     definition = (ctypes.c_void_p * 4)(ctypes.addressof(name), code, 8, None)
     ctypes.PYFUNCTYPE(None, ctypes.py_object)(_api("Py_IncRef"))((name, definition, code))
     new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    return lambda table: new(_api("PyCFunction_NewEx"))(definition, table, None)
+    bind = new(_api("PyCFunction_NewEx"))
+    return lambda table: bind(definition, table, None)

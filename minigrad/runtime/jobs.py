@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from .arrays import Array, Launch, Layout
 Place = tuple[int, int]
 
 
+@cache
 def in_place(count: int) -> tuple[Place, ...]:
     """The places of a job that takes the first `count` entries of the tuple as they come."""
     return tuple((position, 0) for position in range(count))
@@ -39,8 +40,10 @@ class Job:
 
     def moved(self, place_of: Callable[[int], Place]) -> Self:
         """The job for a tuple in which its arguments lie elsewhere."""
-        found = [(place_of(position), offset) for position, offset in self.places]
-        return replace(self, places=tuple((position, start + offset) for (position, start), offset in found))
+        places = tuple([((place := place_of(position))[0], place[1] + offset) for position, offset in self.places])
+        job = object.__new__(type(self))  # `replace` takes four times as long
+        job.__dict__.update(self.__dict__, places=places)
+        return job
 
     def given(self, position: int, number: float) -> Self:
         """The job with a constant for the number at `position`."""
@@ -51,7 +54,7 @@ class Job:
         raise NotImplementedError
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Jobs:
     """A launch that runs jobs one after another."""
 

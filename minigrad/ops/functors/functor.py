@@ -18,8 +18,10 @@ from ...engine.node import Arg
 from ...engine.op import apply, as_operands, layout_of_arg
 from ...engine.operand import Operand
 from ...engine.random import default_generator
+from ...formula.formula import Kind
 from ...formula.symbol import Symbol
 from ...formula.value import V
+from ...runtime.arrays import Layout
 from ...runtime.checks import InplaceError
 from ...runtime.dtypes import HALVES, OF_NUMBER
 from ..autocast import autocast_state
@@ -233,6 +235,9 @@ class Functor:
         self, traces: _Traces, known: _Variant | None, signature: tuple[object, ...], args: Sequence[Arg], inplace: bool
     ) -> Binding:
         """A user's code is traced twice: first to learn what it reads, and then with that under watch."""
+        kinds = tuple((Kind.of(x.shape, x.dtype), x.backend, x.traced) if type(x) is Layout else x for x in signature)
+        if known and kinds in known.bindings and len(known.bindings) < _MOST_KEYS:
+            return known.bindings.setdefault(signature, known.bindings[kinds])
         trace, coverage, roots, variant = Trace(self._name, args), traces.coverage, [self], known
         assert coverage is not None
         if variant is None or variant.guard.size != coverage.size:
@@ -259,6 +264,8 @@ class Functor:
             if len(variant.bindings) >= _MOST_KEYS:
                 variant.bindings.clear()
             variant.bindings[signature] = binding
+            if not variant.has_users_code and self._written() and _SCALARS.issuperset(map(type, vars(self).values())):
+                variant.bindings[kinds] = binding  # a built-in activation never asks for a size
         return binding or self._trace_always(traces, args, inplace)
 
     def _trace_always(self, traces: _Traces, args: Sequence[Arg], inplace: bool) -> Binding:
