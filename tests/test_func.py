@@ -402,3 +402,12 @@ def test_transforms_under_compile(inside, replays):
             actual, expected = ([*each, *gradients(each, layer.parameters())] for each in (actual, expected))
         assert_close(actual, expected)
     assert len(replays) >= 5
+
+
+def test_the_backward_of_a_replayed_vmap_reads_that_calls_values(replays):
+    function = mg.compile(mg.vmap(lambda x: (x.sin() * x).sin()), fullgraph=True)
+    for _ in range(6):
+        x = mg.randn(3, 4, dtype=mg.float64, requires_grad=True)
+        expected = (x.sin() * x).cos() * (x.cos() * x + x.sin())
+        np.testing.assert_allclose(mg.autograd.grad(function(x).sum(), x)[0].numpy(), expected.detach().numpy())
+    assert replays

@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 
 from ...engine.mode import mode
 from ...engine.node import Arg, Differentiable, Edge, Kept, Memory, Needs, Node, new_node
-from ...engine.op import Inputs, Op, apply, check_fit, layout_of_arg, save, tape_plan
+from ...engine.op import Inputs, Op, apply, checked, layout_of_arg, save, tape_plan
 from ...engine.operand import Operand, wrap
 from ...runtime.arrays import NUMBER_LAYOUTS, Array, Layout, make_layout
 from ...runtime.callers import call_site
@@ -44,6 +44,11 @@ class Batch(NamedTuple):
     first: Array
     layout: Layout
     strides: dict[Level, int]
+    #: A level, with the array and layout of all its examples, where those are at hand. NumPy is slow to make them.
+    whole: tuple[Level, Array, Layout] | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Batch, self[:3]  # `compile` pickles a tape in order to put other arrays in it, and knows only `first`
 
     def around(self, first: Array, layout: Layout) -> tuple[Batch, Layout]:
         """The array and the layout of a view, from those of the first example's."""
@@ -63,7 +68,7 @@ class Batch(NamedTuple):
     @staticmethod
     def on_tape(op: Differentiable, args: Sequence[Arg], results: Sequence[Arg]) -> Differentiable:
         """The op as the node for these tensors must have it."""
-        return Mapped(op, *(tuple([frozenset(levels_of(x)) for x in each]) for each in (args, results)))
+        return Mapped(op, tuple(map(frozenset, map(levels_of, args))), tuple(map(frozenset, map(levels_of, results))))
 
     @staticmethod
     def looped(function: Callable[..., Arg], args: Sequence[Arg]) -> Arg:
@@ -86,8 +91,8 @@ class Batch(NamedTuple):
         edges = [x._current_edge() if recording and isinstance(x, Operand) else None for x in args]
         needs = tuple([edge is not None for edge in edges])
         outputs, several, tracked, keeps = _planned(op, inputs, needs, tuple([y._layout for y in out]))
-        levels = {level for x in (*args, *out) for level in levels_of(x)}
-        if any(not levels <= levels_of(y).keys() for y in out):
+        levels = set().union(*map(levels_of, (*args, *out)))
+        if out and any(not levels <= levels_of(y).keys() for y in out):
             raise InplaceError(
                 f"vmap: in-place {op.name} at {call_site()} would store each example's values in one tensor; "
                 "use the out-of-place form, or make the tensor from a batched one, as by x.new_zeros. "
@@ -118,11 +123,8 @@ class Batch(NamedTuple):
 def _planned(
     op: Op, inputs: Inputs, needs: Needs, out: Inputs
 ) -> tuple[Inputs, bool, list[bool], Sequence[int] | None]:
-    inferred = op.infer(*inputs)
-    outputs = inferred if isinstance(inferred, tuple) else (inferred,)
-    for result, destination in zip(outputs, out):
-        check_fit(op.name, result, destination)
-    return outputs, isinstance(inferred, tuple), *tape_plan(op, inputs, needs, out or outputs)
+    outputs, several = checked(op, inputs, out)
+    return outputs, several, *tape_plan(op, inputs, needs, out or outputs)
 
 
 @lru_cache(maxsize=4096)
@@ -158,7 +160,9 @@ def _opened(x: Operand, level: Level, edge: Edge | None) -> Arg:
     """All of a level's examples, along a new first axis."""
     (first, layout), others = _first(x), dict(levels_of(x))
     stride = others.pop(level, 0)
-    if layout.backend is not None:
+    if stride and (whole := x._array.whole) and whole[0] == level:
+        _, first, layout = whole
+    elif layout.backend is not None:
         shape, strides = (level.size, *layout.shape), (stride, *layout.strides)
         writeable = layout.writeable and (stride != 0 or level.size == 1 or not layout.size)
         first = layout.backend.xp.lib.stride_tricks.as_strided(first, shape, strides)
@@ -170,7 +174,8 @@ def _closed(x: Operand, level: Level, edge: Edge | None) -> Arg:
     """The first axis as a level's examples."""
     array, whole = _first(x)
     layout = make_layout(whole.shape[1:], whole.dtype, whole.strides[1:], whole.backend, whole.writeable)
-    return _with(x, {**levels_of(x), level: whole.strides[0]}, edge, (array[0, ...], layout))
+    batch = Batch(array[0, ...], layout, {**levels_of(x), level: whole.strides[0]}, (level, array, whole))
+    return wrap(batch, _flagged(layout), x._memory, edge)
 
 
 def _edge_through(op: Differentiable, x: Operand) -> Edge | None:
