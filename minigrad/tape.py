@@ -25,7 +25,8 @@ from .runtime.devices import common_backend
 
 _T = TypeVar("_T", bound=Operand)
 _ADD, _CLONE = PRIMITIVE_OPS["add"], Copy()
-_INDEXING = {Slice, Take}
+#: The ops whose gradient is added into that of their argument, unless the backward pass is itself recorded.
+ADDED_IN_PLACE = {Slice, Take}
 
 
 def walk(roots: Sequence[Edge], seeds: Sequence[Arg], targets: set[Edge] | None, retain: bool) -> dict[Edge, Arg]:
@@ -74,7 +75,7 @@ def walk(roots: Sequence[Edge], seeds: Sequence[Arg], targets: set[Edge] | None,
         if needs and node.op is not None:
             grad = tuple(grads) if node.results else grads[0]
             kept = {} if node.saved == () else _unpack(node, retain)
-            if type(node.op) in _INDEXING and _add_in_place(node, grad, kept, pending, private):
+            if type(node.op) in ADDED_IN_PLACE and _add_in_place(node, grad, kept, pending, private):
                 results = grads
             else:
                 edges, results = node.edges, node.op.vjp(grad, kept, needs, node.inputs)
