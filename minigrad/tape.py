@@ -138,15 +138,13 @@ def _needs_for(roots: Sequence[Edge], targets: set[Edge]) -> dict[Node, Needs] |
     None if every path ends at a target, so that nothing can be left out.
     """
     nodes = list({node for node, _ in roots})
-    seen, all_wanted = set(nodes), True
+    seen = set(nodes)
     for node in nodes:
-        if node.op is None and (node, 0) not in targets:
-            all_wanted = False
         for edge in node.edges:
             if edge is not None and (parent := edge[0]) not in seen:
                 seen.add(parent)
                 nodes.append(parent)
-    if all_wanted:
+    if all((node, 0) in targets for node in nodes if node.op is None):
         return None
     useful: dict[Node, Needs] = {}
     for node in sorted(nodes, key=attrgetter("age"), reverse=True):

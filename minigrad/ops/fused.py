@@ -93,7 +93,7 @@ class Fused(Op, eq=False):
     def vjp(self, grad: Arg, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Arg]:
         if type(grad) is tuple:
             plan = backward_of(self, inputs, needs, *[each if each is None else each._layout for each in grad])
-            values = [kept[position] for position in plan.reads] + [grad[index] for index in plan.upstream]
+            values = [*map(kept.__getitem__, plan.reads), *map(grad.__getitem__, plan.upstream)]
         else:
             plan, values = backward_of(self, inputs, needs, grad._layout), []
             for position in plan.reads:

@@ -33,18 +33,18 @@ def _is_readable(x: Operand) -> bool:
 
 def parse_key(key: Sequence[Index], shape: Shape) -> tuple[Basic, dict[int, Operand]]:
     """Split a key into its basic part, and integer tensors by the axis of that view which they index."""
+    basic: list[Any] = []
+    for k, size in zip(key, shape):  # loops index by integers and colons, which need none of the rest
+        if (type(k) is int and -size <= k < size) or (type(k) is slice and k.start is k.stop is k.step is None):
+            basic.append(k if type(k) is int else ALL)
+    if len(basic) == len(key):
+        return tuple(basic), {}
     widths = [0 if k is None or k is ... else k.ndim if isinstance(k, Operand) and k.dtype == bool_ else 1 for k in key]
     if sum(widths) > len(shape):
         raise IndexError(f"index: {sum(widths)} indices are too many for shape {shape}")
-    if 0 in widths and sum(k is ... for k in key) > 1:
+    if sum(k is ... for k in key) > 1:
         raise IndexError("index: only one ellipsis (...) is allowed")
-    basic: list[Any] = []
-    tensors: dict[int, Operand] = {}
-    axis = 0
-
-    def view_axis() -> int:
-        return sum(not isinstance(k, int) for k in basic)
-
+    basic, tensors, axis = [], dict[int, Operand](), 0
     for k, width in zip(key, widths):
         if k is ...:
             width = len(shape) - sum(widths)
@@ -52,8 +52,7 @@ def parse_key(key: Sequence[Index], shape: Shape) -> tuple[Basic, dict[int, Oper
         elif k is None:
             basic.append(k)
         elif isinstance(k, slice):
-            bounds, is_all = (k.start, k.stop, k.step), k.start is k.stop is k.step is None
-            basic.append(ALL if is_all else tuple([n if n is None else operator.index(n) for n in bounds]))
+            basic.append(tuple([n if n is None else operator.index(n) for n in (k.start, k.stop, k.step)]))
         elif not isinstance(k, Operand) or (k.ndim == 0 and k.dtype in INTEGERS and _is_readable(k)):
             if not hasattr(k, "__index__"):
                 raise IndexError(f"index: expected integers, slices, None or tensors, got {k!r}")
@@ -63,15 +62,12 @@ def parse_key(key: Sequence[Index], shape: Shape) -> tuple[Basic, dict[int, Oper
             basic.append(position)
         elif k.dtype == uint8:
             raise IndexError("index: uint8 could be a mask or positions; say which with .bool() or .long()")
-        elif k.dtype == bool_:
-            if k.shape != shape[axis : axis + width]:
-                raise IndexError(f"index: a mask of shape {k.shape} does not fit shape {shape} at dim {axis}")
-            for positions in nonzero(k):
-                tensors[view_axis()] = positions
-                basic.append(ALL if width else None)
+        elif k.dtype == bool_ and k.shape != shape[axis : axis + width]:
+            raise IndexError(f"index: a mask of shape {k.shape} does not fit shape {shape} at dim {axis}")
         else:
-            tensors[view_axis()] = k
-            basic.append(ALL)
+            for positions in nonzero(k) if k.dtype == bool_ else [k]:
+                tensors[sum(not isinstance(each, int) for each in basic)] = positions
+                basic.append(ALL if width else None)
         axis += width
     return tuple(basic), tensors
 
