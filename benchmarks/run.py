@@ -19,8 +19,8 @@ from minigrad import get_num_threads
 
 ENGINES = ("mg.compile", "jax.jit", "torch.compile", "numpy target")
 ON_THE_NUMPY_TARGET = ("gelu", "mlp_128", "mlp_768")
-# torch.compile cannot differentiate twice, and these have no translation for JAX.
-NOT_ON = {"second_order": ["torch.compile"]} | {
+# torch.compile cannot differentiate twice, and would unroll the loop. The others have no translation for JAX.
+NOT_ON = {"second_order": ["torch.compile"], "indexed_loop": ["torch.compile", "jax.jit"]} | {
     name: ["jax.jit"]
     for name in (
         "minilm",

@@ -64,7 +64,7 @@ def floor(name, step, scale):
 
     if name not in TRAINING:
         x = mg.tensor(normal(0, 1024 * scale, 3072))
-        no_floor = "chain", "attention", "window", "per_sample", "jacobian"
+        no_floor = "chain", "indexed_loop", "attention", "window", "per_sample", "jacobian"
         return None if name in no_floor else seconds(lambda: x.clone().clone())
     original, spent = Matmul.prepare, []
 

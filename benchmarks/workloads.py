@@ -107,6 +107,26 @@ def recurrence(setup):
     )
 
 
+def indexed_loop(setup):
+    """A recurrence that indexes its input at each step."""
+    z = setup.lib.tensor(normal(0, 8 * setup.scale, 1024, 64), requires_grad=True)
+
+    @setup.compile
+    def function(z):
+        h = z.new_zeros(len(z), 64)
+        for t in range(z.shape[1]):
+            h = 0.9 * h + z[:, t]
+        return h
+
+    @setup.compile_step
+    def both():
+        h = function(z)
+        (grad,) = setup.lib.autograd.grad(h.square().sum(), z)
+        return grad[0, -8:].sum(), grad
+
+    return lambda: both()[0]
+
+
 def selective_scan(setup):
     """Mamba's recurrence, with a state of 16 numbers for each of 128 channels."""
     batch, F = 4 * setup.scale, setup.lib.nn.functional
@@ -362,6 +382,7 @@ WORKLOADS = {
     "chain": chain,
     "attention": attention,
     "recurrence": recurrence,
+    "indexed_loop": indexed_loop,
     "selective_scan": selective_scan,
     "delta_rule": delta_rule,
     "lstm": lstm,

@@ -52,7 +52,7 @@ class Indexed(Viewed):
         """The view that a key's basic part selects, and the index tensors for its axes."""
         parts = []
         for part in key if isinstance(key, tuple) else (key,):
-            if isinstance(part, list | tuple | range | np.ndarray | bool):
+            if isinstance(part, (list, tuple, range, np.ndarray, bool)):
                 part = from_data(part, None if np.size(part) else dtypes.int64, None)
             # One integer is read as a Python number, so it may stay where it is.
             moves = isinstance(part, Indexed) and not part.is_cuda and (part.ndim or part.dtype == dtypes.bool_)

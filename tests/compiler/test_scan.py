@@ -234,6 +234,21 @@ def test_a_gradient_inside_the_step():
     against_the_loop(step, mg.ones(3).double(), normal(5, 3))
 
 
+@pytest.mark.parametrize("key", [0, slice(1, None), (0, 0, 2)], ids=str)
+def test_a_gradient_through_indices_inside_the_step(key, scans):
+    key = mg.tensor(key) if isinstance(key, tuple) else key
+
+    def step(weight, x):
+        grad = mg.func.grad(lambda w: w[key].sin().sum() + w[1] * w[key].sum() + (w * x.detach()).sum())(weight)
+        return weight - 0.1 * grad, x * weight
+
+    against_the_loop(step, mg.ones(3).double(), normal(5, 3))
+    assert scans
+    xs = normal(2, 5, 3).detach()
+    ours, expected = (mg.vmap(lambda x: run(step, mg.ones(3).double(), x)[0])(xs) for run in (scan, loop))  # noqa: B023
+    assert_close([ours], [expected], 1e-9, "vmap")
+
+
 def test_no_grad_autocast_vmap_checkpoint_and_gradcheck(scans):
     linear, h, xs = nn.Linear(3, 3), mg.zeros(2, 3), normal(5, 2, 3, dtype=mg.float32)
 

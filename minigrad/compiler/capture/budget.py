@@ -12,8 +12,8 @@ from ..plan.passes import Task
 _FEW_SIGNATURES = 8
 #: Otherwise a signature must have come this often,
 _FEWEST_CALLS = 6
-#: and earlier calls must have paid for the work, which keeps it to about a tenth of the time. A replay pays more.
-_RECORDING, _PLANNING, _KERNEL, _REPLAY, _MOST_CREDIT = 30, 40, 25, 1, 40
+#: and earlier eager calls must have paid for the work. So it takes about a tenth of their time, and ends with them.
+_RECORDING, _PLANNING, _KERNEL, _MOST_CREDIT = 30, 35, 25, 30
 
 
 class Budget:
@@ -31,7 +31,7 @@ class Budget:
 
     def earn(self, replays: bool) -> None:
         """Count a call, and compile a kernel that is waiting if there is credit for it."""
-        self._credit = min(self._credit + 1 + _REPLAY * replays, _MOST_CREDIT)
+        self._credit = min(self._credit + (not replays), _MOST_CREDIT)
         if self._waiting and self._credit >= 0:
             self._credit -= _KERNEL
             self._waiting.popleft().prepared()

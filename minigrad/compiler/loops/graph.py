@@ -18,6 +18,7 @@ from ...ops.shape import Reshape, reshape
 from ...runtime.arrays import Launch, Layout
 from ...runtime.callers import call_site
 from ...runtime.interrupts import block
+from ...tape import ADDED_IN_PLACE
 from ...tensors.tensor import Tensor
 
 
@@ -59,7 +60,7 @@ def evaluate(outputs: Sequence[Value], known: dict[Value, Arg]) -> list[Arg]:
 
 
 def _edited(views: Sequence[Callable[..., Arg]], op: Op, base: Tensor, *others: Arg) -> Tensor:
-    copy = base.clone()
+    copy = base._batched_like(*others).clone()
     edit(functools.reduce(lambda x, view: view(x), views, copy), op, *others)
     return copy
 
@@ -148,6 +149,8 @@ class Tracer(Observer):
         base, seen = self._contents.get(y._memory), self._seen.get(id(y._array))
         views = [view.function for view in _views_to(seen[0][1]) if view.function] if seen else []
         is_tracked = mode.recording >= self._recording and Tensor.detach not in views and args[0].shape == y.shape
+        # The tape adds the gradient of an index in place only where neither is on the tape.
+        is_tracked |= mode.differentiating is not None and type(mode.differentiating.op) in ADDED_IN_PLACE
         if base is None or not seen or not is_tracked or (views and not base.layout.contiguous):
             return self.refuse(f"{op.name} edits in place what the step has not just made", "use the out-of-place form")
         version, y._memory.version = y._memory.version, y._memory.version - 1  # the arguments were read before
