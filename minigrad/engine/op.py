@@ -22,7 +22,7 @@ from .node import Arg, Edge, Kept, Memory, Needs, Saved, new_node
 from .operand import MOST_VIEW_STEPS, Operand, Origin, wrap
 
 Inputs = tuple[Layout, ...]
-_MOST_PLANS = 1 << 14  # about half of these are their launches
+_MOST_PLANS = 1 << 14
 _new, _new_tuple = object.__new__, tuple.__new__  # twice as quick as calling a class
 
 
@@ -263,10 +263,15 @@ def _plan(op: Op, inputs: Inputs, needs: Needs, out: Inputs) -> Plan:
     backend, outputs = backend_of_call(op, inputs, outputs), out or outputs
     tracked, keeps = tape_plan(op, inputs, needs, outputs)
     results = [(index, y, None if out else y.allocator(), tracked[index]) for index, y in enumerate(outputs)]
-    # Plans that differ only in what needs a gradient share a launch.
-    launch = prepared.get((op, inputs, outputs)) or op.prepare(backend, inputs, outputs)
-    launch = prepared[op, inputs, outputs] = launch.launch if isinstance(launch, Jobs) else launch
+    launch = launch_of(op, backend, inputs, outputs)
+    launch = launch.launch if isinstance(launch, Jobs) else launch
     return Plan(inputs, needs, results, several, launch, keeps)
+
+
+def launch_of(op: Op, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+    """`op.prepare`, shared by plans that differ only in what needs a gradient, and by `compile`."""
+    key = op, inputs, outputs
+    return prepared.get(key) or prepared.setdefault(key, op.prepare(backend, inputs, outputs))
 
 
 def results_of(op: Op, inputs: Inputs) -> Inputs:

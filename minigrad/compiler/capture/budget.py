@@ -11,9 +11,9 @@ from ..plan.passes import Task
 #: A function with no more signatures than this has each recorded at once.
 _FEW_SIGNATURES = 8
 #: Otherwise a signature must have come this often,
-_FEWEST_CALLS = 6
+_FEWEST_CALLS = 8
 #: and earlier eager calls must have paid for the work. So it takes about a tenth of their time, and ends with them.
-_RECORDING, _PLANNING, _KERNEL, _MOST_CREDIT = 30, 35, 25, 30
+_RECORDING, _PLANNING, _KERNEL, _MOST_CREDIT = 25, 20, 22, 25
 
 
 class Budget:

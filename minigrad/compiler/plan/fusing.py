@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
+from ...engine.trees import Tree
 from ...kernels.loops import broadcast_strides
 from ...kernels.program import REDUCTIONS, Expr, Program
 from ...kernels.spec import Output, Spec
@@ -94,10 +96,7 @@ class Kernel:
 
     def giving(self, indices: Sequence[int]) -> Kernel:
         """The kernel for some of the outputs, which takes only what they need."""
-        args, lines = self._first_args(), [self.program.outputs[index] for index in indices]
-        values = self._evaluate(lines, args, {})
-        outs, wide = (tuple(each[index] for index in indices) for each in (self.outs, self.wide))
-        return replace(self, program=Program(values), args=tuple(args), outs=outs, wide=wide)  # type: ignore[arg-type]
+        return _for_any_arrays(_giving, [self], tuple(indices))
 
     def _evaluate(
         self, lines: Sequence[int], args: dict[Walk | Given | Fixed, int], known: dict[Walk, Expr]
@@ -169,6 +168,33 @@ def _spliced(a: Kernel, b: Kernel) -> Kernel | None:
         for y, x in ((y, x) for y in written for x in others if isinstance(x, Walk) and x.buffer == y.buffer):
             if x != y or y not in whole or y.dtype in INTEGERS:
                 return None
+    return _for_any_arrays(_in_turn, [a, b])
+
+
+def _for_any_arrays(build: Callable[..., Kernel], kernels: Sequence[Kernel], *options: Hashable) -> Kernel:
+    """Build a program for stand-ins of the arrays and numbers, so that other layers and other shapes can reuse it."""
+    names: dict[Walk | Given | Fixed, Walk | Given] = {}
+    for x in (x for kernel in kernels for x in (*kernel.args, *kernel.outs) if x not in names):
+        names[x] = Walk(min(x.buffer, 0), len(names), x.dtype, ()) if isinstance(x, Walk) else Given(len(names))
+    result = build(*(_renamed(kernel, (), names) for kernel in kernels), *options)
+    return _renamed(result, kernels[0].domain, {name: x for x, name in names.items()})
+
+
+def _renamed(kernel: Kernel, domain: Shape, names: Mapping[Tree, Tree]) -> Kernel:
+    args, outs = (tuple(map(names.__getitem__, each)) for each in (kernel.args, kernel.outs))
+    return Kernel(kernel.program, domain, kernel.dtype, args, outs, kernel.wide, kernel.backend)
+
+
+@lru_cache(maxsize=1024)
+def _giving(kernel: Kernel, indices: Sequence[int]) -> Kernel:
+    args, lines = kernel._first_args(), [kernel.program.outputs[index] for index in indices]
+    values = kernel._evaluate(lines, args, {})
+    outs, wide = (tuple(each[index] for index in indices) for each in (kernel.outs, kernel.wide))
+    return replace(kernel, program=Program(values), args=tuple(args), outs=outs, wide=wide)  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=1024)
+def _in_turn(a: Kernel, b: Kernel) -> Kernel:
     args = a._first_args()
     outs = dict(zip(a.outs, zip(a._evaluate(a.program.outputs, args, {}), a.wide)))
     # A value is rounded as storing would have rounded it.

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from ...engine.op import Inputs, Op, backend_of_call
+from ...engine.op import Inputs, Op, backend_of_call, launch_of
 from ...kernels import kernel
 from ...kernels.spec import KernelJobs
 from ...ops.fused import PRIMITIVE_OPS
@@ -70,7 +70,10 @@ class Task:
         assert self.kernel is not None
         spec, args, outs = self.kernel.placed()
         if self.step is None:
-            return kernel.prepare(spec, self.kernel.backend, layouts_of(args), layouts_of(outs)), (*args, *outs)
+            layouts = layouts_of(args), layouts_of(outs)
+            key = spec.program, spec.shape, spec.dtype, spec.outputs, *layouts  # layers and plans have many in common
+            launch = kernel.prepared.get(key) or kernel.prepare(spec, self.kernel.backend, *layouts)
+            return kernel.prepared.setdefault(key, launch), (*args, *outs)
         factors = self.step.args[:2]
         launch = self.step.op.prepare_with(spec, *layouts_of(factors), layouts_of(args[1:]), layouts_of(outs))
         return launch, (*factors, *args[1:], *outs)
@@ -153,7 +156,7 @@ def _tasks(steps: Iterable[Step]) -> list[Task]:
     @cache
     def prepare(op: Op, inputs: Inputs, outputs: Inputs) -> tuple[Backend, Launch]:
         backend = backend_of_call(op, inputs, outputs)
-        return backend, op.prepare(backend, inputs, outputs)
+        return backend, launch_of(op, backend, inputs, outputs)
 
     tasks = []
     for step in steps:

@@ -18,7 +18,7 @@ _CONSTANT_NAME = re.compile(
 _FORMATS_ATTRIBUTE = re.compile(r"\{[^{}:]*\.")
 
 
-class Use(enum.Enum):
+class Use(enum.IntEnum):
     """How code uses a name."""
 
     GLOBAL = enum.auto()  # followed by the attributes that are taken of it, as in "np.random.rand"

@@ -36,7 +36,7 @@ MISSING = object()
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, device, type(...), type(NotImplemented)}
 #: Objects that count as the same only if they are one object. A replay draws from a `Generator` itself.
 _PINNED = (Op, Layout, Backend, Generator, re.Pattern, types.CodeType, np.finfo, np.iinfo)
-_DESCRIPTORS = (types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType)
+_DESCRIPTORS = {types.WrapperDescriptorType, types.MethodDescriptorType, types.ClassMethodDescriptorType}
 _DICTS: tuple[dict[None, None], ...] = {}, collections.OrderedDict()
 _OPAQUE = ("abc", "importlib._bootstrap", "importlib._bootstrap_external", "_frozen_importlib")
 _HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -137,7 +137,9 @@ def is_native(cls: type) -> bool:
     """Whether a class is written in C, so that its objects may hold more than their attributes."""
     if cls.__flags__ & (_HEAP_TYPE | IMMUTABLE_TYPE) != _HEAP_TYPE:
         return True
-    return any(type(x) in _DESCRIPTORS and x.__objclass__ is cls for x in vars(cls).values())
+    entries = vars(cls).values()
+    is_possible = not _DESCRIPTORS.isdisjoint(map(type, entries))  # a quick look, since every walk asks this often
+    return is_possible and any(type(x) in _DESCRIPTORS and x.__objclass__ is cls for x in entries)
 
 
 def native_base(cls: type) -> type:
