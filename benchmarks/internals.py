@@ -1,11 +1,11 @@
-"""minigrad alone: compile times, memory over a long run, tanh GELU's two expansions, a functor's cost."""
+"""minigrad alone: compile times, a long scan, memory over a long run, tanh GELU's two expansions, a functor's cost."""
 
 import math
 import statistics
 import time
 
 from worker import memory, seconds
-from workloads import Setup, blocks, encoder, mlp, regression
+from workloads import Setup, blocks, decay, encoder, mlp, regression
 
 import minigrad as mg
 from minigrad.nn import functional as F
@@ -34,6 +34,14 @@ def compile_times():
             step()
         print(f"Four compiled calls with {depth} layers: {time.perf_counter() - start:.2f} s, {len(times)} new kernels")
     jit.compile_ir = original
+
+
+def long_scan():
+    """This runs first, so that its time includes loading LLVM."""
+    a, b = (mg.rand(100_000, 16, requires_grad=True) for _ in range(2))
+    start = time.perf_counter()
+    mg.scan(decay, mg.zeros(16), (a, b))[1].sum().backward()
+    print(f"The first call of a scan over 100,000 steps, with its backward: {time.perf_counter() - start:.2f} s")
 
 
 def memory_over_time():
@@ -71,6 +79,7 @@ def functor_cost():
 
 
 if __name__ == "__main__":
+    long_scan()
     compile_times()
     memory_over_time()
     gelu_expansions()
