@@ -8,6 +8,7 @@ from math import e, inf, nan, pi
 from numpy import dtype, iinfo
 
 from . import _pickles, ops  # noqa: F401
+from ._signatures import publish as _publish
 from .runtime.dtypes import bfloat16, finfo, float16, float32, float64, int8, int16, int32, int64, uint8, uint16
 from .runtime.dtypes import bool_ as bool, promote_types
 from .runtime.imports import after_import as _after_import, missing as _missing
@@ -160,4 +161,6 @@ __all__ += _creation.__all__
 __all__ += _functions.__all__  # type: ignore[attr-defined]
 __all__ += _settings.__all__
 
+_publish(*map(globals().get, [*_creation.__all__, *_combining.__all__]), Size, Tensor, autocast, result_type)
+_publish(*map(vars(ops).get, ops.__all__), enable_grad, inference_mode, no_grad, set_grad_enabled, type(LongTensor))
 _after_import("einops", lambda: _importlib.import_module(".einops", __name__))

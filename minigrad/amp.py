@@ -24,9 +24,26 @@ def _count_nonfinite(x: Symbol) -> Symbol:
 
 
 class GradScaler:
-    """Scales the loss up and the gradients down again. A step that overflows is skipped, and lowers the scale.
+    """Scale the loss up and the gradients down again, so that small float16 gradients do not underflow.
 
-    It works on whatever device the tensors are. If it is not `enabled`, it only passes calls on.
+    A step whose gradients overflow is skipped, and lowers the scale.
+
+    Args:
+        device: Accepted for PyTorch's sake. The scaler works on whichever device the tensors are on.
+        init_scale: The first scale.
+        growth_factor: Multiplies the scale after `growth_interval` steps without an overflow.
+        backoff_factor: Multiplies the scale after an overflow.
+        growth_interval: How many steps in a row must have finite gradients before the scale grows.
+        enabled: If False, nothing is scaled and `step` only calls the optimizer.
+
+    Example:
+        >>> w = nn.Parameter(mg.ones(1))
+        >>> optimizer, scaler = mg.optim.SGD([w], lr=0.25), mg.GradScaler()
+        >>> scaler.scale((w * w).sum()).backward()
+        >>> scaler.step(optimizer)
+        >>> scaler.update()
+        >>> w.item()
+        0.5
     """
 
     _guarded_by_name = True
@@ -41,7 +58,7 @@ class GradScaler:
         enabled: bool = True,
     ) -> None:
         if isinstance(device, int | float) or (enabled and not 0 < backoff_factor < 1 < growth_factor):
-            raise ValueError("GradScaler: the device comes first, and 0 < backoff_factor < 1 < growth_factor must hold")
+            raise ValueError("GradScaler: expected a device first, and 0 < backoff_factor < 1 < growth_factor")
         self._enabled = enabled
         self._state = {"scale": float(init_scale), "growth_factor": growth_factor, "backoff_factor": backoff_factor}
         self._state |= {"growth_interval": growth_interval, "_growth_tracker": 0}
@@ -81,7 +98,7 @@ class GradScaler:
         self._overflowed[id(optimizer)] = bool(grads and total_of(_count_nonfinite, grads))
 
     def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Unscale the gradients if that is still to do, and call `optimizer.step` if they are all finite."""
+        """Unscale the gradients unless `unscale_` has, and call `optimizer.step` if they are all finite."""
         return self._step(optimizer, *args, **kwargs) if self._enabled else optimizer.step(*args, **kwargs)
 
     @_decides
@@ -101,7 +118,7 @@ class GradScaler:
             raise
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
-        """End an iteration: lower the scale after an overflow, and raise it after `growth_interval` without one."""
+        """End an iteration: lower the scale after an overflow, or raise it after `growth_interval` steps with none."""
         if self._enabled:
             self._update(new_scale)
 
@@ -134,11 +151,11 @@ class GradScaler:
         return self._enabled
 
     def state_dict(self) -> dict[str, float]:
-        """The scale and how it changes; nothing if it is not enabled."""
+        """The scale and its settings. It is empty if the scaler is disabled."""
         return dict(self._state) if self._enabled else {}
 
     def load_state_dict(self, state_dict: Mapping[str, float]) -> None:
-        """Take over what `state_dict` returned."""
+        """Restore what `state_dict` returned."""
         if self._enabled:
             if missing := self._state.keys() - state_dict.keys():
                 raise RuntimeError(f"GradScaler: the state lacks {sorted(missing)}; was its scaler disabled?")

@@ -48,7 +48,7 @@ class ReduceOp(enum.StrEnum):
     SUM, AVG, MIN, MAX = "sum", "avg", "min", "max"
 
 
-class _Model(Protocol):
+class Module(Protocol):
     def parameters(self) -> Iterable[Tensor]: ...
     def buffers(self) -> Iterable[Tensor]: ...
 
@@ -58,8 +58,14 @@ def init_process_group(
 ) -> None:
     """Join the job that `mpiexec` started, and take a share of this machine's cores. A second call does nothing.
 
-    From here on, a rank that raises an exception or leaves early ends the whole job. Whatever `backend` and
-    `init_method` name, MPI does the work. `world_size` and `rank` are only checked.
+    From here on, a rank that raises an exception or exits early ends the whole job. A script that is started without
+    `mpiexec` runs as a job of one process.
+
+    Args:
+        backend: Accepted for PyTorch's sake. MPI always does the work.
+        init_method: Accepted for PyTorch's sake, and ignored.
+        world_size: If given, it must match the job's.
+        rank: If given, it must match this process's.
     """
     global _initialized
     if _world is None and _launched():
@@ -102,14 +108,14 @@ def _join() -> None:
 
 
 def destroy_process_group() -> None:
-    """Wait for the other ranks. MPI itself is left when the process exits."""
+    """Wait for the other ranks and leave the group. MPI is finalized when the process exits."""
     global _initialized
     barrier()
     _initialized = False
 
 
 def is_available() -> bool:
-    """True: even without MPI there is the job of one."""
+    """Always True, since a single process works without MPI."""
     return True
 
 
@@ -124,7 +130,7 @@ def get_rank() -> int:
 
 
 def get_local_rank() -> int:
-    """This process's number among those on its machine."""
+    """This process's rank among those on the same machine, from 0. Use it to choose a GPU."""
     return _local_rank if _joined() else 0
 
 
@@ -141,7 +147,18 @@ def barrier() -> None:
 
 @no_grad()
 def all_reduce(tensor: Tensor, op: str = "sum") -> None:
-    """Replace `tensor` by its "sum", "avg", "min" or "max" over the ranks."""
+    """Combine a tensor over all ranks, in place, so that every rank has the result.
+
+    Args:
+        tensor: It has the same shape and dtype on every rank.
+        op: "sum", "avg", "min", "max" or a `ReduceOp`.
+
+    Example:
+        >>> count = mg.tensor([1])
+        >>> mg.distributed.all_reduce(count)
+        >>> count.item() == mg.distributed.get_world_size()
+        True
+    """
     if op not in ("sum", "avg", "min", "max"):
         raise ValueError(f"all_reduce: op must be 'sum', 'avg', 'min' or 'max', not {op!r}")
     if op == "avg" and not tensor.is_floating_point():
@@ -156,7 +173,7 @@ def all_reduce(tensor: Tensor, op: str = "sum") -> None:
 
 @no_grad()
 def broadcast(tensor: Tensor, src: int = 0) -> None:
-    """Overwrite `tensor` with that of rank `src`."""
+    """Overwrite `tensor`, in place, with that of rank `src`."""
     if not 0 <= src < get_world_size():
         raise ValueError(f"broadcast: there is no rank {src} among {get_world_size()}")
     if _joined():
@@ -164,8 +181,17 @@ def broadcast(tensor: Tensor, src: int = 0) -> None:
         tensor.copy_(edit(tensor.clone(), _Exchange(src)))
 
 
-def broadcast_parameters(module: _Model, src: int = 0) -> None:
-    """Give every rank the parameters and buffers of rank `src`."""
+def broadcast_parameters(module: Module, src: int = 0) -> None:
+    """Copy one rank's parameters and buffers to all ranks. Call it once before training.
+
+    Args:
+        module: The model, which has the same structure on every rank.
+        src: The rank to copy from.
+
+    Example:
+        >>> model = nn.Linear(4, 2)
+        >>> mg.distributed.broadcast_parameters(model)
+    """
     for tensor in (*module.parameters(), *module.buffers()):
         broadcast(tensor, src)
 
@@ -174,9 +200,19 @@ def broadcast_parameters(module: _Model, src: int = 0) -> None:
 def average_gradients(parameters: Iterable[Tensor], weight: float | Tensor = 1.0) -> None:
     """Replace each `.grad` by its mean over the ranks. Call it between `backward` and the optimizer's step.
 
-    Where the ranks' losses are means over different numbers of items, give that number as `weight`; in a
-    compiled step, as a tensor. A gradient that only some ranks have counts as zero on the others; one that
-    none has stays None.
+    A gradient that only some ranks have counts as zero on the others. One that no rank has stays None.
+
+    Args:
+        parameters: The same parameters on every rank, such as `model.parameters()`.
+        weight: This rank's weight in the mean. If the ranks' losses are means over different numbers of items, pass
+            that number; in a compiled step, pass it as a tensor. A rank with weight 0 adds nothing.
+
+    Example:
+        >>> model, batch = nn.Linear(4, 1), mg.ones(8, 4)
+        >>> model(batch).mean().backward()
+        >>> mg.distributed.average_gradients(model.parameters(), weight=len(batch))
+        >>> model.bias.grad
+        tensor([1.])
     """
     wrong = "average_gradients: weight must be a finite number of at least 0"
     if isinstance(weight, Tensor):
@@ -276,7 +312,7 @@ def _meet(step: str, digest: bytes, flags: tuple[bool, ...]) -> tuple[bool, ...]
     steps, layouts, notes = zip(*_world.allgather((step, digest, flags)))
     for rank in range(1, _world.size):
         if steps[rank] != steps[0]:
-            raise RuntimeError(f"the ranks are out of step: rank 0 is at {steps[0]}, and rank {rank} at {steps[rank]}")
+            raise RuntimeError(f"the ranks are out of sync: rank 0 is at {steps[0]}, and rank {rank} at {steps[rank]}")
         if layouts[rank] != layouts[0]:
             raise RuntimeError(f"{step}: the tensors of ranks 0 and {rank} differ in number, shape or dtype")
     return tuple(map(any, zip(*notes)))

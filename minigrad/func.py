@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ._signatures import publish
 from ._types import UserFunction
 from .autograd.vjp import Pullback, jvp, vjp
 from .autograd.vmap import vmap
@@ -18,6 +19,7 @@ __all__ = [
     "functional_call", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp", "stack_module_state", "vjp",
     "vmap",
 ]  # fmt: skip
+publish(jvp, vjp, vmap)
 
 Argnums = int | tuple[int, ...]
 
@@ -32,7 +34,7 @@ def _transform(
         numbers = [argnums] if isinstance(argnums, int) else argnums
         positions = [number % len(args) for number in numbers if -len(args) <= number < len(args)]
         if not positions or len(set(positions)) < len(numbers):
-            raise ValueError(f"{name}: argnums {argnums} must name different ones of the {len(args)} arguments")
+            raise ValueError(f"{name}: argnums {argnums} must be distinct positions among the {len(args)} arguments")
 
         def function(*chosen: Tree) -> Tree:
             variables = dict(zip(positions, chosen))
@@ -63,12 +65,31 @@ def _gradient(func: UserFunction, argnums: Argnums, has_aux: bool, with_value: b
 
 
 def grad_and_value(func: UserFunction, argnums: Argnums = 0, has_aux: bool = False) -> UserFunction:
-    """The function that gives `(gradient, value)` of a scalar function, or `(gradient, (value, aux))`."""
+    """Like `grad`, but the new function returns `(gradient, value)`, or with `has_aux` `(gradient, (value, aux))`."""
     return _gradient(func, argnums, has_aux, with_value=True)
 
 
 def grad(func: UserFunction, argnums: Argnums = 0, has_aux: bool = False) -> UserFunction:
-    """The function that gives the gradient of a scalar function by its arguments `argnums`, or `(gradient, aux)`."""
+    """Turn a scalar function into the function that computes its gradient.
+
+    Args:
+        func: It returns a 0-d tensor.
+        argnums: The position of the argument to differentiate with respect to, or a tuple of positions. Such an
+            argument may be a tensor, or tuples, lists and dicts of tensors.
+        has_aux: Whether `func` returns a pair `(value, aux)`, of which only the value is differentiated.
+
+    Returns:
+        A function that takes the arguments of `func`. It returns the gradient, which has the structure and shapes of
+        the argument, or with `has_aux` the pair `(gradient, aux)`.
+
+    Example:
+        >>> loss = lambda w, x: (w * x).sum() ** 2
+        >>> w, batch = mg.ones(2), mg.tensor([[1.0, 0.0], [1.0, 2.0]])
+        >>> mg.func.grad(loss)(w, batch[0])
+        tensor([2., 0.])
+        >>> mg.vmap(mg.func.grad(loss), in_dims=(None, 0))(w, batch).tolist()  # one for each example
+        [[2.0, 0.0], [6.0, 12.0]]
+    """
     return _gradient(func, argnums, has_aux, with_value=False)
 
 
@@ -85,22 +106,40 @@ def _jacobian(name: str, func: UserFunction, argnums: Argnums, has_aux: bool, ch
 def jacrev(
     func: UserFunction, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None
 ) -> UserFunction:
-    """The function that gives the Jacobian, of shape `output.shape + input.shape`, by one batched backward pass."""
+    """Turn a function into the function that computes its Jacobian, by one batched backward pass.
+
+    Args:
+        func: It returns a tensor, or tuples, lists and dicts of tensors.
+        argnums: The position of the argument to differentiate with respect to, or a tuple of positions.
+        has_aux: Whether `func` returns a pair `(output, aux)`, of which only the output is differentiated.
+        chunk_size: Compute only this many rows at a time, to save memory.
+
+    Returns:
+        A function that returns the Jacobian, of shape `output.shape + input.shape`, or with `has_aux` the pair
+        `(jacobian, aux)`.
+
+    Example:
+        >>> mg.func.jacrev(lambda x: x * x)(mg.tensor([1.0, 3.0])).tolist()
+        [[2.0, 0.0], [0.0, 6.0]]
+    """
     return _jacobian("jacrev", func, argnums, has_aux, chunk_size)
 
 
 def jacfwd(
     func: UserFunction, argnums: Argnums = 0, has_aux: bool = False, *, randomness: str = "error"
 ) -> UserFunction:
-    """`jacrev`'s result from a batch of forward derivatives, which is smaller where inputs are fewer than outputs.
+    """Like `jacrev`, but in forward mode, which is cheaper if there are fewer inputs than outputs.
 
-    The function runs once, so all columns have the same random numbers, whatever `randomness` says.
+    The function runs once, so all columns see the same random numbers, and `randomness` changes nothing.
     """
     return _jacobian("jacfwd", func, argnums, has_aux, chunk_size=None)
 
 
 def hessian(func: UserFunction, argnums: Argnums = 0) -> UserFunction:
-    """The function that gives the second derivatives by the arguments `argnums`."""
+    """Turn a scalar function into the function that computes its Hessian, of shape `input.shape + input.shape`.
+
+    `argnums` chooses the arguments, as in `grad`.
+    """
     return jacrev(jacrev(func, argnums), argnums)
 
 
@@ -113,9 +152,23 @@ def functional_call(
     tie_weights: bool = True,
     strict: bool = False,
 ) -> Tree:
-    """Call a module with other tensors in the places of its parameters and buffers, by their dotted names.
+    """Call a module with other tensors in place of its parameters and buffers.
 
-    With `tie_weights` a tensor also takes the other places of the one that it replaces. `strict` wants one for each.
+    Args:
+        module: It is unchanged afterwards.
+        parameter_and_buffer_dicts: The replacements by their dotted names, in one dict or a sequence of dicts.
+        args: The module's argument, or a tuple of them.
+        kwargs: Its keyword arguments.
+        tie_weights: Replace a tied weight under all its names.
+        strict: Require a replacement for every parameter and buffer.
+
+    Returns:
+        The module's output.
+
+    Example:
+        >>> layer = nn.Linear(2, 1, bias=False)
+        >>> mg.func.functional_call(layer, {"weight": mg.tensor([[1.0, 10.0]])}, mg.ones(2))
+        tensor([11.])
     """
     dicts = (
         [parameter_and_buffer_dicts] if isinstance(parameter_and_buffer_dicts, Mapping) else parameter_and_buffer_dicts
@@ -162,9 +215,12 @@ def _as_parameter(x: Tensor) -> Tensor:
 
 
 def stack_module_state(models: Sequence[Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The parameters and the buffers of like modules, each stacked along a new first axis, for `vmap`."""
+    """Stack the state of several modules of one class, to run them as an ensemble with `vmap`.
+
+    It returns two dicts by name, the parameters and the buffers. Each tensor has a new first dimension for the modules.
+    """
     if not models or len({(type(model), model.training) for model in models}) > 1:
-        raise ValueError("stack_module_state: expected at least one module, all of one class and in one mode")
+        raise ValueError("stack_module_state: expected at least one module, all of one class and training mode")
 
     def stacked(members: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
         return {

@@ -6,7 +6,7 @@ __all__ = ["is_scripting", "is_tracing"]
 
 
 def is_scripting() -> bool:
-    """False."""
+    """Always False, since there is no TorchScript."""
     return False
 
 

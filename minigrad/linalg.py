@@ -260,7 +260,7 @@ def _svd_pullback(a: Tensor, u: Tensor, s: Tensor, vh: Tensor, *grads: Tensor | 
 
 
 def svd(A: Tensor, full_matrices: bool = True) -> SVD:
-    """Orthogonal U and Vh and descending S with U·diag(S)·Vh = A. Without `full_matrices`, only what S multiplies."""
+    """The singular value decomposition A = U·diag(S)·Vh, with S descending. `full_matrices=False` reduces it."""
     a = _matrices("svd", A, square=False)
     (m, n), k = a.shape[-2:], min(a.shape[-2:])
     shapes = ((m, m), (k,), (n, n)) if full_matrices else ((m, k), (k,), (k, n))

@@ -10,7 +10,7 @@ __all__ = ["fork_rng", "get_rng_state", "initial_seed", "manual_seed", "seed", "
 
 @block
 def fork_rng(devices: object = None, enabled: bool = True, *, device_type: str = "cuda") -> Iterator[None]:
-    """A block after which the random state is what it was before, on all devices."""
+    """A context manager that restores the random state of all devices when its block ends."""
     state = get_rng_state()
     try:
         yield

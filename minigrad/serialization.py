@@ -38,10 +38,24 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def save(obj: object, f: File) -> None:
-    """Write tensors, numbers, strings and None, nested in dicts, lists and tuples, to a path or a file object.
+    """Save a checkpoint as a safetensors file.
 
-    A path's file is replaced in one step: whatever goes wrong, it holds either the old contents or the new. If another
-    thread edits the tensors meanwhile, the file still loads, and a warning says that it is not of one moment.
+    For a path, it writes a temporary file beside the target, syncs it and renames it. So whatever goes wrong, the file
+    holds either the old contents or the new. If another thread modifies the tensors meanwhile, the file still loads,
+    and a warning says that it mixes old and new values.
+
+    Args:
+        obj: Tensors, numbers, strings and None, nested in dicts, lists and tuples.
+        f: A path, or a binary file object.
+
+    Raises:
+        OSError: The file cannot be written, for example because the disk is full.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> mg.save({"model": model.state_dict(), "epoch": 3}, "run.safetensors")
+        >>> mg.load("run.safetensors")["epoch"]
+        3
     """
     arrays: dict[str, Tensor | np.ndarray] = {}
     try:
@@ -86,10 +100,29 @@ def save(obj: object, f: File) -> None:
 
 
 def load(f: File, map_location: Device | UserFunction = None, *, weights_only: bool = True, mmap: bool = False) -> Any:
-    """What `save` or `torch.save` wrote, or a dict of the tensors in any other safetensors file.
+    """Load a file from `save` or `torch.save`, or any other safetensors file. It never runs code from the file.
 
-    Tensors arrive on the device `map_location`, by default the CPU. A damaged or unknown file is a ValueError.
-    Loading never runs code from the file, whatever `weights_only` says. `mmap` has no effect either.
+    The format is found from the contents, whatever the extension. PyTorch's files must be in its zip format, so not
+    written with `_use_new_zipfile_serialization=False`. PyTorch's random state loads as a tensor of bytes.
+
+    Args:
+        f: A path, or a binary file object.
+        map_location: The device for all tensors. By default it is the CPU, even for a file saved from a GPU. A function
+            such as `lambda storage, location: storage` is called once, to find the device.
+        weights_only: Accepted for PyTorch's sake. Loading always behaves as with True.
+        mmap: Accepted for PyTorch's sake, and ignored.
+
+    Returns:
+        The object that was saved. Another program's safetensors file gives a dict of its tensors.
+
+    Raises:
+        ValueError: The file is damaged, has an unknown format or an unsupported dtype, or is a Git LFS pointer.
+
+    Example:
+        >>> mg.save(nn.Linear(2, 1).state_dict(), "weights.safetensors")
+        >>> state = mg.load("weights.safetensors")
+        >>> state["weight"].shape
+        (1, 2)
     """
     if callable(map_location):  # usually `lambda storage, location: storage`
         map_location = getattr(map_location(Tensor([]), "cpu"), "device", None)

@@ -14,6 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
+    "_signatures",
     "_files", "_types", "runtime", "_pickles", "kernels", "formula", "engine", "ops", "tape", "tensors", "amp", "cuda",
     "linalg", "special", "backends", "autograd", "compiler.plan", "compiler.loops", "distributed", "nn", "einops",
     "optim", "compiler", "func", "profiler", "random", "jit", "testing", "distributions", "utils", "_torch_files",

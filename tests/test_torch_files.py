@@ -341,7 +341,7 @@ def test_training_resumes_with_pytorchs_next_steps(torch, optimizer, schedule):
 
 
 def test_pytorchs_random_state_is_refused_by_name(torch):
-    with pytest.raises(ValueError, match="PyTorch's does not carry over"):
+    with pytest.raises(ValueError, match="PyTorch's cannot be loaded"):
         mg.set_rng_state(load(saved(torch, torch.get_rng_state())))
 
 

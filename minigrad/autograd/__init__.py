@@ -1,5 +1,6 @@
 """Gradients on request, custom layers, and the tools that check them."""
 
+from .._signatures import publish as _publish
 from . import functional
 from .anomaly import detect_anomaly, set_detect_anomaly
 from .checker import CoverageWarning, GradcheckError, KinkWarning, gradcheck, gradgradcheck
@@ -13,3 +14,4 @@ __all__ = [
     "functional", "fuse", "grad", "gradcheck", "gradgradcheck", "once_differentiable", "set_detect_anomaly",
     "to_dot",
 ]  # fmt: skip
+_publish(fuse, once_differentiable)

@@ -65,7 +65,7 @@ def _summary(x: Arg) -> str:
 
 
 class set_detect_anomaly:
-    """Turn anomaly mode on or off in this thread: at once, or for a `with` block."""
+    """Turn anomaly detection on or off: for the rest of this thread, or for a `with` block. See `detect_anomaly`."""
 
     def __init__(self, mode: bool) -> None:
         self._before = _switch(_Detector() if mode else None)
@@ -87,6 +87,16 @@ def _switch(detector: Observer | None) -> Observer | None:
 
 @block
 def detect_anomaly() -> Iterator[None]:
-    """Inside the block, an op that makes NaN raises an error with its name and the line that called it."""
+    """Inside a `with` block, raise an error at the first op that gives NaN, forward or backward.
+
+    The error names the op and the line that called it.
+
+    Example:
+        >>> with mg.autograd.detect_anomaly():
+        ...     mg.tensor([-1.0]).sqrt()
+        Traceback (most recent call last):
+            ...
+        RuntimeError: ...sqrt made the first NaN...
+    """
     with observing(*[_Detector()] * (not any(isinstance(each, _Detector) for each in mode.observers))):
         yield

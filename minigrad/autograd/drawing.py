@@ -12,9 +12,24 @@ from .grad import Tensors, as_tuple
 
 
 def to_dot(outputs: Tensors, names: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] = ()) -> str:
-    """The ops that `outputs` depend on in the DOT language, each with the arrays that it keeps for backward.
+    """Describe the autograd graph of a tensor in Graphviz's DOT language.
 
-    `names` labels tensors, as `model.named_parameters()` does. The caption totals the kept memory.
+    Each op is shown with the tensors that it saves for backward, and the caption gives their total size. Write the text
+    to a file, and render it with `dot -Tsvg graph.dot -o graph.svg`.
+
+    Args:
+        outputs: A tensor that requires grad, or several.
+        names: Labels for tensors, as a dict or as pairs such as `model.named_parameters()`.
+
+    Returns:
+        The DOT source.
+
+    Example:
+        >>> x = mg.ones(4, requires_grad=True)
+        >>> print(mg.autograd.to_dot(x.exp(), {"x": x}))
+        digraph {
+          label="kept for backward: 16 B";
+          ...
     """
     roots = [(edge_of(f"to_dot: output {index}", y), y) for index, y in enumerate(as_tuple(outputs))]
     labels = {x._edge[0]: name for name, x in dict(names).items() if x.requires_grad and x._edge}

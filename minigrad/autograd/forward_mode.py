@@ -1,4 +1,7 @@
-"""What `jvp` adds to the tape. As in PyTorch, `no_grad` stops gradients, but not forward derivatives."""
+"""What `jvp` adds to the tape. As in PyTorch, `no_grad` stops gradients, but not forward derivatives.
+
+So this adds the nodes for ops that run under `no_grad`.
+"""
 
 from collections.abc import Sequence
 

@@ -34,10 +34,33 @@ _CONSTANTS = (type, enum.Enum, slice, types.ModuleType, types.FunctionType, type
 
 
 class Function:
-    """Subclass it with static `forward(ctx, *args)` and `backward(ctx, *grads)`, and call `apply`.
+    """The base class of an operation with a hand-written backward. Define static methods, and call `apply`.
 
-    Alternatively `forward(*args)` takes no ctx, and a static `setup_context(ctx, inputs, output)` fills it.
-    A static `jvp(ctx, *tangents)` or `vmap(info, in_dims, *args)` replaces the rule that would be derived.
+    `forward(ctx, *args)` computes the outputs. It can store tensors with `ctx.save_for_backward`, and anything else as
+    an attribute of `ctx`. Alternatively `forward(*args)` takes no ctx, and `setup_context(ctx, inputs, output)` fills
+    it.
+
+    `backward(ctx, *grads)` gets a gradient for each output. It returns one for each argument, in that argument's shape,
+    or None; a wrong count or shape is an error that names the class. `ctx.saved_tensors` holds the saved tensors, where
+    a saved input is that very tensor. `ctx.needs_input_grad` says which arguments need a gradient.
+
+    Forward mode and `vmap` work without more code. To replace their derived rules, define `jvp(ctx, *tangents)` or
+    `vmap(info, in_dims, *args)`. For elementwise maths, a `minigrad.ops.Functor` is shorter and runs as one kernel.
+
+    Example:
+        >>> class Square(mg.autograd.Function):
+        ...     @staticmethod
+        ...     def forward(ctx, x):
+        ...         ctx.save_for_backward(x)
+        ...         return x * x
+        ...     @staticmethod
+        ...     def backward(ctx, grad):
+        ...         (x,) = ctx.saved_tensors
+        ...         return 2 * x * grad
+        >>> x = mg.tensor(3.0, requires_grad=True)
+        >>> Square.apply(x).backward()
+        >>> x.grad.item()
+        6.0
     """
 
     forward: UserFunction
@@ -63,7 +86,7 @@ class Function:
 
     @classmethod
     def apply(cls, *args: object, **kwargs: object) -> Any:
-        """Run `forward` without recording, and put the call on the tape as one node."""
+        """Run `forward` with gradient recording off, and add the call to the autograd graph as one node."""
         if kwargs or hasattr(cls, "setup_context"):
             args = _by_position(cls, args, kwargs)
         return as_step(or_looped, cls)(cls._apply, args)
@@ -150,7 +173,7 @@ def _by_vmap_rule(function: type[Function], args: Sequence[Tree]) -> Tree:
     output, dims = returned[0], matched(f"{function.__name__}.vmap: out_dims", returned[1], returned[0])
     for y, dim in zip(leaves(output), dims):
         if dim is not None and y.size(dim) != level.size:
-            raise ShapeError(f"{function.__name__}.vmap: dim {dim} of shape {y.shape} is no batch of {level.size}")
+            raise ShapeError(f"{function.__name__}.vmap: dim {dim} of shape {y.shape} is not a batch of {level.size}")
     return rebuilt(
         output, [y if dim is None else enter(y.movedim(dim, 0), level) for y, dim in zip(leaves(output), dims)]
     )
@@ -184,7 +207,7 @@ def _holds_floats(output: Tree) -> bool:
 
 
 def once_differentiable(backward: _F) -> _F:
-    """Mark a `backward` that the tape cannot follow, so that any second derivative through it is an error."""
+    """Mark a `backward` that autograd cannot differentiate, so that a second derivative through it is an error."""
 
     @functools.wraps(backward)
     def call(*args: object) -> Any:

@@ -16,11 +16,22 @@ __all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
 def jacobian(
     func: UserFunction, inputs: Tree, create_graph: bool = False, strict: bool = False, vectorize: bool = False
 ) -> Tree:
-    """The derivative of each output element by each input element, in the shape `output.shape + input.shape`.
+    """Compute the derivative of each output element with respect to each input element.
 
-    For a tuple of outputs or of inputs the result is a tuple; for both, `result[output][input]`.
-    With `strict`, an output that does not depend on an input is an error and not zeros.
-    It takes a backward pass for each output element, or with `vectorize` one batched pass.
+    Args:
+        func: It takes tensors, and returns a tensor or a tuple of them.
+        inputs: A tensor, or a tuple of them.
+        create_graph: Make the result differentiable.
+        strict: Raise an error if an output does not depend on an input, instead of returning zeros.
+        vectorize: Use one batched backward pass, instead of one for each output element.
+
+    Returns:
+        A tensor of shape `output.shape + input.shape`. For a tuple of outputs or of inputs it is a tuple of those, and
+        for both it is indexed as `result[output][input]`.
+
+    Example:
+        >>> mg.autograd.functional.jacobian(lambda v: v * v.sum(), mg.tensor([1.0, 2.0])).tolist()
+        [[4.0, 1.0], [2.0, 5.0]]
     """
     with enable_grad() if create_graph else no_grad():
         call = _called("jacobian", func, inputs, strict=False)
@@ -32,7 +43,19 @@ def jacobian(
 def hessian(
     func: UserFunction, inputs: Tree, create_graph: bool = False, strict: bool = False, vectorize: bool = False
 ) -> Tree:
-    """The second derivatives of a scalar function. For a tuple of inputs, `result[i][j]` is by inputs i and j."""
+    """Compute the second derivatives of a scalar function. The other arguments are those of `jacobian`.
+
+    Args:
+        func: It takes tensors, and returns a tensor with one element.
+        inputs: A tensor, or a tuple of them.
+
+    Returns:
+        A tensor of shape `input.shape + input.shape`. For a tuple, `result[i][j]` is with respect to inputs i and j.
+
+    Example:
+        >>> mg.autograd.functional.hessian(lambda v: (v**3).sum(), mg.tensor([1.0, 2.0])).tolist()
+        [[6.0, 0.0], [0.0, 12.0]]
+    """
 
     def gradient(*xs: Tensor) -> Tree:
         return _like(inputs, _gradient(_scalar("hessian", func(*(x.clone() for x in xs))), xs, strict))
@@ -41,14 +64,14 @@ def hessian(
 
 
 def vjp(func: UserFunction, inputs: Tree, v: Tree = None, create_graph: bool = False, strict: bool = False) -> Tree:
-    """`func(inputs)`, and the product of `v` with its Jacobian. For one output element `v` may be left out."""
+    """`func(inputs)`, and the product of `v` with its Jacobian. `v` is optional if the output has one element."""
     with enable_grad() if create_graph else no_grad():
         call = _called("vjp", func, inputs, strict)
         return call.output, _like(inputs, call.pull(_vectors("vjp", v, call.outputs)))
 
 
 def jvp(func: UserFunction, inputs: Tree, v: Tree = None, create_graph: bool = False, strict: bool = False) -> Tree:
-    """`func(inputs)`, and the product of its Jacobian with `v`. For one input element `v` may be left out."""
+    """`func(inputs)`, and the product of its Jacobian with `v`. `v` is optional if the input has one element."""
     with enable_grad() if create_graph else no_grad():
         call = _called("jvp", func, inputs, strict)
         return call.output, _like(call.output, call.push(_vectors("jvp", v, call.variables)))

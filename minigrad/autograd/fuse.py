@@ -58,10 +58,23 @@ class _Call(Functor):
 
 
 class fuse(Decorator[P, R]):
-    """Make a function of tensors and Python scalars run as one kernel forward and one backward.
+    """Make a function run as one kernel forward and one backward. Use it as a decorator, or call it.
 
-    It may use elementwise maths, functors, broadcasting and reductions along the last axis, and return
-    one tensor or a tuple. Only its inputs are kept for backward. Use it as a decorator or call it.
+    Only the function's inputs are saved for backward.
+
+    Args:
+        function: It takes tensors and Python scalars, and returns a tensor or a tuple of them. It may use elementwise
+            maths, functors, broadcasting and reductions along the last dimension. It cannot branch on a tensor's
+            values; use `where`.
+
+    Example:
+        >>> @mg.fuse
+        ... def scaled_relu(x, scale):
+        ...     return scale * mg.where(x > 0, x, 0)
+        >>> x = mg.tensor([-1.0, 2.0], requires_grad=True)
+        >>> scaled_relu(x, 3.0).sum().backward()
+        >>> x.grad
+        tensor([0., 3.])
     """
 
     def __init__(self, function: Callable[P, R]) -> None:
@@ -88,9 +101,28 @@ class KernelText(NamedTuple):
 
 
 def explain(formula: UserFunction, *args: object, backward: bool = False, **kwargs: object) -> KernelText:
-    """The forward or backward kernel that a functor, or a function as `fuse` takes it, runs for `args`.
+    """Show the kernel that a functor or fused function runs, or the plan of a compiled function.
 
-    For a compiled function or module it is the plan: each launch with the ops that it fused, and the memory.
+    Args:
+        formula: A functor, a function that `fuse` accepts, or a compiled function or module that has been called three
+            times.
+        *args: Example arguments. Without any, a compiled function shows the plan that it used last.
+        backward: Show the backward kernel of a functor or fused function.
+        **kwargs: Example keyword arguments.
+
+    Returns:
+        An object to print. Its `primitives` lists the kernel's operations, and its `code` is the generated source. For
+        a compiled function, `primitives` lists each launch with the ops fused into it and the planned memory, or says
+        why the function runs eagerly.
+
+    Example:
+        >>> kernel = mg.autograd.explain(lambda x, y: x * y + x, mg.ones(4), mg.ones(4))
+        >>> print(kernel.primitives)
+        v0 = load(0)
+        v1 = load(1)
+        v2 = mul(v0, v1)
+        v3 = add(v2, v0)
+        return v3
     """
     compiled = getattr(formula, "forward", formula)
     if hasattr(compiled, "_explain"):

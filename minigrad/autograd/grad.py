@@ -27,10 +27,27 @@ def grad(
     materialize_grads: bool = False,
     is_grads_batched: bool = False,
 ) -> tuple[Any, ...]:
-    """The gradients of `outputs` by `inputs`. No `.grad` is touched.
+    """Compute the gradients of `outputs` with respect to `inputs`, without changing any `.grad`.
 
-    An input that the outputs do not depend on is an error, or None with `allow_unused`, or zeros with
-    `materialize_grads`. With `is_grads_batched`, `grad_outputs` and the results have a batch as their first axis.
+    Args:
+        outputs: A tensor, or several whose gradients are summed.
+        inputs: A tensor that requires grad, or several.
+        grad_outputs: The upstream gradient of each output, in its shape. An output with one element needs none.
+        retain_graph: Keep the saved tensors, so that backward can run again. By default the same as `create_graph`.
+        create_graph: Record the backward pass too, for higher derivatives.
+        allow_unused: Return None for an input that the outputs do not depend on, instead of raising an error.
+        materialize_grads: Return zeros for such an input.
+        is_grads_batched: `grad_outputs` and the results have an extra first dimension, a batch.
+
+    Returns:
+        A tuple with a gradient for each input, in that input's shape.
+
+    Example:
+        >>> x = mg.tensor(2.0, requires_grad=True)
+        >>> (slope,) = mg.autograd.grad(x**3, x, create_graph=True)
+        >>> (curvature,) = mg.autograd.grad(slope, x)
+        >>> slope.item(), curvature.item()
+        (12.0, 12.0)
     """
     outputs, inputs = as_tuple(outputs), as_tuple(inputs)
     seeds = [None] * len(outputs) if grad_outputs is None else as_tuple(grad_outputs)
@@ -61,7 +78,7 @@ def backward(
     *,
     inputs: Tensors | None = None,
 ) -> None:
-    """`Tensor.backward` from several tensors in one walk."""
+    """`Tensor.backward` for several tensors in one backward pass."""
     tensors = as_tuple(tensors)
     seeds = [None] * len(tensors) if grad_tensors is None else as_tuple(grad_tensors)
     accumulate(tensors, seeds, retain_graph, create_graph, None if inputs is None else as_tuple(inputs))

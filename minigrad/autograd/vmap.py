@@ -28,10 +28,24 @@ def vmap(
     *,
     chunk_size: int | None = None,
 ) -> Callable[_P, _R]:
-    """`func` for each entry along the axes `in_dims` of its arguments, with the results stacked along `out_dims`.
+    """Turn a function of one example into a function of a batch, without a Python loop.
 
-    Either may have the arguments' or results' containers, and None marks what all examples share. `randomness` is
-    "error", "different" or "same". With `chunk_size`, only that many examples are done at a time.
+    Args:
+        func: It takes and returns tensors, or tuples, lists and dicts of them. It cannot read a batched tensor's values
+            in Python, as `if` and `.item()` do.
+        in_dims: The batch dimension of the arguments: one for all, or nested as the arguments are. None marks an
+            argument that all examples share.
+        out_dims: Where the batch dimension goes in the results: one for all, or nested as the results are.
+        randomness: What random ops do: raise an "error", or draw "different" or the "same" numbers for each example.
+        chunk_size: Process only this many examples at a time, to save memory.
+
+    Returns:
+        The batched function.
+
+    Example:
+        >>> rows, weights = mg.tensor([[1.0, 2.0], [3.0, 4.0]]), mg.tensor([10.0, 1.0])
+        >>> mg.vmap(mg.dot, in_dims=(0, None))(rows, weights)
+        tensor([12., 34.])
     """
     if randomness not in ("error", "different", "same"):
         raise ValueError(f"vmap: randomness must be 'error', 'different' or 'same', not {randomness!r}")

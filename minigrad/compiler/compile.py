@@ -48,7 +48,7 @@ class Compiled(Decorator[P, R]):
                 return variant.plan.describe()
         if entry and entry.reason:
             return f"The function runs eagerly. {entry.reason}"
-        raise RuntimeError("explain: the function has no plan for such arguments yet; call it three times first")
+        raise RuntimeError("explain: the function has no plan for these arguments yet; call it three times first")
 
 
 class Disabled(Decorator[P, R]):
@@ -111,10 +111,34 @@ def compile(
     mode: str | None = None,
     disable: bool = False,
 ) -> Any:
-    """A function or module that gives what `model` gives, by replaying its ops from the fourth call on.
+    """Record the ops of a function or module, fuse them, and replay them on later calls.
 
-    What cannot be replayed runs eagerly with a warning, or raises if `fullgraph` is set. Each shape gets a plan of its
-    own whatever `dynamic` says, and the only `mode` that differs is "reduce-overhead": on a GPU it makes a CUDA graph.
+    The first three calls with each input signature (shapes, dtypes and Python arguments) run eagerly, and later ones
+    are replayed. The function may be a whole training step, with `backward` and the optimizer. If it cannot be
+    replayed, it runs eagerly, and a warning gives the line, the reason and a remedy. `autograd.explain` shows the plan.
+
+    Args:
+        model: A function or a module. Leave it out to get a decorator with the other arguments.
+        fullgraph: Raise an error instead of falling back to eager execution.
+        dynamic: Accepted for PyTorch's sake, and ignored. Each set of shapes gets its own plan.
+        mode: "reduce-overhead" replays as a CUDA graph on a GPU. PyTorch's other modes equal the default.
+        disable: Return `model` unchanged.
+
+    Returns:
+        A function with the same results, or a module that shares the parameters and attributes of `model`.
+
+    Example:
+        >>> w = nn.Parameter(mg.ones(1))
+        >>> optimizer = mg.optim.SGD([w], lr=0.25)
+        >>> @mg.compile
+        ... def step(x):
+        ...     optimizer.zero_grad()
+        ...     loss = (w * x).square().sum()
+        ...     loss.backward()
+        ...     optimizer.step()
+        ...     return loss.detach()
+        >>> [step(mg.ones(1)).item() for _ in range(5)]
+        [1.0, 0.25, 0.0625, 0.015625, 0.00390625]
     """
     if mode not in _MODES:
         raise ValueError(f"compile: mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
@@ -135,10 +159,31 @@ def disable(fn: Callable[P, R], recursive: bool = True, *, reason: str | None = 
 @overload
 def disable(*, recursive: bool = True, reason: str | None = None) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def disable(fn: object = None, recursive: bool = True, *, reason: str | None = None) -> object:
-    """Mark a function or module that runs as Python on every call of a compiled function, while the rest is replayed.
+    """Make a function or module run as Python on every call of a compiled function, while the rest is replayed.
 
     It may read tensors' values, print, count, or use shapes that depend on data. Gradients flow through it. What it
-    calls runs eagerly too, unless that is compiled itself; `recursive` and `reason` are accepted as in PyTorch.
+    calls runs eagerly too, unless that is compiled itself.
+
+    Args:
+        fn: A function or a module. Leave it out to get a decorator.
+        recursive: Accepted for PyTorch's sake, and ignored.
+        reason: Accepted for PyTorch's sake, and ignored.
+
+    Returns:
+        A function or module that is called as `fn` is.
+
+    Example:
+        >>> losses = []
+        >>> @mg.compiler.disable
+        ... def log(loss):
+        ...     losses.append(loss.item())
+        >>> @mg.compile
+        ... def step(x):
+        ...     log((2 * x).sum())
+        >>> for i in range(5):
+        ...     step(mg.tensor([float(i)]))
+        >>> losses
+        [0.0, 2.0, 4.0, 6.0, 8.0]
     """
     if fn is None:
         return disable
@@ -148,7 +193,7 @@ def disable(fn: object = None, recursive: bool = True, *, reason: str | None = N
 
 
 def is_compiling() -> bool:
-    """Whether the caller is inside a compiled function, be it recorded or run eagerly, and not under `disable`."""
+    """True inside a compiled function, even in the calls that run eagerly, but not under `disable`."""
     return thread_mode.compiling
 
 

@@ -21,9 +21,9 @@ def _gpu(caller: str, device: Device) -> CudaBackend:
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:
-    """Whether the current GPU computes in bfloat16: from compute capability 8.0 on.
+    """Whether the current GPU computes in bfloat16, which needs compute capability 8.0 or later.
 
-    An older one can store bfloat16 and compute in float32, which counts with `including_emulation`.
+    An older GPU can store bfloat16 and compute in float32. That counts only with `including_emulation`.
     """
     return is_available() and (including_emulation or int(_gpu("cuda", None).current.compute_capability) >= 80)
 
@@ -35,7 +35,10 @@ def get_device_name(device: Device = None) -> str:
 
 
 def set_device(device: Device) -> None:
-    """Choose the GPU that "cuda" means, and make it CUDA's current one in this thread."""
+    """Choose the GPU that "cuda" means, and make it CUDA's current device in this thread.
+
+    Nothing else changes CUDA's current device, so call it in each thread that must leave GPU 0 alone.
+    """
     backend = _gpu("set_device", device)
     backend.current.use()
     current_gpu[0] = backend.device.index or 0
@@ -69,34 +72,46 @@ def empty_cache() -> None:
 
 
 def memory_allocated(device: Device = None) -> int:
-    """The bytes that live arrays take on a GPU, by default the current one. Without a GPU it is 0."""
+    """The bytes of live arrays in CuPy's default pool on a GPU, by default the current one. 0 without a GPU."""
     return _gpu("memory_allocated", device).memory()[0] if is_available() else 0
 
 
 def memory_reserved(device: Device = None) -> int:
-    """`memory_allocated`, plus the idle memory that is kept for new arrays."""
+    """`memory_allocated`, plus the idle memory that the pool keeps for new arrays. 0 without a GPU."""
     return _gpu("memory_reserved", device).memory()[1] if is_available() else 0
 
 
 def max_memory_allocated(device: Device = None) -> int:
-    """The greatest `memory_allocated` since the start, or since `reset_peak_memory_stats`."""
+    """The peak of `memory_allocated` since the start, or since `reset_peak_memory_stats`.
+
+    It leaves out the memory that CuPy takes briefly for its own work, such as sorting.
+    """
     return _gpu("max_memory_allocated", device).memory()[2] if is_available() else 0
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    """Let `max_memory_allocated` start from what is allocated now."""
+    """Reset `max_memory_allocated` to what is allocated now."""
     if is_available():
         backend = _gpu("reset_peak_memory_stats", device)
         backend.peak = backend.memory()[0]
 
 
 def allow_tf32(enabled: bool = True) -> None:
-    """Let float32 products on GPUs use tensor cores, which keep 11 bits of each operand. Off at the start."""
+    """Let float32 matrix products on GPUs use tensor cores, which is faster but less precise. It is off by default.
+
+    Args:
+        enabled: If True, a product keeps only 11 bits of each operand's significand.
+
+    Example:
+        >>> mg.cuda.allow_tf32(False)
+        >>> mg.cuda.is_tf32_allowed()
+        False
+    """
     if not isinstance(enabled, bool):
         raise TypeError(f"allow_tf32: expected True or False, got {enabled!r}")
     cublas.allow_tf32 = enabled
 
 
 def is_tf32_allowed() -> bool:
-    """What `allow_tf32` last set."""
+    """Whether float32 matrix products on GPUs may use tensor cores. See `allow_tf32`."""
     return cublas.allow_tf32

@@ -7,7 +7,7 @@ __all__ = ["current_accelerator", "device_count", "is_available"]
 
 
 def is_available() -> bool:
-    """Whether CuPy is installed and finds a GPU."""
+    """Whether CuPy is installed and finds a GPU. minigrad imports CuPy only when a GPU is first asked for."""
     return device_count() > 0
 
 

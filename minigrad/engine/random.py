@@ -51,7 +51,7 @@ class Generator:
     def set_state(self, state: tuple[int, int]) -> None:
         """Return to a state that `get_state` gave."""
         if len(state) != 2:
-            raise ValueError("this is no state of minigrad's generator; PyTorch's does not carry over, so set a seed")
+            raise ValueError("not a state of minigrad's generator; PyTorch's cannot be loaded, so set a seed")
         seed, draws = map(operator.index, state)
         with _lock:
             self._seed, self._draws = seed, draws
@@ -79,7 +79,21 @@ def sampler(seed: int) -> "np.random.Generator":
 
 
 def manual_seed(seed: int) -> Generator:
-    """Seed the default generator, which serves every device."""
+    """Seed the default random number generator, which all devices share.
+
+    Args:
+        seed: An integer. It gives other numbers than the same seed in PyTorch.
+
+    Returns:
+        The default generator.
+
+    Example:
+        >>> _ = mg.manual_seed(0)
+        >>> first = mg.rand(3)
+        >>> _ = mg.manual_seed(0)
+        >>> mg.equal(mg.rand(3), first)
+        True
+    """
     return default_generator.manual_seed(seed)
 
 
@@ -94,7 +108,7 @@ def initial_seed() -> int:
 
 
 def get_rng_state() -> tuple[int, int]:
-    """The state of the default generator."""
+    """The state of the default generator, as two integers: its seed and the number of draws so far."""
     return default_generator.get_state()
 
 

@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from .._signatures import publish as _publish
 from ..runtime.imports import add_module as _add_module
 from . import activations, channels, containers, layers, losses, module, resizing, rnn, transformer, windows
 from . import attention as attention
@@ -23,6 +24,8 @@ from .resizing import *
 from .rnn import *
 from .transformer import *
 from .windows import *
+
+_publish(activations.ReLU)  # with its bases, from which the other modules inherit
 
 if not _typing.TYPE_CHECKING:  # type checkers follow the stars, but cannot read a computed list
     __all__ = ["BertAttention", "BertLayer", "BertMLP", "Functor", "functional", "init", "parallel", "utils"]

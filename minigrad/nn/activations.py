@@ -20,12 +20,20 @@ __all__ = [
 
 
 class _Activation(Stateless):
-    def __init__(self, inplace: bool = False, **settings: object) -> None:
-        super().__init__(**settings, inplace=inplace)
+    def __init__(self, inplace: bool = False, **_settings: object) -> None:
+        super().__init__(**_settings, inplace=inplace)
 
 
 class ReLU(_Activation, function=F.relu):
-    """max(x, 0)."""
+    """max(x, 0), elementwise.
+
+    Args:
+        inplace: Overwrite the input.
+
+    Example:
+        >>> nn.ReLU()(mg.tensor([-1.0, 2.0]))
+        tensor([0., 2.])
+    """
 
 
 class ReLU6(_Activation, function=F.relu6):
@@ -41,7 +49,16 @@ class Tanh(_Activation, function=F.tanh):
 
 
 class GELU(_Activation, function=F.gelu):
-    """x · Φ(x), exactly or with `approximate="tanh"`."""
+    """x · Φ(x), elementwise, where Φ is the standard normal distribution function.
+
+    Args:
+        approximate: "none" for the exact function, or "tanh" for the approximation that GPT-2 uses.
+        inplace: Overwrite the input. It saves no memory, since backward needs a copy.
+
+    Example:
+        >>> nn.GELU()(mg.tensor([0.0, 1.0]))
+        tensor([0.    , 0.8413])
+    """
 
     def __init__(self, approximate: str = "none", inplace: bool = False) -> None:
         super().__init__(inplace, approximate=approximate)
@@ -74,7 +91,7 @@ class Hardswish(_Activation, function=F.hardswish):
 
 
 class Softplus(_Activation, function=F.softplus):
-    """ln(1 + exp(beta · x)) / beta. It cannot overflow, so it needs no `threshold`, but honours one."""
+    """ln(1 + exp(beta · x)) / beta, or x where beta · x > `threshold`. It cannot overflow, so the default is inf."""
 
     def __init__(self, beta: float = 1.0, threshold: float = math.inf, inplace: bool = False) -> None:
         super().__init__(inplace, beta=beta, threshold=threshold)
@@ -114,7 +131,7 @@ class CELU(ELU, function=F.celu):
 
 
 class SELU(_Activation, function=F.selu):
-    """`ELU` with the alpha and the scale under which mean 0 and variance 1 stay as they are."""
+    """1.0507 · elu(x) with alpha = 1.6733, which preserves a mean of 0 and a variance of 1."""
 
 
 class Softsign(Stateless, function=F.softsign):
@@ -122,7 +139,7 @@ class Softsign(Stateless, function=F.softsign):
 
 
 class Softshrink(Stateless, function=F.softshrink):
-    """x, moved towards zero by up to `lambd`."""
+    """x - lambd above `lambd`, x + lambd below `-lambd`, and 0 in between."""
 
     def __init__(self, lambd: float = 0.5) -> None:
         super().__init__(lambd=lambd)

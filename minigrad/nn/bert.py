@@ -39,10 +39,20 @@ class BertOutput(Module):
 
 
 class BertMLP(Module):
-    """Linear, activation, Linear, dropout, residual, LayerNorm.
+    """BERT's feed-forward block: Linear, activation, Linear, dropout, residual connection, LayerNorm.
 
-    `intermediate_size` defaults to four times `hidden_size`. `activation` is a name such as "gelu",
-    "gelu_tanh" or "relu", or any functor, function or module.
+    The input and the output have shape (..., hidden_size).
+
+    Args:
+        hidden_size: The number of features.
+        intermediate_size: The size between the two linear layers, by default 4 · hidden_size.
+        dropout: The dropout probability.
+        activation: A name such as "gelu", "gelu_tanh" or "relu", or any functor, function or module.
+        eps: The `eps` of the LayerNorm.
+
+    Example:
+        >>> nn.BertMLP(8, activation="relu")(mg.randn(3, 5, 8)).shape
+        (3, 5, 8)
     """
 
     def __init__(
@@ -65,7 +75,23 @@ class BertMLP(Module):
 
 
 class BertAttention(Module):
-    """Self-attention over (batch, tokens, hidden_size), then Linear, dropout, residual, LayerNorm."""
+    """BERT's attention block: self-attention, Linear, dropout, residual connection, LayerNorm.
+
+    The input and the output have shape (batch, tokens, hidden_size). The optional second input, `attention_mask`, has
+    shape (batch, tokens), and is non-zero for real tokens and zero for padding.
+
+    Args:
+        hidden_size: The number of features.
+        num_heads: The number of heads, which must divide `hidden_size`.
+        dropout: The dropout probability after the linear layer.
+        attention_dropout: The dropout probability of the attention weights, by default `dropout`.
+        eps: The `eps` of the LayerNorm.
+
+    Example:
+        >>> attention_mask = mg.tensor([[1, 1, 1], [1, 1, 0]])
+        >>> nn.BertAttention(8, num_heads=2)(mg.randn(2, 3, 8), attention_mask).shape
+        (2, 3, 8)
+    """
 
     def __init__(
         self,
@@ -84,14 +110,31 @@ class BertAttention(Module):
         self.output = BertOutput(hidden_size, hidden_size, dropout, eps)
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """`attention_mask` is (batch, tokens), non-zero for real tokens, or a 4-D mask as attention takes it."""
+        """`attention_mask` is (batch, tokens), or a 4-D mask as for `scaled_dot_product_attention`."""
         projections = self.self.query, self.self.key, self.self.value
         dropout = self.attention_dropout if self.training else 0.0
         return self.output(self_attention(x, projections, self.num_heads, attention_mask, dropout), x)
 
 
 class BertLayer(BertMLP):
-    """An encoder layer: `BertAttention`, then the MLP block."""
+    """A BERT encoder layer: `BertAttention`, then `BertMLP`. Its parameters have Hugging Face's names.
+
+    The input and the output have shape (batch, tokens, hidden_size). The optional second input, `attention_mask`, has
+    shape (batch, tokens), and is non-zero for real tokens and zero for padding.
+
+    Args:
+        hidden_size: The number of features.
+        num_heads: The number of heads, which must divide `hidden_size`.
+        intermediate_size: The hidden size of the feed-forward block, by default 4 · hidden_size.
+        dropout: The dropout probability at the end of each block.
+        attention_dropout: The dropout probability of the attention weights, by default `dropout`.
+        activation: A name such as "gelu", "gelu_tanh" or "relu", or any functor, function or module.
+        eps: The `eps` of both norms.
+
+    Example:
+        >>> nn.BertLayer(8, num_heads=2)(mg.randn(3, 5, 8)).shape
+        (3, 5, 8)
+    """
 
     def __init__(
         self,

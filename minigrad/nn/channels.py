@@ -39,7 +39,7 @@ class _BatchNorm(Affine):
             self.register_buffer(name, initial if track_running_stats else None)
 
     def reset_running_stats(self) -> None:
-        """Forget the batches seen so far."""
+        """Reset the running mean, the running variance and the count of batches."""
         for buffer, initial in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
             if buffer is not None:
                 buffer.fill_(initial)
@@ -51,7 +51,7 @@ class _BatchNorm(Affine):
 
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim not in self._ndims:
-            raise ShapeError(f"{type(self).__name__}: expected a count of axes in {self._ndims}, got {input.shape}")
+            raise ShapeError(f"{type(self).__name__}: expected input.ndim in {self._ndims}, got {input.shape}")
         mean, variance, momentum = self.running_mean, self.running_var, self.momentum or 0.0
         if self.training and self.track_running_stats:
             self.num_batches_tracked.add_(1)
@@ -66,13 +66,31 @@ class _BatchNorm(Affine):
 
 
 class BatchNorm1d(_BatchNorm):
-    """`functional.batch_norm` of (batch, channels) or (batch, channels, length). No `momentum` means plain averages."""
+    """`BatchNorm2d` for inputs of shape (batch, channels) or (batch, channels, length)."""
 
     _ndims = 2, 3
 
 
 class BatchNorm2d(_BatchNorm):
-    """`BatchNorm1d` for (batch, channels, height, width)."""
+    """Normalise each channel of (batch, channels, height, width), then scale and shift it.
+
+    Training mode uses the batch's mean and variance, and updates their running averages. Evaluation mode uses those.
+
+    Args:
+        num_features: The number of channels.
+        eps: Added to the variance.
+        momentum: The weight of each new batch in the running averages. None weighs all batches equally.
+        affine: Whether to learn a `weight` and a `bias`, both of shape (num_features,).
+        track_running_stats: If False, evaluation mode uses the batch's statistics too.
+        bias: False leaves out the bias.
+
+    Example:
+        >>> norm = nn.BatchNorm2d(3)
+        >>> norm(mg.full((8, 3, 4, 4), 10.0)).shape
+        (8, 3, 4, 4)
+        >>> norm.running_mean
+        tensor([1., 1., 1.])
+    """
 
     _ndims = (4,)
 

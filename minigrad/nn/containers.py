@@ -90,7 +90,16 @@ class _List(_Container):
 
 
 class ModuleList(_List):
-    """A list whose modules count as children."""
+    """A list of submodules. Unlike those in a Python list, their parameters are trained and saved.
+
+    Args:
+        modules: The first members.
+
+    Example:
+        >>> layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        >>> len(layers), len(list(layers.parameters()))
+        (3, 6)
+    """
 
     def __init__(self, modules: Iterable[Module | None] | None = None) -> None:
         super().__init__()
@@ -98,7 +107,7 @@ class ModuleList(_List):
 
 
 class ParameterList(_List):
-    """A list whose tensors count as the module's parameters."""
+    """A list of parameters. Unlike those in a Python list, they are trained and saved."""
 
     _holds = Parameter
 
@@ -108,7 +117,18 @@ class ParameterList(_List):
 
 
 class Sequential(_List):
-    """Modules applied one after another. Give them in order, or as one dict to name them."""
+    """Apply modules one after another, each to the output of the one before.
+
+    Args:
+        *modules: The modules in order, or one dict that names them.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> model(mg.ones(5, 4)).shape
+        (5, 2)
+        >>> model[1]
+        ReLU()
+    """
 
     def __init__(self, *modules: object) -> None:
         super().__init__()
@@ -169,7 +189,7 @@ class _Dict(_Container):
 
 
 class ModuleDict(_Dict):
-    """A dict whose modules count as children. They can be read as attributes too."""
+    """A dict of submodules, whose parameters are trained and saved. They can be read as attributes too."""
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         super().__init__()
@@ -177,7 +197,7 @@ class ModuleDict(_Dict):
 
 
 class ParameterDict(_Dict):
-    """A dict whose tensors count as the module's parameters. A plain dict's are taken in the order of their names."""
+    """A dict of parameters. Entries that come from a plain dict are added in the order of their keys."""
 
     _holds = Parameter
 

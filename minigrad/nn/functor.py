@@ -11,8 +11,23 @@ from .module import Module
 class Functor(Module, functor.Functor):
     """A formula with parameters, such as a learned activation. It runs as one kernel forward and one backward.
 
-    Define `forward` and, if you like, the gradient forms of `minigrad.ops.Functor`. They give the derivative by the
-    inputs; that by the parameters is derived from `forward`. In all else it is an ordinary module.
+    Define `forward`, under the rules of `minigrad.ops.Functor`. That class's gradient methods, such as `use_x`, are
+    optional, and give the derivative with respect to the inputs. The parameters' gradients are always derived from
+    `forward`. In every other way it is an ordinary `Module`.
+
+    Example:
+        >>> class Swish(nn.Functor):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.beta = nn.Parameter(mg.tensor(0.0))
+        ...     def forward(self, x):
+        ...         return x * (self.beta * x).sigmoid()
+        >>> swish = Swish()
+        >>> swish(mg.tensor([2.0, 4.0])).sum().backward()
+        >>> swish.beta.grad.item()
+        5.0
+        >>> mg.autograd.gradcheck(swish)
+        True
     """
 
     def __call__(self, *args: Arg, **kwargs: Arg) -> Arg:
@@ -23,7 +38,7 @@ class Functor(Module, functor.Functor):
             bound = inspect.signature(self.forward).bind(*args, **kwargs)
             if bound.kwargs:
                 raise TypeError(
-                    f"{self._name}: a formula takes its inputs in order, so pass all before {min(bound.kwargs)}"
+                    f"{self._name}: a functor's inputs are positional, so pass all before {min(bound.kwargs)}"
                 )
             args = bound.args
         return functor.Functor.__call__(self, *args, inplace=inplace)

@@ -117,7 +117,7 @@ def eye_(tensor: Tensor) -> Tensor:
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
-    """The factor on a layer's deviation that makes up for the activation after it."""
+    """The recommended factor on the standard deviation of a layer's weights, for the activation that follows it."""
     slope = 0.01 if param is None else param
     gains = {
         **dict.fromkeys(("linear", "conv1d", "conv2d", "sigmoid"), 1),

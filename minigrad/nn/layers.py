@@ -43,7 +43,22 @@ class Unflatten(Stateless, function=Tensor.unflatten):
 
 
 class Linear(Module):
-    """x · weightᵀ + bias, with a weight of shape (out_features, in_features)."""
+    """A fully connected layer: x · weightᵀ + bias.
+
+    It maps (..., in_features) to (..., out_features). `weight` has shape (out_features, in_features).
+
+    Args:
+        in_features: The size of the input's last dimension.
+        out_features: The size of the output's last dimension.
+        bias: Whether to learn a bias, of shape (out_features,).
+        device: The device of the parameters.
+        dtype: The dtype of the parameters, by default float32.
+
+    Example:
+        >>> layer = nn.Linear(4, 2)
+        >>> layer(mg.ones(8, 4)).shape, layer.weight.shape
+        ((8, 2), (2, 4))
+    """
 
     def __init__(
         self, in_features: int, out_features: int, bias: bool = True, device: Device = None, dtype: DType | None = None
@@ -67,7 +82,24 @@ class Linear(Module):
 
 @completed
 class Embedding(Module):
-    """A table of vectors, looked up by id. The row `padding_idx` starts at zero and is not trained."""
+    """A table of learned vectors, looked up by index.
+
+    It maps integers of any shape (...) to (..., embedding_dim). `weight` has shape (num_embeddings, embedding_dim).
+
+    Args:
+        num_embeddings: The number of rows, such as the size of the vocabulary.
+        embedding_dim: The size of each vector.
+        padding_idx: A row that starts as zeros and gets no gradient.
+        max_norm: Rows that are looked up and have a larger norm are scaled down to this, in place.
+        norm_type: The p of that p-norm.
+        scale_grad_by_freq: Divide each row's gradient by how often the row occurs in the input.
+        sparse: Must be False, since there are no sparse gradients.
+
+    Example:
+        >>> embedding = nn.Embedding(100, 8)
+        >>> embedding(mg.tensor([[5, 0, 99], [1, 1, 2]])).shape
+        (2, 3, 8)
+    """
 
     def __init__(
         self,
@@ -95,7 +127,7 @@ class Embedding(Module):
 
     @classmethod
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *options: Any, **named: Any) -> Self:
-        """A table over the memory of a matrix. The other arguments are the constructor's, from `padding_idx` on."""
+        """Make an embedding that shares a matrix's memory. The other arguments start at `padding_idx`."""
         if embeddings.ndim != 2:
             raise ShapeError(f"Embedding.from_pretrained: expected a matrix, got shape {embeddings.shape}")
         named |= {"_weight": embeddings, "_freeze": freeze}
@@ -125,7 +157,7 @@ class Affine(Module):
         self.bias = Parameter(zeros(shape, device=device, dtype=dtype)) if affine and bias else None
 
     def reset_parameters(self) -> None:
-        """Return to ones and zeros."""
+        """Set the weight to ones and the bias to zeros."""
         for name, parameter in self._members(Parameter):
             if name in ("weight", "bias"):
                 init.constant_(parameter, float(name == "weight"))
@@ -150,14 +182,39 @@ class _Norm(Affine):
 
 
 class LayerNorm(_Norm):
-    """Normalises the trailing axes to mean 0 and variance 1, then scales and shifts."""
+    """Normalise the last dimensions to mean 0 and variance 1, then scale and shift.
+
+    The input and the output have shape (..., *normalized_shape).
+
+    Args:
+        normalized_shape: The size of the last dimension, or the sizes of the last several.
+        eps: Added to the variance.
+        elementwise_affine: Whether to learn a `weight` and a `bias`, both of shape `normalized_shape`.
+        bias: False leaves out the bias.
+
+    Example:
+        >>> nn.LayerNorm(2)(mg.tensor([[10.0, 30.0]])).round(decimals=3).tolist()
+        [[-1.0, 1.0]]
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(_Norm):
-    """Divides the trailing axes by their root mean square, then scales."""
+    """Divide by the root mean square over the last dimensions, then scale.
+
+    The input and the output have shape (..., *normalized_shape).
+
+    Args:
+        normalized_shape: The size of the last dimension, or the sizes of the last several.
+        eps: Added to the mean square. None means the machine epsilon.
+        elementwise_affine: Whether to learn a `weight`, of shape `normalized_shape`.
+
+    Example:
+        >>> nn.RMSNorm(2)(mg.tensor([[-3.0, 3.0]])).round(decimals=3).tolist()
+        [[-1.0, 1.0]]
+    """
 
     def __init__(
         self,
@@ -174,7 +231,19 @@ class RMSNorm(_Norm):
 
 
 class Dropout(Module):
-    """In training, zeroes each element with probability `p` and scales the rest by 1 / (1 - p)."""
+    """In training mode, zero random elements and scale the rest by 1 / (1 - p). In evaluation mode, do nothing.
+
+    Args:
+        p: The probability that an element is zeroed.
+        inplace: Overwrite the input.
+
+    Example:
+        >>> dropout = nn.Dropout(0.5)
+        >>> dropout(mg.ones(100)).unique()
+        tensor([0., 2.])
+        >>> dropout.eval()(mg.ones(3))
+        tensor([1., 1., 1.])
+    """
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()

@@ -11,7 +11,15 @@ __all__ = [
 
 
 class MSELoss(Stateless, function=F.mse_loss):
-    """`functional.mse_loss` as a module."""
+    """The mean squared error. Call it with an input and a target of the same shape.
+
+    Args:
+        reduction: "mean" or "sum" gives a 0-d tensor, and "none" the loss of each element.
+
+    Example:
+        >>> nn.MSELoss()(mg.tensor([1.0, 3.0]), mg.tensor([1.0, 1.0])).item()
+        2.0
+    """
 
     def __init__(self, *, reduction: str = "mean") -> None:
         super().__init__(reduction=reduction)
@@ -53,7 +61,17 @@ class BCELoss(Stateless, function=F.binary_cross_entropy):
 
 
 class BCEWithLogitsLoss(Stateless, function=F.binary_cross_entropy_with_logits):
-    """`functional.binary_cross_entropy_with_logits` as a module."""
+    """The binary cross-entropy of sigmoid(input). Call it with logits, and targets from 0 to 1 of the same shape.
+
+    Args:
+        weight: A factor for each element's loss, broadcast to the input.
+        reduction: "mean" or "sum" gives a 0-d tensor, and "none" the loss of each element.
+        pos_weight: A factor for the positive term, broadcast to the input. Usually there is one for each class.
+
+    Example:
+        >>> nn.BCEWithLogitsLoss()(mg.zeros(2), mg.tensor([0.0, 1.0]))  # ln 2
+        tensor(0.6931)
+    """
 
     def __init__(
         self, weight: Tensor | None = None, *, reduction: str = "mean", pos_weight: Tensor | None = None
@@ -69,7 +87,21 @@ class NLLLoss(Stateless, function=F.nll_loss):
 
 
 class CrossEntropyLoss(Stateless, function=F.cross_entropy):
-    """`functional.cross_entropy` as a module."""
+    """The cross-entropy of softmax(input) against a target.
+
+    Call it with logits of shape (batch, classes, ...). The target holds class indices, of shape (batch, ...), or
+    probabilities in the shape of the logits.
+
+    Args:
+        weight: A weight for each class, of shape (classes,).
+        reduction: "mean" or "sum" gives a 0-d tensor, and "none" a loss of shape (batch, ...).
+        ignore_index: A label that adds nothing to the loss and does not count in the mean.
+        label_smoothing: The share of the target, from 0 to 1, that is spread evenly over all classes.
+
+    Example:
+        >>> nn.CrossEntropyLoss()(mg.zeros(3, 4), mg.tensor([0, 3, -100]))  # ln 4
+        tensor(1.3863)
+    """
 
     def __init__(
         self,

@@ -62,7 +62,24 @@ class _Members(MutableMapping[str, Any]):
 
 
 class Module:
-    """A layer or a model. Parameters and modules assigned as attributes are found; define `forward`."""
+    """The base class of layers and models.
+
+    Call `super().__init__()`, assign parameters and submodules as attributes, and define `forward`. Calling the module
+    runs `forward` with any hooks.
+
+    Example:
+        >>> class Net(nn.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.hidden, self.out = nn.Linear(4, 8), nn.Linear(8, 2)
+        ...     def forward(self, x):
+        ...         return self.out(F.relu(self.hidden(x)))
+        >>> net = Net()
+        >>> net(mg.ones(5, 4)).shape
+        (5, 2)
+        >>> [name for name, _ in net.named_parameters()]
+        ['hidden.weight', 'hidden.bias', 'out.weight', 'out.bias']
+    """
 
     training: bool
     #: Of a user's own subclass, minigrad reads only the attributes of these classes, and those that its code names.
@@ -120,7 +137,7 @@ class Module:
 
     def _register(self, name: str, value: object, kind: type) -> None:
         if not name or "." in name:
-            raise KeyError(f"{name!r} cannot name a member: it must not be empty or contain a dot")
+            raise KeyError(f"{name!r} is not a valid name: it must not be empty or contain a dot")
         if hasattr(type(self), name) or name == "training":
             raise KeyError(f"{name!r} cannot name a member: {type(self).__name__} already has it")
         if value is not None and not isinstance(value, kind):
@@ -138,11 +155,11 @@ class Module:
         self._persistent[name] = persistent
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        """Add a parameter under a computed name."""
+        """Add a parameter under `name`, as assigning it to that attribute does."""
         self._register(name, param, Parameter)
 
     def add_module(self, name: str, module: Module | None) -> None:
-        """Add a child under a computed name."""
+        """Add a submodule under `name`, as assigning it to that attribute does."""
         self._register(name, module, Module)
 
     register_module = add_module
@@ -157,7 +174,7 @@ class Module:
         return _unique(iter(self._members(Module)))
 
     def named_modules(self, *, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, Module]]:
-        """This module and all below it, with their dotted names. A shared module comes once."""
+        """This module and all its descendants, with their dotted names. A shared module is listed once."""
         seen: set[int] = set()
 
         def walk(name: str, module: Module) -> Iterator[tuple[str, Module]]:
@@ -187,7 +204,7 @@ class Module:
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        """The parameters with their dotted names. A tied weight comes once."""
+        """The parameters with their dotted names. A tied weight is listed once."""
         return self._tensors(Parameter, prefix, recurse, remove_duplicate)
 
     def _refuse_unlisted(self, name: str, functor: Functor, root: Module) -> None:
@@ -199,7 +216,7 @@ class Module:
             elif isinstance(x, Parameter) and not any(x is y for m in root.modules() for y in vars(m).values()):
                 raise TypeError(
                     f"{type(self).__name__}.{name} holds a Parameter that would be neither trained nor saved, since "
-                    f"{type(functor).__name__} is no module; make it a subclass of nn.Functor"
+                    f"{type(functor).__name__} is not a module; make it a subclass of nn.Functor"
                 )
 
     def named_buffers(
@@ -213,15 +230,15 @@ class Module:
         return (module for _, module in self.named_children())
 
     def modules(self) -> Iterator[Module]:
-        """This module and all below it."""
+        """This module and all its descendants."""
         return (module for _, module in self.named_modules())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
-        """The parameters, each once."""
+        """The parameters of this module and its descendants. A tied weight is listed once."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        """The buffers, each once."""
+        """The buffers of this module and its descendants. A shared one is listed once."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def get_submodule(self, target: str) -> Module:
@@ -248,14 +265,14 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Switch dropout and the like on, or with False off."""
+        """Put this module and its submodules in training mode, or with False in evaluation mode."""
         self.training = mode
         for child in self.children():
             child.train(mode)
         return self
 
     def eval(self) -> Self:
-        """`train(False)`."""
+        """Switch to evaluation mode, in which dropout is off and batch norm uses its running statistics."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -266,13 +283,16 @@ class Module:
 
     @python_step(USES_GRADIENTS)
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget the gradients of all parameters."""
+        """Set the gradients of all parameters to None, or with `set_to_none=False` to zero."""
         for parameter in self.parameters():
             clear_grad(parameter, set_to_none)
 
     @no_grad()
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Move parameters and buffers to a device, and cast the floating-point ones. Ties and optimizers hold."""
+        """Move the parameters and buffers to a device, or cast the floating-point ones to a dtype, in place.
+
+        Tied weights stay tied, and existing optimizers keep working. It returns the module.
+        """
         like = Tensor(0.0).to(*args, **kwargs)
         if not like.is_floating_point():
             raise TypeError(f"Module.to: expected a floating-point dtype, got {like.dtype}")
@@ -300,7 +320,20 @@ class Module:
     # State
 
     def state_dict(self, destination: StateDict | None = None, prefix: str = "", keep_vars: bool = False) -> StateDict:
-        """Parameters and persistent buffers by name, tied ones under each name. They share the module's memory."""
+        """Collect the parameters and persistent buffers, for saving.
+
+        Args:
+            destination: A dict to add them to.
+            prefix: Text to put before each name.
+            keep_vars: Return the parameters themselves, instead of detached tensors.
+
+        Returns:
+            A dict of tensors by dotted name, which share the module's memory. A tied weight is listed under each name.
+
+        Example:
+            >>> list(nn.Sequential(nn.Linear(2, 2), nn.ReLU()).state_dict())
+            ['0.weight', '0.bias']
+        """
         destination = {} if destination is None else destination
         state.collect(self, Module, destination, prefix, keep_vars, set())
         return destination
@@ -309,9 +342,20 @@ class Module:
     def load_state_dict(
         self, state_dict: Mapping[str, object], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Copy tensors or arrays into the module. If anything does not fit, all of it is listed and nothing changes.
+        """Copy saved tensors into the module. If any do not fit, the error lists them all and nothing changes.
 
-        With `assign` the module takes over their memory, dtype and device instead. PyTorch's tensors are always copied.
+        Args:
+            state_dict: Tensors or NumPy arrays by dotted name. They may be PyTorch's tensors.
+            strict: Whether missing and unexpected names are an error.
+            assign: Use the given tensors' memory, dtype and device instead of copying. PyTorch's are always copied.
+
+        Returns:
+            A named tuple of `missing_keys` and `unexpected_keys`.
+
+        Example:
+            >>> layer = nn.Linear(2, 1)
+            >>> layer.load_state_dict({"weight": mg.ones(1, 2)}, strict=False).missing_keys
+            ['bias']
         """
         return state.load(self, Module, state_dict, strict, assign)
 
@@ -320,7 +364,7 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} does not define get_extra_state")
 
     def set_extra_state(self, state: Any) -> None:
-        """Take back what `get_extra_state` gave."""
+        """Restore what `get_extra_state` returned."""
         raise NotImplementedError(f"{type(self).__name__} does not define set_extra_state")
 
     def _stored(self) -> dict[str, Tensor]:
@@ -378,15 +422,33 @@ class Module:
     def register_forward_pre_hook(
         self, hook: UserFunction, *, prepend: bool = False, with_kwargs: bool = False
     ) -> Handle:
-        """Call `hook(module, args)`, or `hook(module, args, kwargs)`, before `forward`. It may return others."""
+        """Call `hook(module, args)` before `forward`. If it returns a value, that replaces the arguments.
+
+        With `with_kwargs` it is called as `hook(module, args, kwargs)`, and may return a new `(args, kwargs)`.
+        """
         return self._add_hook("pre", hook, prepend, with_kwargs)
 
     def register_forward_hook(self, hook: UserFunction, *, prepend: bool = False, with_kwargs: bool = False) -> Handle:
-        """Call `hook(module, args, output)`, or with `kwargs` third, after `forward`. It may return another output."""
+        """Call a function after each `forward`.
+
+        Args:
+            hook: Called as `hook(module, args, output)`. If it returns a value, that replaces the output.
+            prepend: Run it before the hooks that are already registered.
+            with_kwargs: Call it as `hook(module, args, kwargs, output)`.
+
+        Returns:
+            A handle whose `remove()` takes the hook off again.
+
+        Example:
+            >>> layer = nn.Linear(4, 2)
+            >>> handle = layer.register_forward_hook(lambda module, args, output: print(output.shape))
+            >>> y = layer(mg.ones(3, 4))
+            (3, 2)
+        """
         return self._add_hook("forward", hook, prepend, with_kwargs)
 
     def register_full_backward_hook(self, hook: UserFunction, prepend: bool = False) -> Handle:
-        """Call `hook(module, grad_input, grad_output)` in backward. It may return another `grad_input`."""
+        """Call `hook(module, grad_input, grad_output)` in backward. A value that it returns replaces `grad_input`."""
         return self._add_hook("backward", hook, prepend)
 
     def register_load_state_dict_pre_hook(self, hook: UserFunction) -> Handle:

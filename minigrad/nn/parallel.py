@@ -67,7 +67,7 @@ class DistributedDataParallel(Module):
         if self.require_forward_param_sync:
             tensors = [x for x in leaves(output) if isinstance(x, Tensor)]
             if not tensors:
-                raise TypeError(f"DistributedDataParallel: found no tensor in a {type(output).__name__} to watch")
+                raise TypeError(f"DistributedDataParallel: found no tensor in the output, a {type(output).__name__}")
             for x in tensors:
                 if x.requires_grad:
                     x.register_hook(lambda _: tape.after_backward(self._average))

@@ -7,7 +7,18 @@ from ..tensors.tensor import Tensor
 
 
 class Parameter(Tensor):
-    """A tensor that a module lists among its parameters. It shares the memory of `data`."""
+    """A tensor that becomes a trainable parameter of the module that it is assigned to.
+
+    Args:
+        data: The initial values. The parameter shares their memory.
+        requires_grad: False freezes the parameter.
+
+    Example:
+        >>> module = nn.Module()
+        >>> module.scale = nn.Parameter(mg.ones(3))
+        >>> [(name, p.requires_grad) for name, p in module.named_parameters()]
+        [('scale', True)]
+    """
 
     __slots__ = ()
 

@@ -195,7 +195,7 @@ class RNNBase(_Recurrent):
         self.reset_parameters()
 
     def flatten_parameters(self) -> None:
-        """Does nothing: the weights need not lie side by side."""
+        """Do nothing. It exists for PyTorch's sake; here the weights need not be contiguous."""
 
     def forward(self, input: Tensor | PackedSequence, hx: Tree = None) -> tuple[Tree, Tree]:
         from ..compiler.loops.scan import scan  # most programs never need it, and it takes a while to load
@@ -254,12 +254,43 @@ class RNN(RNNBase):
 
 
 class LSTM(RNNBase):
-    """Long short-term memory. Its state is the pair (h, c), and with `proj_size` h is projected to that size."""
+    """A long short-term memory network.
+
+    Call it as `output, (h, c) = lstm(input, (h0, c0))`; the first state defaults to zeros. `input` has shape (length,
+    batch, input_size), or lacks the batch, or is a `PackedSequence`. `output` is the last layer's h at every step, of
+    shape (length, batch, directions · hidden_size). `h` and `c` are each layer's last state, of shape (num_layers ·
+    directions, batch, hidden_size).
+
+    Args:
+        input_size: The number of features in the input.
+        hidden_size: The number of features in the state.
+        num_layers: How many layers are stacked.
+        bias: Whether the layers have biases.
+        batch_first: `input` and `output` have shape (batch, length, features). The states do not change.
+        dropout: The dropout probability between layers.
+        bidirectional: Also run backwards in time, so that there are two directions.
+        proj_size: If positive, h and the output are projected to this size.
+
+    Example:
+        >>> lstm = nn.LSTM(4, 8, num_layers=2, batch_first=True)
+        >>> output, (h, c) = lstm(mg.ones(3, 5, 4))
+        >>> output.shape, h.shape
+        ((3, 5, 8), (2, 3, 8))
+    """
 
     mode = "LSTM"
 
 
 class GRU(RNNBase):
-    """Gated recurrent units."""
+    """A network of gated recurrent units.
+
+    Call it as `output, h = gru(input, h0)`. The arguments and shapes are those of `LSTM`, but the state is the one
+    tensor h, and `proj_size` must be 0.
+
+    Example:
+        >>> output, h = nn.GRU(4, 8)(mg.ones(5, 3, 4))
+        >>> output.shape, h.shape
+        ((5, 3, 8), (1, 3, 8))
+    """
 
     mode = "GRU"

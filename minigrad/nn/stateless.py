@@ -23,10 +23,10 @@ class Stateless(Module):
         if function is not None:
             cls._function = function
 
-    def __init__(self, **settings: object) -> None:
+    def __init__(self, **_settings: object) -> None:
         super().__init__()
-        self._settings = tuple(settings)
-        for name, value in settings.items():
+        self._settings = tuple(_settings)
+        for name, value in _settings.items():
             if isinstance(value, Tensor):
                 if name == "inplace" or (value.ndim and not name.endswith("weight")):
                     refuse_input(self, name, value)

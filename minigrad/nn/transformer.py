@@ -49,7 +49,28 @@ def _additive(mask: Tensor) -> Tensor:
 
 
 class MultiheadAttention(Module):
-    """Attention with several heads over (tokens, batch, width), or with `batch_first` (batch, tokens, width)."""
+    """Multi-head attention, with learned projections of the queries, keys, values and output.
+
+    Inputs have shape (length, batch, features). See `forward` for the masks and results.
+
+    Args:
+        embed_dim: The number of features in the queries and the output.
+        num_heads: The number of heads, which must divide `embed_dim`.
+        dropout: The dropout probability of the attention weights.
+        bias: Whether the projections have biases.
+        add_bias_kv: Must be False.
+        add_zero_attn: Must be False.
+        kdim: The number of features in the keys, by default `embed_dim`.
+        vdim: The number of features in the values, by default `embed_dim`.
+        batch_first: The inputs and the output have shape (batch, length, features).
+
+    Example:
+        >>> attention = nn.MultiheadAttention(8, num_heads=2, batch_first=True)
+        >>> x = mg.randn(3, 5, 8)
+        >>> output, weights = attention(x, x, x)
+        >>> output.shape, weights.shape
+        ((3, 5, 8), (3, 5, 5))
+    """
 
     def __init__(
         self,
@@ -96,7 +117,22 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The result, and the attention weights. `need_weights=False` is faster and needs far less memory."""
+        """Attend from L queries to S keys. A bool mask is True where attention is forbidden; a float mask is added.
+
+        Args:
+            query: Shape (L, batch, embed_dim). With `batch_first`, the batch comes first in all three inputs.
+            key: Shape (S, batch, kdim).
+            value: Shape (S, batch, vdim).
+            key_padding_mask: Shape (batch, S).
+            need_weights: False is faster and needs far less memory.
+            attn_mask: Shape (L, S) or (batch · num_heads, L, S).
+            average_attn_weights: Average the returned weights over the heads.
+            is_causal: Hide later keys from each query.
+
+        Returns:
+            The output, in the shape of `query`, and the attention weights or None. The weights have shape (batch, L,
+            S), or (batch, num_heads, L, S) if they are not averaged.
+        """
         packed = self.in_proj_weight
         if query is key is value and packed is not None:
             projected = F.linear(query, packed, self.in_proj_bias).chunk(3, -1)
@@ -164,7 +200,26 @@ class _Layer(Module):
 
 
 class TransformerEncoderLayer(_Layer):
-    """Self-attention and a feed-forward block, each with dropout, a residual and LayerNorm."""
+    """Self-attention and a feed-forward block, each with dropout, a residual connection and LayerNorm.
+
+    The input and the output have shape (length, batch, d_model). Masks are as in `MultiheadAttention.forward`.
+
+    Args:
+        d_model: The number of features.
+        nhead: The number of attention heads, which must divide `d_model`.
+        dim_feedforward: The hidden size of the feed-forward block.
+        dropout: The dropout probability.
+        activation: A function, or a name such as "relu" or "gelu".
+        layer_norm_eps: The `eps` of both norms.
+        batch_first: The input and the output have shape (batch, length, d_model).
+        norm_first: Normalise before each block, instead of after its residual connection.
+        bias: Whether the linear layers and norms have biases.
+
+    Example:
+        >>> layer = nn.TransformerEncoderLayer(8, nhead=2, dim_feedforward=16, batch_first=True)
+        >>> layer(mg.randn(3, 5, 8)).shape
+        (3, 5, 8)
+    """
 
     _attentions = ("self_attn",)
 

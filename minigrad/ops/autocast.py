@@ -1,4 +1,7 @@
-"""The mode that runs matrix products in lower precision, and its casts."""
+"""The mode that runs matrix products in lower precision, and its casts.
+
+On a GPU, the first weight that a block uses casts all the weights that it used last time, under one node.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class _Cast:
     array: weakref.ref[Array]
     version: int
     edge: Edge | None
-    #: None once the tape has it. Each use gets a cast of its own, so that its gradients are not summed as halves.
+    #: None once the tape has it. Each use gets a cast of its own, so that its gradients are not summed in 16 bits.
     result: Operand | None
 
     def is_of(self, x: Operand) -> bool:
@@ -85,7 +88,22 @@ autocast_state = _Autocast()
 
 @block
 def autocast(device_type: str | None = None, dtype: DType = bfloat16, enabled: bool = True) -> Iterator[None]:
-    """Run matrix products and attention in `dtype`, on one type of device or on all. Weights stay as they are."""
+    """Run matrix products and attention in half precision, for a `with` block or a decorated function.
+
+    The parameters and their gradients keep their own dtype.
+
+    Args:
+        device_type: "cpu" or "cuda". None means both.
+        dtype: bfloat16 or float16. With float16, use a `GradScaler` too.
+        enabled: False turns autocast off, also inside an outer block.
+
+    Example:
+        >>> layer = nn.Linear(4, 2)
+        >>> with mg.autocast("cpu", mg.bfloat16):
+        ...     y = layer(mg.ones(3, 4))
+        >>> print(y.dtype, layer.weight.dtype)
+        bfloat16 float32
+    """
     if enabled and as_dtype(dtype) not in HALVES:
         raise DTypeError(f"autocast: dtype must be bfloat16 or float16, not {dtype}")
     types = ("cpu", "cuda") if device_type is None else (device(device_type).type,)

@@ -1,5 +1,6 @@
 """Optimizers, schedules for their learning rates, and averages of the weights."""
 
+from .._signatures import publish as _publish
 from . import lr_scheduler, swa_utils
 from .adam import Adam, AdamW
 from .adaptive import Adadelta, Adagrad, RMSprop
@@ -11,3 +12,4 @@ from .sgd import SGD
 __all__ = [
     "LBFGS", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Muon", "Optimizer", "RMSprop", "lr_scheduler", "swa_utils",
 ]  # fmt: skip
+_publish(SGD, Adadelta, Adagrad, AdamW, RMSprop)

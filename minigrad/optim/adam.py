@@ -25,7 +25,25 @@ def _rule(maximize: bool, penalises: bool) -> Fused:
 
 
 class Adam(Optimizer):
-    """Adam, with weight decay added to the gradient. Half-precision parameters get float32 moments."""
+    """The Adam optimizer. Half-precision parameters get float32 moments. The other keywords are those of `SGD`.
+
+    Args:
+        params: The parameters, or dicts that each describe a parameter group.
+        lr: The learning rate.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: An L2 penalty: this times the parameter is added to its gradient.
+        amsgrad: Divide by the largest second moment so far.
+        decoupled_weight_decay: Apply the weight decay as `AdamW` does.
+
+    Example:
+        >>> w = nn.Parameter(mg.tensor([1.0]))
+        >>> optimizer = mg.optim.Adam([w], lr=0.1)
+        >>> (w * w).sum().backward()
+        >>> optimizer.step()
+        >>> w.detach()
+        tensor([0.9])
+    """
 
     _decoupled = False
 
@@ -35,14 +53,12 @@ class Adam(Optimizer):
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
-        weight_decay: float | None = None,
+        weight_decay: float | None = 0.0,
         amsgrad: bool = False,
         *,
-        decoupled_weight_decay: bool | None = None,
+        decoupled_weight_decay: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        if self._decoupled and decoupled_weight_decay not in (None, True):
-            raise ValueError("AdamW: weight decay is always decoupled; for decoupled_weight_decay=False use Adam")
         if weight_decay is None:
             weight_decay = 0.01 if self._decoupled else 0.0
         own = {"betas": tuple(betas), "eps": eps, "amsgrad": amsgrad}
@@ -67,11 +83,45 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam with weight decay applied to the weights themselves, by default 0.01."""
+    """Adam with decoupled weight decay. The other keywords are those of `SGD`.
+
+    Args:
+        params: The parameters, or dicts that each describe a parameter group.
+        lr: The learning rate.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: Each step multiplies the parameters by 1 - lr · weight_decay.
+        amsgrad: Divide by the largest second moment so far.
+        decoupled_weight_decay: Must be True.
+
+    Example:
+        >>> w = nn.Parameter(mg.tensor([1.0]))
+        >>> optimizer = mg.optim.AdamW([w], lr=0.1)
+        >>> (w * w).sum().backward()
+        >>> optimizer.step()
+        >>> w.detach()
+        tensor([0.899])
+    """
 
     _decoupled = True
 
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float | None = 0.01,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = True,
+        **options: Unpack[Options],
+    ) -> None:
+        if decoupled_weight_decay not in (None, True):
+            raise ValueError("AdamW: weight decay is always decoupled; for decoupled_weight_decay=False use Adam")
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
+
     def load_state_dict(self, state_dict: Mapping[str, Sequence[Settings]]) -> None:
-        """Take over copies of what `state_dict` returned. Weight decay stays decoupled, even if Adam stored it."""
+        """Restore a copy of what `state_dict` returned. Weight decay stays decoupled, even if Adam saved it."""
         groups = [{**group, "decoupled_weight_decay": True} for group in state_dict["param_groups"]]
         super().load_state_dict({**state_dict, "param_groups": groups})

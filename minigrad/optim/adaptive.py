@@ -29,7 +29,7 @@ def _rmsprop(maximize: bool, decays: bool, centered: bool, momentum: bool) -> Fu
 
 
 class RMSprop(Optimizer):
-    """Divides by the root of a running mean of the squared gradient, or if `centered` of its variance."""
+    """RMSprop divides the gradient by its running root mean square, or if `centered` by its standard deviation."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ def _adagrad(maximize: bool, decays: bool) -> Fused:
 
 
 class Adagrad(Optimizer):
-    """Divides by the root of the sum of all squared gradients so far."""
+    """Adagrad divides the gradient by the square root of the sum of all squared gradients so far."""
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ def _adadelta(maximize: bool, decays: bool) -> Fused:
 
 
 class Adadelta(Optimizer):
-    """Multiplies by the ratio of the root mean squares of past steps and past gradients."""
+    """Adadelta scales the gradient by the ratio of the root mean squares of past updates and past gradients."""
 
     def __init__(
         self,

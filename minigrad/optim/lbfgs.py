@@ -101,7 +101,10 @@ class LBFGS(Optimizer):
     @python_step("L-BFGS reads the loss to choose its steps")
     @no_grad()
     def step(self, closure: UserFunction | None = None) -> object:
-        """Iterate. `closure` must clear the gradients, call backward and return the loss; its first one is returned."""
+        """Run up to `max_iter` iterations, and return the loss before the first.
+
+        `closure` must clear the gradients, compute the loss, call backward and return the loss.
+        """
         if closure is None or len(self.param_groups) != 1:
             raise ValueError("LBFGS: step needs a closure that computes the loss, and one parameter group")
         group, params = self.param_groups[0], self._parameters()

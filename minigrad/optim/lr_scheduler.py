@@ -40,7 +40,7 @@ def _cosine(done: float) -> float:
 
 @dataclass(eq=False)
 class LinearLR(Chainable):
-    """A factor that moves from `start_factor` to `end_factor` in `total_iters` steps."""
+    """Scale the learning rate by a factor that goes from `start_factor` to `end_factor` in `total_iters` steps."""
 
     optimizer: Optimizer
     start_factor: float = 1 / 3
@@ -55,7 +55,7 @@ class LinearLR(Chainable):
 
 @dataclass(eq=False)
 class ConstantLR(Chainable):
-    """The rate times `factor` for the first `total_iters` steps."""
+    """Scale the learning rate by `factor` for the first `total_iters` steps."""
 
     optimizer: Optimizer
     factor: float = 1 / 3
@@ -69,7 +69,7 @@ class ConstantLR(Chainable):
 
 @dataclass(eq=False)
 class PolynomialLR(Chainable):
-    """A fall to zero in `total_iters` steps, along the share that is left to a `power`."""
+    """Scale the learning rate by (1 - step / total_iters) ** power, which reaches zero at `total_iters`."""
 
     optimizer: Optimizer
     total_iters: int = 5
@@ -95,7 +95,7 @@ class _Geometric(Chainable):
 
 @dataclass(eq=False)
 class ExponentialLR(_Geometric):
-    """The rate times `gamma` at every step."""
+    """Multiply the learning rate by `gamma` at every step."""
 
     optimizer: Optimizer
     gamma: float
@@ -107,7 +107,23 @@ class ExponentialLR(_Geometric):
 
 @dataclass(eq=False)
 class StepLR(_Geometric):
-    """The rate times `gamma` every `step_size` steps."""
+    """Multiply the learning rate by `gamma` at regular intervals.
+
+    Args:
+        optimizer: The optimizer whose learning rates it sets.
+        step_size: The number of steps in an interval.
+        gamma: The factor.
+
+    Example:
+        >>> optimizer = mg.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+        >>> schedule = mg.optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
+        >>> for _ in range(3):
+        ...     print(schedule.get_last_lr())
+        ...     schedule.step()
+        [1.0]
+        [1.0]
+        [0.5]
+    """
 
     optimizer: Optimizer
     step_size: int
@@ -121,7 +137,7 @@ class StepLR(_Geometric):
 
 @dataclass(eq=False)
 class MultiStepLR(_Geometric):
-    """The rate times `gamma` at each of the `milestones`."""
+    """Multiply the learning rate by `gamma` at each of the `milestones`."""
 
     optimizer: Optimizer
     milestones: Sequence[int]
@@ -139,7 +155,23 @@ class MultiStepLR(_Geometric):
 
 @dataclass(eq=False)
 class CosineAnnealingLR(Chainable):
-    """Half a cosine from the initial rate down to `eta_min` at step `T_max`."""
+    """Lower the learning rate from its initial value along half a cosine wave.
+
+    Args:
+        optimizer: The optimizer whose learning rates it sets.
+        T_max: The step at which the minimum is reached.
+        eta_min: The minimum learning rate.
+
+    Example:
+        >>> optimizer = mg.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+        >>> schedule = mg.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=3)
+        >>> for _ in range(3):
+        ...     schedule.step()
+        ...     print(round(schedule.get_last_lr()[0], 2))
+        0.75
+        0.25
+        0.0
+    """
 
     optimizer: Optimizer
     T_max: int
@@ -158,7 +190,7 @@ class CosineAnnealingLR(Chainable):
 
 @dataclass(eq=False)
 class ReduceLROnPlateau(LRScheduler):
-    """The rate times `factor` whenever the metric given to `step` has not improved for over `patience` steps."""
+    """Multiply the learning rate by `factor` when the metric passed to `step` stalls for over `patience` steps."""
 
     optimizer: Optimizer
     mode: str = "min"
@@ -180,7 +212,7 @@ class ReduceLROnPlateau(LRScheduler):
         self.base_lrs = self._last_lr = self.get_last_lr()
 
     def step(self, metrics: SupportsFloat) -> None:  # type: ignore[override]
-        """Note the latest value of the metric, and lower the rates if it is time."""
+        """Record the latest value of the metric, and lower the learning rates if it has stopped improving."""
         value, sign = float(metrics), 1 if self.mode == "max" else -1
         margin = sign * self.threshold
         if sign * value > sign * (self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin):
@@ -203,7 +235,19 @@ class ReduceLROnPlateau(LRScheduler):
 
 @dataclass(eq=False)
 class LambdaLR(LRScheduler):
-    """The initial rate times `lr_lambda(step)`: one function, or one for each group."""
+    """Set the learning rate to its initial value times a function of the step.
+
+    Args:
+        optimizer: The optimizer whose learning rates it sets.
+        lr_lambda: A function from the step, counted from 0, to the factor. Or a list with one for each group.
+
+    Example:
+        >>> optimizer = mg.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+        >>> schedule = mg.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+        >>> schedule.step()
+        >>> schedule.get_last_lr()
+        [0.5]
+    """
 
     optimizer: Optimizer
     lr_lambda: Callable[[int], float] | Sequence[Callable[[int], float]]
@@ -222,7 +266,24 @@ class LambdaLR(LRScheduler):
 
 @dataclass(eq=False)
 class WarmupDecayLR(LRScheduler):
-    """A linear rise over `warmup_steps`, then a "linear" or "cosine" fall to zero at `total_steps`."""
+    """Raise the learning rate linearly to the optimizer's `lr`, then lower it to zero.
+
+    Args:
+        optimizer: The optimizer whose learning rates it sets.
+        warmup_steps: The length of the warmup. The first step uses lr / warmup_steps.
+        total_steps: The step at which the learning rate reaches zero, where it then stays.
+        decay: "linear" or "cosine".
+
+    Example:
+        >>> optimizer = mg.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+        >>> schedule = mg.optim.lr_scheduler.WarmupDecayLR(optimizer, warmup_steps=2, total_steps=6)
+        >>> history = []
+        >>> for _ in range(7):
+        ...     history += schedule.get_last_lr()
+        ...     schedule.step()
+        >>> history
+        [0.5, 1.0, 1.0, 0.75, 0.5, 0.25, 0.0]
+    """
 
     optimizer: Optimizer
     warmup_steps: int
@@ -247,7 +308,7 @@ class WarmupDecayLR(LRScheduler):
 
 @dataclass(eq=False)
 class CosineAnnealingWarmRestarts(LRScheduler):
-    """Half cosines down to `eta_min`. The first takes `T_0` steps, and each other `T_mult` times the one before."""
+    """Cosine decay to `eta_min` that restarts after `T_0` steps. Each cycle is `T_mult` times the last one."""
 
     optimizer: Optimizer
     T_0: int
@@ -266,7 +327,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
 @dataclass(eq=False)
 class OneCycleLR(LRScheduler):
-    """A rise to `max_lr` and a fall far below the start, while the momentum does the opposite."""
+    """Raise the learning rate to `max_lr`, then lower it far below its start. The momentum moves the opposite way."""
 
     optimizer: Optimizer
     max_lr: float | Sequence[float]

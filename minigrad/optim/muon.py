@@ -46,7 +46,7 @@ class Muon(Optimizer):
         if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
             raise ValueError(f"Muon: adjust_lr_fn is {group['adjust_lr_fn']!r}, not 'original' or 'match_rms_adamw'")
         if shapes := [p.shape for p in group["params"] if isinstance(p, Tensor) and p.ndim != 2]:
-            raise ValueError(f"Muon: a parameter of shape {shapes[0]} is no matrix; give it to another optimizer")
+            raise ValueError(f"Muon: a parameter of shape {shapes[0]} is not a matrix; use another optimizer for it")
 
     @no_grad()
     def step(self, closure: Callable[[], object] | None = None) -> object:

@@ -70,7 +70,21 @@ def _handed_out(name: str) -> Any:
 
 
 class Optimizer:
-    """Holds `param_groups`, a list of dicts of "params" and settings, and `state`, a dict for each parameter."""
+    """The base class of optimizers. A subclass defines `step`.
+
+    `param_groups` is a list of dicts, each with its "params" and its settings, such as "lr". `state` maps each
+    parameter to a dict.
+
+    Args:
+        params: Tensors, (name, tensor) pairs, or dicts that each describe a parameter group.
+        defaults: The settings for groups that do not give their own.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> groups = [{"params": [model.weight]}, {"params": [model.bias], "lr": 0.5}]
+        >>> [group["lr"] for group in mg.optim.SGD(groups, lr=0.1).param_groups]
+        [0.1, 0.5]
+    """
 
     param_groups: list[Settings] = _handed_out("param_groups")
     state: defaultdict[Tensor, StateDict] = _handed_out("state")
@@ -96,7 +110,7 @@ class Optimizer:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: Settings) -> None:
-        """Add parameters with their own settings; the others are the optimizer's defaults."""
+        """Add a dict of "params" and settings. Settings that it leaves out get the optimizer's defaults."""
         params = param_group["params"]
         params = [params] if isinstance(params, Tensor) else listed_parameters(params)
         group = {**self.defaults, **param_group, "params": params}
@@ -107,7 +121,7 @@ class Optimizer:
             if not isinstance(p, Tensor):
                 raise TypeError(f"an optimizer takes tensors, not {type(p).__name__}")
             if not p.is_leaf:
-                raise ValueError(f"cannot optimize the result of {p.grad_fn}: it is no leaf, so it gets no .grad")
+                raise ValueError(f"cannot optimize the result of {p.grad_fn}: it is not a leaf, so it gets no .grad")
             if id(p) in seen:
                 raise ValueError(f"a parameter of shape {p.shape} is given twice, so it would be updated twice")
             seen.add(id(p))
@@ -134,7 +148,7 @@ class Optimizer:
 
     @python_step(USES_GRADIENTS)
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget the gradients of all parameters."""
+        """Set the gradients of all parameters to None, or with `set_to_none=False` to zero."""
         for p in self._parameters():
             clear_grad(p, set_to_none)
 
@@ -198,7 +212,7 @@ class Optimizer:
         return {"state": state, "param_groups": copy.deepcopy(groups)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take over copies of what `state_dict` returned. If it does not fit, nothing changes."""
+        """Restore a copy of what `state_dict` returned. If it does not fit, nothing changes."""
         saved = state_dict["param_groups"]
         theirs, ours = ([len(group["params"]) for group in groups] for groups in (saved, self.param_groups))
         if theirs != ours:

@@ -16,7 +16,24 @@ _counts_steps = python_step("a schedule counts its steps")
 
 @completed
 class LRScheduler:
-    """The base class. Define `get_lr` from `base_lrs` and `last_epoch`, the number of steps so far."""
+    """The base class of learning rate schedules. Call `step` after the optimizer's, for each batch or each epoch.
+
+    A subclass defines `get_lr`. It can use `base_lrs`, the initial learning rate of each parameter group, and
+    `last_epoch`, the number of steps so far.
+
+    Args:
+        optimizer: The optimizer whose learning rates it sets.
+        last_epoch: -1 starts a new run. To resume one, use `load_state_dict`.
+
+    Example:
+        >>> class Harmonic(mg.optim.lr_scheduler.LRScheduler):
+        ...     def get_lr(self):
+        ...         return [lr / (1 + self.last_epoch) for lr in self.base_lrs]
+        >>> schedule = Harmonic(mg.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0))
+        >>> schedule.step()
+        >>> schedule.get_last_lr()
+        [0.5]
+    """
 
     _step_count: int
     _last_lr: list[float] | None
@@ -45,7 +62,10 @@ class LRScheduler:
         self._last_lr = self.get_last_lr()
 
     def get_lr(self) -> list[float]:
-        """The learning rate of each group at `last_epoch`, if nothing else sets it."""
+        """The learning rate of each group at `last_epoch`, under this schedule alone.
+
+        In a subclass of a built-in schedule, `super().get_lr()` gives that schedule's learning rates.
+        """
         return [self._rate(base, self.last_epoch) for base in self.base_lrs]
 
     def _rate(self, base: float, step: int) -> float:
@@ -61,14 +81,14 @@ class LRScheduler:
     def _set(self, rates: Sequence[float]) -> None:
         groups = self.optimizer.param_groups
         if len(rates) != len(groups):
-            raise ValueError(f"the schedule has {len(rates)} groups, the optimizer {len(groups)}; make it again")
+            raise ValueError(f"the schedule has {len(rates)} groups, the optimizer {len(groups)}; make a new one")
         for group, rate in zip(groups, rates):
             group["lr"] = rate
         self._last_lr = list(rates)
 
     @_counts_steps
     def step(self, epoch: int | None = None) -> None:
-        """Set the learning rates of the next step, or those that this schedule alone has at `epoch`."""
+        """Advance one step and set the learning rates. With `epoch`, jump to this schedule's values at that step."""
         self._step_count += 1
         if epoch is None:
             self.last_epoch += 1
@@ -77,7 +97,7 @@ class LRScheduler:
         self._set(self._advance() if epoch is None else self.get_lr())
 
     def get_last_lr(self) -> list[float]:
-        """The learning rates in force."""
+        """The current learning rate of each parameter group."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def _inner(self) -> list["LRScheduler"]:
@@ -88,13 +108,16 @@ class LRScheduler:
         return name == "last_epoch" or name not in (*getattr(self, "__dataclass_fields__", ()), "_schedulers")
 
     def state_dict(self) -> StateDict:
-        """The position, the rates in force, and a subclass's plain attributes. A built-in shape is not stored."""
+        """The step count, the current learning rates, and a subclass's attributes that are numbers or strings.
+
+        The constructor arguments of a built-in schedule are not saved, so pass them again when you resume.
+        """
         own = {name: copy.deepcopy(x) for name, x in vars(self).items() if self._is_state(name) and _is_plain(x)}
         inner = [schedule.state_dict() for schedule in self._inner()]
         return own | {"base_lrs": list(self.base_lrs), "_last_lr": self.get_last_lr(), "_schedulers": inner}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go to a position that `state_dict` returned. Rates that were set since this schedule's last step stay."""
+        """Restore what `state_dict` returned. Learning rates set since this schedule's last step are kept."""
         state_dict = _with_position(state_dict)
         bases, step = state_dict.get("base_lrs", self.base_lrs), state_dict["last_epoch"]
         if len(bases) != len(self.base_lrs) and len(bases) > len(self.optimizer.param_groups):
@@ -160,7 +183,7 @@ class _Group(LRScheduler):
 
 
 class ChainedScheduler(_Group):
-    """Several schedules that all take every step."""
+    """Apply several schedules at once. Each `step` steps them all, in order."""
 
     def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Optimizer | None = None) -> None:
         super().__init__(optimizer or schedulers[0].optimizer, schedulers, 0)
@@ -178,7 +201,7 @@ class ChainedScheduler(_Group):
 
 
 class SequentialLR(_Group):
-    """Several schedules, each starting afresh at its milestone."""
+    """Apply several schedules one after another. At each milestone the next starts from its own step 0."""
 
     def __init__(
         self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1

@@ -24,7 +24,28 @@ def _rule(maximize: bool, decays: bool, nesterov: bool) -> Fused:
 
 
 class SGD(Optimizer):
-    """Gradient descent with momentum, as in PyTorch."""
+    """Stochastic gradient descent, optionally with momentum.
+
+    All values of `foreach`, `fused` and `capturable` give the same fused update. `differentiable` must be False.
+
+    Args:
+        params: The parameters, or dicts that each describe a parameter group.
+        lr: The learning rate.
+        momentum: The factor on the previous velocity.
+        dampening: A new gradient enters the velocity with the factor 1 - dampening.
+        weight_decay: An L2 penalty: this times the parameter is added to its gradient.
+        nesterov: Use Nesterov momentum.
+        maximize: Maximise the objective instead of minimising it.
+
+    Example:
+        >>> w = nn.Parameter(mg.tensor([1.0]))
+        >>> optimizer = mg.optim.SGD([w], lr=0.25)
+        >>> optimizer.zero_grad()
+        >>> (w * w).sum().backward()
+        >>> optimizer.step()
+        >>> w.item()
+        0.5
+    """
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ def _update_each(average: UserFunction, olds: list[Tensor], news: list[Tensor], 
 
 
 def get_ema_avg_fn(decay: float = 0.999) -> UserFunction:
-    """An `avg_fn` that keeps the share `decay` of the average at each update."""
+    """An `avg_fn` for an exponential moving average: decay · average + (1 - decay) · new."""
     if not 0 <= decay <= 1:
         raise ValueError(f"the decay of a moving average must be from 0 to 1, not {decay}")
     return partial(_average, decay)
@@ -74,7 +74,7 @@ class AveragedModel(Module):
     @python_step("an averaged model counts its updates")
     @no_grad()
     def update_parameters(self, model: Module) -> None:
-        """Take the model's present values into the average. The first call copies them."""
+        """Add the model's current parameters to the average. The first call copies them."""
         olds, given = ([*each.parameters(), *each.buffers()] for each in (self.module, model))
         news = [new.to(old.device) for old, new in zip(olds, given, strict=True)]
         averaged = 0 if not self.n_averaged else len(olds if self.use_buffers else list(model.parameters()))

@@ -24,14 +24,14 @@ __all__ = ["ProfilerActivity", "profile", "record_function"]
 
 
 class ProfilerActivity(enum.Enum):
-    """For PyTorch's sake: the ops on every device are timed, whichever of these are given."""
+    """Accepted for PyTorch's sake. Ops on every device are timed, whichever of these are given."""
 
     CPU = 0
     CUDA = 2
 
 
 class record_function(ContextDecorator):
-    """Give a block or a function a row of its own in any profile that is running."""
+    """Give a `with` block or a decorated function its own row in any profile that is running."""
 
     def __init__(self, name: str, args: str | None = None) -> None:
         if not isinstance(name, str):
@@ -66,9 +66,25 @@ def _timed_call(self: Module, /, *args: object, **kwargs: object) -> Any:
 
 
 class profile:
-    """Time what this thread does inside a `with` block, or between `start` and `stop`.
+    """Time the ops that this thread runs inside a `with` block, or between `start()` and `stop()`.
 
-    All `activities`, bytes and modules are always recorded. `on_trace_ready` is called with the profile at its end.
+    There is one cycle, so `schedule`, `with_stack` and `with_flops` are not supported.
+
+    Args:
+        activities: Accepted for PyTorch's sake. Ops on every device are timed.
+        on_trace_ready: Called with the profile when it ends.
+        record_shapes: Record each op's input shapes, for `key_averages(group_by_input_shape=True)`.
+        profile_memory: Accepted for PyTorch's sake. Allocations are always recorded.
+        with_modules: Accepted for PyTorch's sake. Modules are always recorded.
+        acc_events: Accepted for PyTorch's sake, and ignored.
+
+    Example:
+        >>> with mg.profiler.profile() as profile:
+        ...     y = mg.ones(8).exp().exp()
+        >>> [row.count for row in profile.key_averages() if row.key == "exp"]
+        [2]
+        >>> print(profile.key_averages().table(row_limit=5))
+        Op ... Calls ... Time ... Share ... Allocated...
     """
 
     def __init__(
@@ -94,7 +110,7 @@ class profile:
         self._log: Log | None = None
 
     def start(self) -> None:
-        """Begin, and forget what an earlier run recorded."""
+        """Start profiling, and discard what an earlier run recorded."""
         if threading.get_ident() in _running:
             raise RuntimeError("a profile is already running in this thread")
         with _lock:
@@ -105,7 +121,7 @@ class profile:
         log.note(log.resumed, "start", Node.of(None).age)
 
     def stop(self) -> None:
-        """End, in the thread that began."""
+        """Stop profiling. Call it in the thread that called `start`."""
         at, log = perf_counter(), _running.get(threading.get_ident())
         if log is None or log is not self._log:
             raise RuntimeError("stop: this profile is not running in this thread")
@@ -120,7 +136,7 @@ class profile:
             self._ready(self)
 
     def step(self) -> None:
-        """Nothing, as in PyTorch without a schedule."""
+        """Do nothing, as in PyTorch without a schedule."""
 
     def __enter__(self) -> Self:
         self.start()
@@ -135,7 +151,23 @@ class profile:
         return Timeline(self._log)
 
     def key_averages(self, group_by_input_shape: bool = False) -> Rows:
-        """A row for each op, for compiling, for Python's overhead, and for each module and block."""
+        """Sum up the profile: a row for each op, module and labelled block, for compiling, and for Python's overhead.
+
+        A row has `key`, `count`, `cpu_time`, `cpu_time_total`, `self_cpu_time_total`, `backward_time_total`,
+        `cpu_memory_usage` and `input_shapes`. For GPU work it has `device_time`, `device_time_total` and
+        `self_device_time_total`. Times are in microseconds.
+
+        The result's `table(sort_by=, row_limit=, max_name_column_width=, header=)` formats the ops and the modules as
+        two tables, and sorts and cuts both. By default the ops are sorted by time, which is GPU time if there is any.
+        In `sort_by`, the prefix `self_` is ignored, and without GPU work the `cuda_` and `device_` keys sort as the
+        `cpu_` ones.
+
+        Args:
+            group_by_input_shape: Give an op a row for each set of input shapes. It needs `record_shapes`.
+
+        Returns:
+            A list of rows, which prints as its `table()`.
+        """
         if group_by_input_shape and not self._shapes:
             raise ValueError("key_averages: group_by_input_shape needs profile(record_shapes=True)")
         timeline, ops = self._finished(), dict[object, Row]()
@@ -158,7 +190,7 @@ class profile:
         return rows
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write Trace Event JSON, which Perfetto and chrome://tracing open."""
+        """Write Trace Event JSON, which Perfetto and chrome://tracing open. Each GPU has its own track."""
         timeline = self._finished()
         names, common = timeline.names, {"ph": "X", "pid": os.getpid(), "tid": self._thread}
         events = [{"name": names[x], "cat": "scope", "ts": x.start, "dur": x.end - x.start, **common} for x in names]

@@ -42,13 +42,44 @@ class Options(TypedDict, total=False):
 def tensor(
     data: Data, dtype: DType | None = None, device: Device = None, requires_grad: bool = False, pin_memory: bool = False
 ) -> Tensor:
-    """A tensor with a copy of `data`. Python floats make float32; arrays keep their dtype."""
+    """Make a tensor from a copy of `data`.
+
+    Args:
+        data: A number, nested lists or tuples of numbers, a NumPy array or a tensor.
+        dtype: By default Python floats become float32 and integers int64. An array or a tensor keeps its dtype.
+        device: Such as "cpu" or "cuda".
+        requires_grad: Whether autograd records operations on the result.
+        pin_memory: Accepted for PyTorch's sake, and ignored.
+
+    Returns:
+        A leaf tensor with the shape of `data`.
+
+    Example:
+        >>> x = mg.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]])
+        >>> x.shape, x.dtype
+        ((2, 3), dtype('float32'))
+    """
     x = from_data(data, dtype, device)
     return x.requires_grad_() if requires_grad else x
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
-    """A tensor that shares the memory of a NumPy array."""
+    """Make a tensor that shares the memory of a NumPy array.
+
+    Args:
+        array: An array of floats, integers or bools.
+
+    Returns:
+        A CPU tensor with the array's shape and dtype. A change to either shows in both.
+
+    Example:
+        >>> import numpy as np
+        >>> array = np.zeros(2, np.float32)
+        >>> x = mg.from_numpy(array)
+        >>> array[0] = 5
+        >>> x
+        tensor([5., 0.])
+    """
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}")
     return over_array(array.view(np.ndarray))
@@ -103,19 +134,58 @@ def _from_numbers(numbers: Data, default: DType, options: Options) -> Tensor:
 
 @no_grad()
 def full(size: Sequence[int], fill_value: float, **options: Unpack[Options]) -> Tensor:
-    """A tensor filled with one value, whose type is the default dtype."""
+    """Make a tensor filled with one value. The keywords are those of `zeros`.
+
+    Args:
+        size: The shape.
+        fill_value: By default a float gives a float32 tensor, an integer int64, and a bool bool.
+
+    Returns:
+        A tensor of shape `size`.
+
+    Example:
+        >>> mg.full((3,), 7)
+        tensor([7, 7, 7])
+    """
     fill_value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
     kind = type(fill_value.dtype.type(0).item()) if isinstance(fill_value, Tensor) else type(fill_value)
     return _new(size, fill_value, OF_NUMBER.get(kind, float32), options)
 
 
 def zeros(*shape: Sizes, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
-    """A tensor of zeros."""
+    """Make a tensor of zeros.
+
+    Args:
+        *shape: The size of each dimension, as separate integers or as one sequence.
+        size: The shape, if it is given by keyword.
+        dtype: By default float32.
+        device: By default the CPU.
+        requires_grad: Whether autograd records operations on the result.
+
+    Returns:
+        A tensor of that shape.
+
+    Example:
+        >>> mg.zeros(2, 3, dtype=mg.int64)
+        tensor([[0, 0, 0],
+                [0, 0, 0]])
+    """
     return full(sizes(shape, size), 0.0, **options)
 
 
 def ones(*shape: Sizes, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
-    """A tensor of ones."""
+    """Make a tensor of ones. The keywords are those of `zeros`.
+
+    Args:
+        *shape: The size of each dimension, as separate integers or as one sequence.
+
+    Returns:
+        A tensor of that shape, by default float32.
+
+    Example:
+        >>> mg.ones(3, requires_grad=True)
+        tensor([1., 1., 1.], requires_grad=True)
+    """
     return full(sizes(shape, size), 1.0, **options)
 
 
@@ -129,7 +199,22 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
 
 
 def arange(start: float = 0, end: float | None = None, step: float = 1, **options: Unpack[Options]) -> Tensor:
-    """The numbers from `start` (or 0) up to but without `end`."""
+    """Make a range of numbers. `arange(end)` starts at 0. The keywords are those of `zeros`.
+
+    Args:
+        start: The first number.
+        end: The bound, which is not included.
+        step: The gap between neighbours. It may be negative.
+
+    Returns:
+        A vector of `ceil((end - start) / step)` numbers. It is int64 if all three are integers, and otherwise float32.
+
+    Example:
+        >>> mg.arange(4)
+        tensor([0, 1, 2, 3])
+        >>> mg.arange(1, 2, 0.5)
+        tensor([1. , 1.5])
+    """
     if step == 0:
         raise ValueError("arange: step must not be 0")
     start, end = (0, start) if end is None else (start, end)
@@ -144,7 +229,20 @@ def arange(start: float = 0, end: float | None = None, step: float = 1, **option
 
 
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
-    """`steps` evenly spaced numbers from `start` to `end`."""
+    """Make evenly spaced numbers. The keywords are those of `zeros`.
+
+    Args:
+        start: The first number.
+        end: The last number, which is included.
+        steps: How many numbers to make.
+
+    Returns:
+        A tensor of shape (steps,), by default float32.
+
+    Example:
+        >>> mg.linspace(0, 1, 5).tolist()
+        [0.0, 0.25, 0.5, 0.75, 1.0]
+    """
     return _from_numbers(np.linspace(float(start), float(end), steps), float32, options)
 
 
@@ -166,7 +264,19 @@ def triu_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]
 def randn(
     *shape: Sizes, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """Numbers from the standard normal distribution."""
+    """Draw from the standard normal distribution. The other keywords are those of `zeros`.
+
+    Args:
+        *shape: The size of each dimension, as separate integers or as one sequence.
+        generator: By default the one that `manual_seed` seeds. A seed gives other numbers than in PyTorch.
+
+    Returns:
+        A tensor of that shape, by default float32.
+
+    Example:
+        >>> mg.randn(2, 3).shape
+        (2, 3)
+    """
     like = empty(*shape, size=size, dtype=options.get("dtype"))
     return _finished(like._normal(0.0, 1.0, generator), options)
 
@@ -174,7 +284,7 @@ def randn(
 def rand(
     *shape: Sizes, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """Numbers from the uniform distribution on [0, 1)."""
+    """Draw from the uniform distribution on [0, 1). The arguments are those of `randn`."""
     like = empty(*shape, size=size, dtype=options.get("dtype"))
     return _finished(like._uniform(0.0, 1.0, generator), options)
 
@@ -182,7 +292,21 @@ def rand(
 def randint(
     low: int = 0, high: Any = None, size: Any = None, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    """Integers from `low` up to but without `high`. `randint(high, size)` starts at 0."""
+    """Draw integers uniformly. `randint(high, size)` starts at 0. The other keywords are those of `randn`.
+
+    Args:
+        low: The smallest possible value.
+        high: One more than the largest possible value.
+        size: The shape, as a tuple.
+
+    Returns:
+        A tensor of shape `size`, by default int64.
+
+    Example:
+        >>> labels = mg.randint(10, (32,))
+        >>> labels.shape, labels.max().item() < 10
+        ((32,), True)
+    """
     if size is None:
         high, size = None, high
     if high is None:
@@ -226,7 +350,7 @@ def normal(
 
 
 def _like(input: Tensor, options: Options) -> dict[str, Any]:
-    check_tensors("making a tensor like another", input=input)
+    check_tensors("zeros_like and similar functions", input=input)
     return {**_with_dtype(options, input.dtype), "size": input.shape, "device": options.get("device") or input.device}
 
 
@@ -243,7 +367,18 @@ def full_like(input: Tensor, fill_value: float, **options: Unpack[Options]) -> T
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    """`zeros` with the shape, dtype and device of `input`."""
+    """Make a tensor of zeros like another. The keywords are those of `zeros`.
+
+    Args:
+        input: The tensor whose dtype and device are the defaults.
+
+    Returns:
+        A tensor with the shape of `input`.
+
+    Example:
+        >>> mg.zeros_like(mg.tensor([4, 5]))
+        tensor([0, 0])
+    """
     return full_like(input, 0, **options)
 
 

@@ -226,7 +226,7 @@ class Edited(Multiplied):
         return self.new_empty(self.shape).bernoulli_(self if p is None else p, generator=generator)
 
     def random_(self, low: int = 0, to: int | None = None, *, generator: Generator | None = None) -> Self:
-        """Fill with integers from `low` to below `to`. One bound is the upper; with none, all that fit from 0 on."""
+        """Fill with integers from [low, to). One argument is `to`. With none, all exact integers from 0 up."""
         if to is None:
             low, to = 0, low or dtypes.whole_range(self.dtype)[1] + 1
         check_whole("random_", low, to, self.dtype)

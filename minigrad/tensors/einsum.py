@@ -54,7 +54,19 @@ def _contract(left: _Term, right: _Term, later: list[_Label], size: dict[_Label,
 
 
 def einsum(equation: str, *operands: Any) -> Tensor:
-    """The sum of products that an equation such as "bij,bjk->bik" describes, taken from left to right."""
+    """Multiply tensors and sum over the dimensions that an equation leaves out of its result.
+
+    Args:
+        equation: A letter for each dimension of each operand and of the result, such as "bij,bjk->bik".
+        *operands: The tensors. They are contracted from left to right.
+
+    Returns:
+        A tensor with the dimensions that follow "->".
+
+    Example:
+        >>> mg.einsum("bij,bjk->bik", mg.ones(8, 2, 3), mg.ones(8, 3, 4)).shape
+        (8, 2, 4)
+    """
     tensors = list(operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands)
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     parts = inputs.split(",")

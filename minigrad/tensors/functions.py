@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
+from .._signatures import publish
 from ..engine.op import check_fit
 from ..formula.value import result_type
 from ..runtime.dtypes import OF_NUMBER, compute_dtype
@@ -42,7 +43,7 @@ def _as_tensor(name: str, input: Any, *others: Any) -> Tensor:
 
 def _function(method: Callable[Concatenate[Tensor, _P], _R]) -> _Function[_P, _R]:
     """`f(input, ...)` for `input.f(...)`, with the method's keywords, types and description, and with `out`."""
-    name, signature = method.__name__, inspect.signature(method)
+    name = method.__name__
 
     def function(input: object, *args: object, out: Tensor | None = None, **kwargs: object) -> Any:
         if not isinstance(input, Tensor):
@@ -54,11 +55,7 @@ def _function(method: Callable[Concatenate[Tensor, _P], _R]) -> _Function[_P, _R
         check_fit(name, result._layout, out._layout)
         return out.copy_(result)
 
-    first, *others = signature.parameters.values()
-    vars(function)["__signature__"] = signature.replace(
-        parameters=[first.replace(name="input", annotation="Tensor"), *others],
-        return_annotation=signature.return_annotation.replace("Self", "Tensor"),
-    )
+    publish(function, form_of=method)
     function.__name__ = function.__qualname__ = name
     function.__doc__ = method.__doc__ and method.__doc__.replace("self", "input")
     return cast("_Function[_P, _R]", function)

@@ -12,7 +12,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class set_grad_enabled:
-    """Turn recording on or off in this thread: at once, for a `with` block, or for a decorated function."""
+    """Turn gradient recording on or off in this thread: at once, for a `with` block, or for a decorated function."""
 
     def __init__(self, enabled: bool) -> None:
         self._before, self._enabled = mode.recording, bool(enabled)
@@ -72,7 +72,21 @@ def no_grad(function: None = None) -> _GradMode: ...
 @overload
 def no_grad(function: _F) -> _F: ...
 def no_grad(function: _F | None = None) -> _GradMode | _F:
-    """A context manager and decorator inside which the tape records nothing."""
+    """Turn gradient recording off in this thread, for a `with` block or a decorated function.
+
+    Args:
+        function: The function to decorate, when it is written as `@no_grad` without parentheses.
+
+    Returns:
+        A context manager that is also a decorator, or else the decorated function.
+
+    Example:
+        >>> x = mg.ones(2, requires_grad=True)
+        >>> with mg.no_grad():
+        ...     y = 2 * x
+        >>> y.requires_grad
+        False
+    """
     return _GradMode(False) if function is None else _GradMode(False)(function)
 
 
@@ -81,7 +95,7 @@ def enable_grad(function: None = None) -> _GradMode: ...
 @overload
 def enable_grad(function: _F) -> _F: ...
 def enable_grad(function: _F | None = None) -> _GradMode | _F:
-    """A context manager and decorator inside which the tape records, even under `no_grad`."""
+    """A context manager and decorator that turns gradient recording on, even inside `no_grad`."""
     return _GradMode(True) if function is None else _GradMode(True)(function)
 
 
@@ -95,5 +109,5 @@ def inference_mode(mode: bool | _F = True) -> _GradMode | _F:
 
 
 def is_grad_enabled() -> bool:
-    """Whether the tape is recording in this thread."""
+    """Whether autograd is recording operations in this thread."""
     return mode.recording

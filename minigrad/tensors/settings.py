@@ -20,18 +20,18 @@ print_options: Settings = {"precision": 4}
 
 
 def get_default_dtype() -> DType:
-    """float32: what Python's floats become."""
+    """The dtype that Python floats become, which is always float32."""
     return float32
 
 
 def set_default_dtype(d: DType) -> None:
-    """Accept float32, the only default."""
+    """Accept float32, which is always the default dtype. Any other raises an error."""
     if as_dtype(d) != float32:
         raise NotImplementedError(f"the default dtype is always float32; pass dtype={d}, or call model.to({d})")
 
 
 def set_default_device(device: Device) -> None:
-    """Accept the CPU, the only default."""
+    """Accept the CPU, which is always the default device. Any other raises an error."""
     if device is not None and naming.device(device).type != "cpu":
         raise NotImplementedError(f"the default device is always the CPU; pass device='{device}', or call .to")
 
@@ -49,7 +49,10 @@ def get_float32_matmul_precision() -> str:
 
 
 def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """On the CPU every result is repeatable anyway. A GPU adds at repeated indices in no fixed order."""
+    """Ask for repeatable results, which the CPU always gives.
+
+    A GPU adds at repeated indices in no fixed order. So if there is one, this raises an error unless `warn_only`.
+    """
     if mode and not warn_only and cuda.device_count():
         raise NotImplementedError("on a GPU the gradients of embeddings and indexing vary in their last bits")
 

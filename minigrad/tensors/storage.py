@@ -171,20 +171,20 @@ class Stored(Operand):
 
     def is_contiguous(self, memory_format: MemoryFormat | None = None) -> bool:
         """Whether the elements lie in row-major order without gaps."""
-        self._refuse_in_formula("a question about memory, such as is_contiguous")
+        self._refuse_in_formula("a query of the memory layout, such as is_contiguous")
         if memory_format is MemoryFormat.channels_last:
             return self.ndim == 4 and Permute((0, 2, 3, 1))(self).is_contiguous()
         return self._layout.contiguous
 
     def stride(self, dim: int | None = None) -> Any:
-        """By how many elements a step along each axis, or along `dim`, moves in memory."""
-        self._refuse_in_formula("a question about memory, such as stride")
+        """The number of elements in memory between neighbours along each dimension, or along `dim`."""
+        self._refuse_in_formula("a query of the memory layout, such as stride")
         steps = tuple(step // self.dtype.itemsize for step in self._layout.strides)
         return steps if dim is None else steps[dim]
 
     def data_ptr(self) -> int:
         """The address of the first element."""
-        self._refuse_in_formula("a question about memory, such as data_ptr")
+        self._refuse_in_formula("a query of the memory layout, such as data_ptr")
         return self._backend.address(self._exported())
 
     def _exported(self) -> Array:
@@ -221,7 +221,17 @@ class Stored(Operand):
         copy: bool = False,
         memory_format: MemoryFormat | None = None,
     ) -> Self:
-        """This tensor in a dtype, on a device, or like another tensor. It is copied only if that is a change."""
+        """Convert this tensor to a dtype, move it to a device, or both.
+
+        It takes a dtype, a device, both, or another tensor whose dtype and device to match. Gradients flow through it.
+
+        Returns:
+            This tensor itself if nothing changes and `copy` is not set, and otherwise a copy.
+
+        Example:
+            >>> mg.tensor([1, 2]).to("cpu", mg.float64)
+            tensor([1., 2.], dtype=float64)
+        """
         for place, arg in enumerate(args):
             if type(arg) is bool:  # non_blocking, and then copy
                 copy = arg if place and type(args[place - 1]) is bool else copy
@@ -292,23 +302,23 @@ class Stored(Operand):
         return self._batched_like(like).clone() if like._layout.batched else self
 
     def new_tensor(self, data: Data, **options: Any) -> Self:
-        """A copy of `data`."""
+        """Like `minigrad.tensor`, but `dtype` and `device` default to this tensor's."""
         return self._new(functools.partial(from_data, data), **options)
 
     def new_full(self, size: Sequence[int], fill_value: Other | None, **options: Any) -> Self:
-        """A tensor filled with one value."""
+        """Like `minigrad.full`, but `dtype` and `device` default to this tensor's."""
         return self._new(functools.partial(filled, size, fill_value), **options)
 
     def new_empty(self, *shape: Sizes, size: Sequence[int] | None = None, **options: object) -> Self:
-        """A tensor whose elements are not set."""
+        """Like `minigrad.empty`, but `dtype` and `device` default to this tensor's."""
         return self.new_full(sizes(shape, size), None, **options)
 
     def new_zeros(self, *shape: Sizes, size: Sequence[int] | None = None, **options: object) -> Self:
-        """`new_full` with 0."""
+        """Like `minigrad.zeros`, but `dtype` and `device` default to this tensor's."""
         return self.new_full(sizes(shape, size), 0, **options)
 
     def new_ones(self, *shape: Sizes, size: Sequence[int] | None = None, **options: object) -> Self:
-        """`new_full` with 1."""
+        """Like `minigrad.ones`, but `dtype` and `device` default to this tensor's."""
         return self.new_full(sizes(shape, size), 1, **options)
 
     def new(self, *args: object, device: Device = None) -> Self:

@@ -1,4 +1,7 @@
-"""The tensor. Here are its gradients and Python's protocols; its other methods are in the files beside this, by job."""
+"""The tensor. Here are its gradients and Python's protocols; its other methods are in the files beside this, by job.
+
+`Value` has the arithmetic, which symbols share; `Operand` the array and its place in the graph; and `Tensor` the rest.
+"""
 
 from __future__ import annotations
 
@@ -38,10 +41,24 @@ def _only_reads() -> bool:
 
 
 class Tensor(Edited):
-    """An array on a device, whose ops the tape can record.
+    """A multidimensional array on a device, with automatic differentiation.
 
-    As in PyTorch, `Tensor(2, 3)` takes sizes and leaves the elements unset, and `Tensor([1, 2])` makes float32 data.
-    `minigrad.tensor` infers the dtype instead.
+    Make one with `minigrad.tensor`, which infers the dtype, or with a function such as `zeros` or `randn`. As in
+    PyTorch, `Tensor(2, 3)` takes sizes and leaves the elements uninitialised, and `Tensor([1, 2])` makes float32 data.
+
+    Args:
+        data: The elements, or the size of the first dimension.
+        *more: The sizes of the other dimensions.
+        dtype: By default float32, or the dtype of `data` if that is a tensor.
+        device: Such as "cpu" or "cuda".
+        requires_grad: Whether autograd records operations on this tensor.
+
+    Example:
+        >>> x = mg.tensor([[1.0, 2.0], [3.0, 4.0]])
+        >>> (x @ x.T + 1)[0]
+        tensor([ 6., 12.])
+        >>> x.sum().item()
+        10.0
     """
 
     __slots__ = ()
@@ -63,7 +80,7 @@ class Tensor(Edited):
 
     @property
     def data(self) -> Tensor:
-        """`detach()`. Assigning a tensor to it swaps the contents, and the tape does not see that."""
+        """The same as `detach()`. Assigning a tensor to it replaces the contents, unseen by autograd."""
         return self.detach()
 
     @data.setter
@@ -115,17 +132,44 @@ class Tensor(Edited):
         create_graph: bool = False,
         inputs: Sequence[Tensor] | Tensor | None = None,
     ) -> None:
-        """Add this tensor's gradient to `.grad` of every leaf that it depends on, or only of `inputs`."""
+        """Compute this tensor's gradient with respect to the leaves that it depends on, and add it to their `.grad`.
+
+        Args:
+            gradient: The upstream gradient, in this tensor's shape. A tensor with one element needs none.
+            retain_graph: Keep the saved tensors, so that backward can run again. By default the same as `create_graph`.
+            create_graph: Record the backward pass too, for higher derivatives.
+            inputs: If given, only these tensors get a gradient.
+
+        Example:
+            >>> x = mg.tensor([1.0, 2.0], requires_grad=True)
+            >>> (x * x).sum().backward()
+            >>> x.grad
+            tensor([2., 4.])
+        """
         tape.accumulate(
             [self], [gradient], retain_graph, create_graph, [inputs] if isinstance(inputs, Tensor) else inputs
         )
 
     def retain_grad(self) -> None:
-        """Have `backward` fill `.grad` although this tensor is no leaf."""
+        """Make `backward` fill `.grad` even though this tensor is not a leaf."""
         tape.retain_grad(self)
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> tape.Handle:
-        """Call `hook(grad)` when this tensor's gradient is known. If it returns a tensor, that is used instead."""
+        """Call a function whenever backward has computed this tensor's gradient.
+
+        Args:
+            hook: Called as `hook(grad)`. If it returns a tensor, that replaces the gradient.
+
+        Returns:
+            A handle whose `remove()` takes the hook off again.
+
+        Example:
+            >>> x = mg.ones(2, requires_grad=True)
+            >>> handle = x.register_hook(lambda grad: 10 * grad)
+            >>> x.sum().backward()
+            >>> x.grad
+            tensor([10., 10.])
+        """
         return tape.add_hook(self, hook)
 
     # Leaving minigrad

@@ -29,11 +29,23 @@ class Viewed(Stored):
     __slots__ = ()
 
     def reshape(self, *listed: Sizes, shape: Sequence[int] | None = None) -> Self:
-        """The elements in another shape, as a view where possible. One size may be -1."""
+        """Give the elements another shape.
+
+        Args:
+            *shape: The new sizes, as separate integers or as one sequence. One may be -1, and is then inferred.
+
+        Returns:
+            A view of the same memory where the strides allow it, and otherwise a copy.
+
+        Example:
+            >>> mg.arange(6).reshape(2, -1)
+            tensor([[0, 1, 2],
+                    [3, 4, 5]])
+        """
         return reshape(self, sizes(listed, shape))
 
     def view(self, *listed: Sizes, size: Sequence[int] | None = None) -> Self:
-        """`reshape`, but an error where that would copy."""
+        """Like `reshape`, but it raises an error where that would copy."""
         return reshape(self, sizes(listed, size), must_view=True)
 
     def view_as(self, other: Viewed) -> Self:
@@ -79,7 +91,7 @@ class Viewed(Stored):
         """A view with the axes in the order `dims`."""
         axes = tuple([axis_of("permute", dim, self.ndim) for dim in sizes(listed, dims)])
         if sorted(axes) != list(range(self.ndim)):
-            raise ShapeError(f"permute: dims {sizes(listed, dims)} are not an order of the axes of shape {self.shape}")
+            raise ShapeError(f"permute: dims {sizes(listed, dims)} do not permute the axes of shape {self.shape}")
         return Permute(axes)(self)
 
     def transpose(self, dim0: int, dim1: int) -> Self:
@@ -233,11 +245,11 @@ class Viewed(Stored):
         return self.flip(1)
 
     def roll(self, shifts: Sizes, dims: Sizes | None = None) -> Self:
-        """A copy shifted along `dims`, or as if flat. What leaves at one end enters at the other."""
+        """A copy shifted cyclically along `dims`. Without `dims`, the flattened tensor is shifted."""
         if dims is None or not sizes([dims]):
             return self.reshape(-1).roll(shifts, 0).view(self.shape)
         if len(sizes([shifts])) != len(sizes([dims])):
-            raise ShapeError(f"roll: shifts {shifts} and dims {dims} must be equally many")
+            raise ShapeError(f"roll: shifts {shifts} and dims {dims} must have the same length")
         x = self
         for shift, dim in zip(sizes([shifts]), sizes([dims])):
             cut = -shift % max(x.size(dim), 1)
@@ -261,6 +273,6 @@ class Viewed(Stored):
         return tiled.clone().reshape([count * size for count, size in pairs])
 
     def tile(self, *listed: Sizes, dims: Sequence[int] | None = None) -> Self:
-        """`repeat`, where axes in front may be left out."""
+        """Like `repeat`, but leading dimensions without a count are repeated once."""
         counts = sizes(listed, dims)
         return self.repeat((1,) * (self.ndim - len(counts)) + counts)

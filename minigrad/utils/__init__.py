@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from .._signatures import publish as _publish
 from . import checkpoint
 
 if _typing.TYPE_CHECKING:
@@ -18,3 +19,4 @@ else:
 
 
 __all__ = ["checkpoint", "data"]
+_publish(checkpoint.checkpoint)

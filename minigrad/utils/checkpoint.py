@@ -42,10 +42,25 @@ def checkpoint(
     preserve_rng_state: bool = True,
     **kwargs: object,
 ) -> _T:
-    """`function(*args, **kwargs)`, whose activations are computed again in backward instead of being kept.
+    """Call a function without saving its activations, and run it again in backward. This trades time for memory.
 
-    The second run has the same dropout masks and autocast mode. Both values of `use_reentrant` give the same
-    gradients, so one mechanism serves both.
+    The second run has the same dropout masks and autocast mode.
+
+    Args:
+        function: A function or module. It must compute the same both times.
+        *args: Its arguments.
+        use_reentrant: Accepted for PyTorch's sake. Both values give the same gradients.
+        preserve_rng_state: Restore the random state for the second run.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        `function(*args, **kwargs)`.
+
+    Example:
+        >>> x = mg.tensor([3.0], requires_grad=True)
+        >>> mg.utils.checkpoint.checkpoint(lambda x: (x * x).relu(), x).backward()
+        >>> x.grad
+        tensor([6.])
     """
     if not mode.recording:
         return function(*args, **kwargs)
@@ -57,7 +72,7 @@ def checkpoint(
 
 
 def get_device_states(*args: object) -> tuple[list[int], list[tuple[int, int]]]:
-    """The index of the GPU of each tensor in `args` that is on one, and its random state. All devices share one."""
+    """The GPU index of each tensor in `args` that is on a GPU, and the random state, which all devices share."""
     devices = [x.device.index or 0 for x in leaves(args) if isinstance(x, Tensor) and x.is_cuda]
     return devices, [get_rng_state() for _ in devices]
 
@@ -255,7 +270,7 @@ class _Differs:
 
     def __call__(self, number: str) -> RuntimeError:
         return RuntimeError(
-            f"checkpoint: {self.names[int(number)]} now has other values than at first. The function must "
+            f"checkpoint: {self.names[int(number)]} has different values when recomputed. The function must "
             "compute the same both times: does it read state that it updates, or that has changed?"
         )
 

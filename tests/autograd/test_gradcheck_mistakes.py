@@ -232,7 +232,7 @@ def test_kink_does_not_hide_a_mistake(size):
 
 def test_kink_does_not_excuse_a_bypassed_tape():
     x = mg.tensor([0.0, 1.0], requires_grad=True)
-    assert "bypasses the tape" in report(lambda x: x.relu() + mg.tensor(x.tolist(), x.dtype), x)
+    assert "bypasses autograd" in report(lambda x: x.relu() + mg.tensor(x.tolist(), x.dtype), x)
 
 
 def test_detached_factor_is_located():

@@ -278,8 +278,8 @@ def unrecordable():
         "changes log": lambda h, x: (h + x * len(log), log.append(1) or h),
         "uses rng": lambda h, x: (h + rng.random(), h),
         "random numbers": lambda h, x: (F.dropout(h + x), h),
-        "edits in place": lambda h, x: (h + total.add_(x[0].detach()), h),
-        "in place what": lambda h, x: (norm(h + x), norm.running_mean.clone()),
+        "modifies a tensor": lambda h, x: (h + total.add_(x[0].detach()), h),
+        "did not make": lambda h, x: (norm(h + x), norm.running_mean.clone()),
         "runs as Python": lambda h, x: (counted(h + x), h),
         "earlier iterations": lambda h, x: (
             h - mg.autograd.grad((h * weight).sin().sum(), weight, retain_graph=True)[0],

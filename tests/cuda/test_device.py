@@ -384,7 +384,7 @@ def test_a_checkpoint_does_not_wait_and_allows_rounding_only_after_atomic_sums(a
     with no_traffic(gpu.machine):
         checkpoint(function, x).sum().backward()
     x.grad.tolist()
-    with pytest.raises(RuntimeError, match="checkpoint: mul now has other values"):
+    with pytest.raises(RuntimeError, match="checkpoint: mul has different values"):
         checkpoint(function, x).sum().backward()
         x.grad.tolist()
 

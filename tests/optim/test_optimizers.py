@@ -140,7 +140,7 @@ def test_a_users_optimizer_may_keep_any_state():
         (lambda p: mg.optim.SGD(p, lr=-1), "lr must not be negative"),
         (lambda p: mg.optim.SGD([{"params": p, "differentiable": True}]), "differentiable=True is not supported"),
         (lambda p: mg.optim.SGD(p + p), "twice"),
-        (lambda p: mg.optim.SGD([p[0] * 2]), "no leaf"),
+        (lambda p: mg.optim.SGD([p[0] * 2]), "not a leaf"),
         (lambda p: mg.optim.Adam(p, betas=(0.9, 1)), "betas"),
         (lambda p: mg.optim.Adam(p).load_state_dict(mg.optim.Adam(p[:1]).state_dict()), r"\[1\].*\[4\]"),
         (lambda p: mg.optim.Adam(p).load_state_dict(mg.optim.SGD(p).state_dict()), "betas"),

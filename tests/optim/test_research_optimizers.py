@@ -115,7 +115,7 @@ def test_a_compiled_muon_step_follows_its_settings(replays):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda p: mg.optim.Muon([p]), r"shape \(2,\) is no matrix"),
+        (lambda p: mg.optim.Muon([p]), r"shape \(2,\) is not a matrix"),
         (lambda p: mg.optim.Muon([p], lr=-1), "lr must not be negative"),
         (lambda p: mg.optim.Muon([p], adjust_lr_fn="rms"), "adjust_lr_fn"),
         (lambda p: mg.optim.LBFGS([p], line_search_fn="armijo"), "strong_wolfe"),

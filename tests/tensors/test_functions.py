@@ -301,7 +301,7 @@ def test_einops_gives_numpys_results(rng):
         (lambda x: x.repeat_interleave(mg.tensor([1, -1]), 0), "-1 times"),
         (lambda x: x.quantile(2), "q.*2"),
         (lambda x: (x * 2).bernoulli(), "p.*2"),
-        (lambda x: x.roll((1, 1), 0), "equally many"),
+        (lambda x: x.roll((1, 1), 0), "the same length"),
         (lambda x: x.diagonal(0, 1, 1), "once"),
         (lambda x: x.sum(dim=0, axis=1), "dim"),
         (lambda x: x.requires_grad_().unsqueeze_(0), r"x = x.unsqueeze"),

@@ -219,8 +219,8 @@ def test_spawned_workers():
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda: DataLoader([1], shuffle=True, sampler=[0]), "only one of"),
-        (lambda: DataLoader(stream(mg), shuffle=True), "only one of"),
+        (lambda: DataLoader([1], shuffle=True, sampler=[0]), "exclude each other"),
+        (lambda: DataLoader(stream(mg), shuffle=True), "exclude each other"),
         (lambda: DataLoader([1], 2, batch_sampler=[[0]]), "batch_size"),
         (lambda: DataLoader([1], 0), "positive"),
         (lambda: data.random_split(range(5), [2, 2]), "5 samples"),

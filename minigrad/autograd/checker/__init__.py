@@ -31,13 +31,44 @@ def gradcheck(
     fast_mode: bool | None = None,
     hold_detached: bool = False,
 ) -> Literal[True] | Failure:
-    """Check the gradients of `func(*inputs)` by the inputs and parameters that require grad, in float64.
+    """Check a function's gradients against finite differences, and explain any mismatch.
 
-    A functor is checked in each of its gradient forms, and needs no inputs. Dropout is held fixed. The first step `eps`
-    and the tolerance `rtol` are chosen for you, and so is `fast_mode`: random directions, not every element.
-    `hold_detached` keeps detached values constant, as straight-through estimators need. `func` may also be a function
-    or module of PyTorch, or a function of JAX, with inputs of that library.
-    Returns True, or raises `GradcheckError`; with `raise_exception=False` it returns the report, which is false.
+    It checks the gradients with respect to the inputs and parameters that require grad. The check runs in float64,
+    whatever their dtype, and with dropout masks held fixed. A functor is checked in each of its gradient forms. An
+    element near a kink gets a smaller step, and one on a kink is skipped with a `KinkWarning`.
+
+    The report of a failure names the op at fault and the likely cause, or the first backward that gave NaN. It calls a
+    tensor that the function captures by a name such as `captured layer.bias`.
+
+    Args:
+        func: A function, module, functor or `Function.apply`. It may also be a function or module of PyTorch, or a
+            function of JAX, with inputs of that library.
+        inputs: A tensor or a tuple of arguments. Those that are not floating-point tensors are passed on unchanged. For
+            a functor, leave it out to have inputs chosen that take every branch.
+        eps: The first step of the finite differences. By default it is chosen for you.
+        atol: The absolute tolerance.
+        rtol: The relative tolerance. By default it is chosen for you.
+        raise_exception: If False, a failed check returns its report.
+        fast_mode: Check along random directions instead of element by element. By default it is chosen for you.
+        hold_detached: Treat detached values as constants, as straight-through estimators need.
+
+    Returns:
+        True if the check passes. Otherwise, with `raise_exception=False`, a report that is false and can be printed.
+
+    Raises:
+        GradcheckError: A gradient is wrong.
+
+    Example:
+        >>> mg.autograd.gradcheck(nn.Linear(3, 2), mg.randn(4, 3, requires_grad=True))
+        True
+        >>> class Square(mg.ops.Functor):
+        ...     def forward(self, x):
+        ...         return x * x
+        ...     def use_x(self, x):
+        ...         return x  # should be 2 * x
+        >>> print(mg.autograd.gradcheck(Square(), raise_exception=False))
+        gradcheck failed for Square...
+        Likely cause: a constant factor. The gradient is 1/2 times the true one...
     """
     return _check(1, func, inputs, None, (eps, atol, rtol, fast_mode), hold_detached, raise_exception)
 
@@ -54,7 +85,18 @@ def gradgradcheck(
     fast_mode: bool | None = None,
     hold_detached: bool = False,
 ) -> Literal[True] | Failure:
-    """`gradcheck` for first and second derivatives. `grad_outputs` are random unless given."""
+    """Check first and second derivatives. The other arguments are those of `gradcheck`.
+
+    Args:
+        grad_outputs: The upstream gradients at which to check, in the shapes of the outputs. By default random.
+
+    Returns:
+        True, or the report, as `gradcheck` does.
+
+    Example:
+        >>> mg.autograd.gradgradcheck(mg.tanh, mg.randn(3, requires_grad=True))
+        True
+    """
     upstream = None if grad_outputs is None else _listed(grad_outputs)
     return _check(2, func, inputs, upstream, (eps, atol, rtol, fast_mode), hold_detached, raise_exception)
 

@@ -27,7 +27,7 @@ class KinkWarning(UserWarning):
 
 
 class CoverageWarning(UserWarning):
-    """The check passed, but left something out: a branch that no input took, or a captured tensor."""
+    """The check passed, but did not cover a branch that no input took, or a tensor that the function captures."""
 
 
 class Failure:

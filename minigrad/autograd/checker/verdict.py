@@ -24,11 +24,11 @@ from .survey import Finding, survey
 from .trace import size_of
 
 _BYPASSED = (
-    "the gradient bypasses the tape. Look for detach, .data, no_grad, item or numpy on the way to the output, "
+    "the gradient bypasses autograd. Look for detach, .data, no_grad, item or numpy on the way to the output, "
     "a tensor that a Function uses without taking it as an argument, or a hook. If a detached value is "
     "meant, as in a straight-through estimator, pass hold_detached=True."
 )
-_PERTURBED = "The given values hide a mistake. It shows once those at 0 or 1, or all alike, are moved a little."
+_PERTURBED = "The given values hide a mistake. It shows once values that are 0, 1 or all equal are perturbed."
 #: A check in which an error of this share of the gradient could hide does not pass.
 _MOST_HIDDEN = 0.1
 _SECOND = "The first derivative is right. These are the gradients of backward."
@@ -147,7 +147,7 @@ def _limited_by_rounding(probe: Probe, outcome: Outcome) -> Outcome:
     (share, tolerance), is_wide = probe.doubt(), trace.narrowest == float64
     if is_wide and (share < 0.01 or is_chosen):
         return outcome
-    why = "The outputs are large beside their changes" if is_wide else f"The values pass through {trace.narrowest}"
+    why = "The outputs are large relative to their changes" if is_wide else f"The values pass through {trace.narrowest}"
     why += "" if is_wide or trace.narrowed == call_site() else f" at {trace.narrowed}"
     text = f"{why}, so an error of up to {tolerance:.2g} could hide: {min(share, 1):.2%} of the largest gradient."
     if share < _MOST_HIDDEN or is_chosen:

@@ -101,7 +101,7 @@ class Tracer(Observer):
         seen, edge = self._seen.get(id(x._array), []), x._current_edge()
         same = [each for each in seen if each[0] is x] or [each for each in seen if edge and each[0]._edge == edge]
         if not (same or (seen and x.is_leaf)):
-            self.refuse("a tensor comes from where scan cannot see it", "pass it in the carry or in xs")
+            self.refuse("scan cannot track where a tensor is from", "pass it in the carry or in xs")
             return Value(x._layout)
         _, value, version = (same or seen)[0]
         if version != x._memory.version and x._memory in self._contents:  # edited since, through another view
@@ -149,7 +149,7 @@ class Tracer(Observer):
         views = [view.function for view in _views_to(seen[0][1]) if view.function] if seen else []
         is_tracked = mode.recording >= self._recording and Tensor.detach not in views and args[0].shape == y.shape
         if base is None or not seen or not is_tracked or (views and not base.layout.contiguous):
-            return self.refuse(f"{op.name} edits in place what the step has not just made", "use the out-of-place form")
+            return self.refuse(f"{op.name} modifies a tensor that the step did not make", "use the out-of-place form")
         version, y._memory.version = y._memory.version, y._memory.version - 1  # the arguments were read before
         others = [self.value_of(x) if isinstance(x, Tensor) else x for x in args[1:]]
         y._memory.version = version

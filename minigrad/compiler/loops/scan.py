@@ -1,7 +1,5 @@
 """`scan`: check its arguments, record its step, and otherwise run the Python loop."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -59,8 +57,8 @@ _recordings: dict[tuple[object, ...], _Recordings] = {}
 def scan(step: Step, carry: Tree, xs: Tree, dim: int = 0, reverse: bool = False) -> tuple[Tree, Tree]:
     """Call `step(carry, x)`, which returns `(carry, y)`, on each slice `x` of `xs` along `dim`.
 
-    The step is recorded once, and the loop and its gradient run as native code. A step that cannot be recorded runs
-    as a Python loop, with a warning.
+    The step is recorded once, and the loop and its gradient run as native code. A step that cannot be recorded runs as
+    a Python loop, with a warning.
 
     Args:
         step: It may use any ops and modules. Tensors that it captures get their gradients.
@@ -73,7 +71,7 @@ def scan(step: Step, carry: Tree, xs: Tree, dim: int = 0, reverse: bool = False)
         The last carry, and the stacked outputs in the containers that `y` has.
 
     Example:
-        >>> total, sums = minigrad.scan(lambda h, x: (h + x, h + x), minigrad.zeros(()), minigrad.ones(3))
+        >>> total, sums = mg.scan(lambda h, x: (h + x, h + x), mg.zeros(()), mg.ones(3))
         >>> sums.tolist()
         [1.0, 2.0, 3.0]
     """

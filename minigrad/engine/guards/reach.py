@@ -107,7 +107,7 @@ class Reach:
         read = Read(path, how, args, tuple(reader(how)(*args)), keys, write)
         self._count += len(read.values)
         if self._count > _MOST_VALUES:
-            raise self._refusal(path, f"it leads to over {_MOST_VALUES:,} values", "pass only what is needed")
+            raise self._refusal(path, f"it references over {_MOST_VALUES:,} values", "pass only what is needed")
         self.reads.append(read)
         for index, value in enumerate(read.values):
             self._meet(read.path_of(index), value, loose)
@@ -173,7 +173,7 @@ class Reach:
 
     def _native_function(self, name: str) -> None:
         if name in rules.ESCAPES:
-            raise self._refusal(name, "it leads to state that cannot be checked")
+            raise self._refusal(name, "it references state that cannot be checked")
         if name in rules.REFLECTION:
             self.coverage.reflect(name)
 

@@ -33,7 +33,10 @@ _STALE = "flex_attention: mask_mod, or a value that it reads, has changed since 
 
 
 class BlockMask:
-    """What `create_block_mask` returns: a mask function, and the blocks of scores that it does not hide entirely."""
+    """What `create_block_mask` returns: a mask function, and the blocks of scores that it does not hide entirely.
+
+    It has the attributes `mask_mod`, `BLOCK_SIZE` and `shape`, which is (B, H, Q_LEN, KV_LEN).
+    """
 
     def __init__(self, mask_mod: UserFunction, shape: Shape, BLOCK_SIZE: Shape) -> None:
         self.mask_mod, self.shape, self.BLOCK_SIZE = mask_mod, shape, BLOCK_SIZE
@@ -52,7 +55,7 @@ class BlockMask:
         return self
 
     def to(self, device: Device) -> "BlockMask":
-        """The same mask, which serves every device."""
+        """Return this mask itself, since it works on every device."""
         return self
 
     def _checked(self, shape: Shape, indices: Sequence[Tensor]) -> list[Tensor]:
@@ -86,9 +89,27 @@ def create_block_mask(
     BLOCK_SIZE: int | tuple[int, int] = 128,
     _compile: bool = False,
 ) -> BlockMask:
-    """Find the blocks of scores that `flex_attention` can skip.
+    """Make a mask for `flex_attention`, which then skips the blocks of scores that are hidden entirely.
 
-    `mask_mod(b, h, q_idx, kv_idx)` is true where a query may see a key. `B` or `H` may be None if it ignores b or h.
+    Args:
+        mask_mod: `mask_mod(b, h, q_idx, kv_idx)` is True where a query may attend to a key.
+        B: The batch size, or None if `mask_mod` ignores b.
+        H: The number of heads, or None if `mask_mod` ignores h.
+        Q_LEN: The number of queries.
+        KV_LEN: The number of keys.
+        device: Where to evaluate `mask_mod`.
+        BLOCK_SIZE: The queries and keys in a block: one number for both, or a pair.
+
+    Returns:
+        A `BlockMask`.
+
+    Example:
+        >>> from minigrad.nn.attention.flex_attention import create_block_mask, flex_attention
+        >>> causal = create_block_mask(lambda b, h, q_idx, kv_idx: q_idx >= kv_idx, None, None, 2, 2)
+        >>> q = k = mg.zeros(1, 1, 2, 4)
+        >>> v = mg.tensor([2.0, 4.0]).view(1, 1, 2, 1)
+        >>> flex_attention(q, k, v, block_mask=causal).flatten()
+        tensor([2., 3.])
     """
     shape = 1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN
     block = BLOCK_SIZE if isinstance(BLOCK_SIZE, Sequence) else (BLOCK_SIZE, BLOCK_SIZE)
@@ -183,11 +204,29 @@ def flex_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attention over (batch, heads, length, width), in memory that is linear in the length.
+    """Attention whose scores pass through a function of yours, in memory that is linear in the length.
 
-    `score_mod(score, b, h, q_idx, kv_idx)` gives each scaled score's replacement. It may use elementwise maths and
-    index captured tensors, which get their gradients. `block_mask` comes from `create_block_mask`, and a query that
-    sees no key gets zeros. With `enable_gqa`, groups of query heads share a key and value head.
+    Args:
+        query: Shape (batch, heads, L, E).
+        key: Shape (batch, heads, S, E).
+        value: Shape (batch, heads, S, Ev).
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns the replacement for each scaled score. It may use
+            elementwise maths and index captured tensors, which get their gradients.
+        block_mask: A mask from `create_block_mask`.
+        scale: By default 1 / √E.
+        enable_gqa: Allow fewer key and value heads, each shared by a group of query heads.
+
+    Returns:
+        A tensor of shape (batch, heads, L, Ev). A query that may attend to no key gets zeros.
+
+    Example:
+        >>> from minigrad.nn.attention.flex_attention import flex_attention
+        >>> slopes = mg.tensor([0.5, 0.25])
+        >>> def alibi(score, b, h, q_idx, kv_idx):
+        ...     return score - slopes[h] * (q_idx - kv_idx).abs()
+        >>> q = k = v = mg.randn(1, 2, 5, 4)
+        >>> flex_attention(q, k, v, alibi).shape
+        (1, 2, 5, 4)
     """
     if not isinstance(block_mask, BlockMask | None):
         raise TypeError(f"flex_attention: block_mask must come from create_block_mask, not be a {type(block_mask)}")

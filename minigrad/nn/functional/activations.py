@@ -82,7 +82,7 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = math.inf, inplace: bool = False) -> Tensor:
-    """ln(1 + exp(beta · x)) / beta. It cannot overflow, so it needs no `threshold`, but honours one."""
+    """ln(1 + exp(beta · x)) / beta, or x where beta · x > `threshold`. It cannot overflow, so the default is inf."""
     return ops.SoftplusFunctor(beta, threshold)(input, inplace=inplace)
 
 
@@ -124,7 +124,7 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
-    """`elu` with the alpha and the scale under which mean 0 and variance 1 stay as they are."""
+    """1.0507 · elu(x) with alpha = 1.6733, which preserves a mean of 0 and a variance of 1."""
     return _run("selu", derived.scaled_elu, input, inplace, 1.0507009873554805, 1.7580993408473768, 1.0)
 
 
@@ -134,7 +134,7 @@ def softsign(input: Tensor) -> Tensor:
 
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
-    """x, moved towards zero by up to `lambd`."""
+    """x - lambd above `lambd`, x + lambd below `-lambd`, and 0 in between."""
     if lambd < 0:
         raise ValueError(f"softshrink: lambd must not be negative, not {lambd}")
     return derived.softshrink(input, float(lambd))
@@ -167,7 +167,7 @@ def softmin(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 
 
 def gumbel_softmax(logits: Tensor, tau: float = 1.0, hard: bool = False, *, dim: int = -1) -> Tensor:
-    """A relaxed draw of one class. If `hard` it is one-hot, and only the gradient is relaxed."""
+    """A differentiable sample from softmax(logits). With `hard` it is one-hot, with the soft sample's gradient."""
     check_tensors("gumbel_softmax", logits=logits)
     x = logits._real()._wide()
     y = ((x - x.new_empty(x.shape).exponential_().log()) / tau).softmax(dim)

@@ -62,10 +62,27 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """softmax(query · keyᵀ · scale + mask) · value. A query that may see no key gets zeros.
+    """Compute softmax(query · keyᵀ · scale + mask) · value, for L queries and S keys.
 
-    A bool mask is true where a query may look; a float mask is added. With `enable_gqa`, groups of query
-    heads share a key and value head.
+    Args:
+        query: Shape (..., heads, L, E).
+        key: Shape (..., heads, S, E).
+        value: Shape (..., heads, S, Ev).
+        attn_mask: Broadcasts to (..., heads, L, S). A bool mask is True where a query may attend, and a float mask is
+            added to the scores.
+        dropout_p: The dropout probability of the attention weights. Pass 0 for evaluation.
+        is_causal: Query i attends only to keys 0 to i.
+        scale: By default 1 / √E.
+        enable_gqa: Allow fewer key and value heads, each shared by a group of query heads.
+
+    Returns:
+        A tensor of shape (..., heads, L, Ev). A query that may attend to no key gets zeros.
+
+    Example:
+        >>> q = k = mg.zeros(1, 1, 2, 4)
+        >>> v = mg.tensor([2.0, 4.0]).view(1, 1, 2, 1)
+        >>> F.scaled_dot_product_attention(q, k, v, is_causal=True).flatten()
+        tensor([2., 3.])
     """
     if not enable_gqa or query.shape[-3:-2] == key.shape[-3:-2] == value.shape[-3:-2]:
         return attend(query, key, value, attn_mask, dropout_p, is_causal, scale)[0]

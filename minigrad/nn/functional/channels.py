@@ -83,7 +83,7 @@ def batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalise each channel: in `training` by the batch's statistics, which also move the running ones."""
+    """Normalise each channel. In `training` it uses the batch's statistics, and updates the running ones."""
     x = _by_channel("batch_norm", input, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     count = x.shape[0] * x.shape[2]
     x = x.squeeze(2)  # kernels are slow on rows of one element

@@ -39,10 +39,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The rows of `weight` that the ids in `input` name. The row `padding_idx` gets no gradient.
-
-    Rows that are read and exceed `max_norm` are scaled down in place. `scale_grad_by_freq` averages a row's gradients.
-    """
+    """Look up the rows of `weight` at the indices in `input`. The other arguments are those of `nn.Embedding`."""
     if sparse:
         raise ValueError("embedding: there are no sparse gradients; pass sparse=False")
     if weight.ndim != 2:
@@ -62,7 +59,7 @@ def embedding(
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """A new last axis with 1 at each id. By default it is as long as the largest id needs."""
+    """One-hot encode integers along a new last dimension. By default its size is the largest integer plus one."""
     if tensor.dtype not in INTEGERS:
         raise DTypeError(f"one_hot: expected integer ids, got {tensor.dtype}")
     count = int(tensor.max()) + 1 if num_classes == -1 else num_classes

@@ -51,7 +51,20 @@ def _factor(op: str, input: Tensor, **named: Tensor | None) -> Tensor | float:
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """The squared error."""
+    """The mean squared error.
+
+    Args:
+        input: The predictions, of any shape.
+        target: The true values, of the same shape.
+        reduction: "mean", "sum" or "none".
+
+    Returns:
+        A 0-d tensor, or with `reduction="none"` the loss of each element.
+
+    Example:
+        >>> F.mse_loss(mg.tensor([1.0, 3.0]), mg.tensor([1.0, 1.0]), reduction="none")
+        tensor([0., 4.])
+    """
     _check_pair("mse_loss", input, target)
     return _reduce("mse_loss", losses.mse_loss(input, target), reduction, input, target)
 
@@ -63,7 +76,7 @@ def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor
 
 
 def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
-    """Half the squared error up to `delta`, and a straight line beyond."""
+    """Half the squared error where the error is below `delta`, and linear in the error beyond."""
     if delta <= 0:
         raise ValueError(f"huber_loss: delta must be positive, not {delta}")
     _check_pair("huber_loss", input, target)
@@ -71,7 +84,7 @@ def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: fl
 
 
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
-    """`huber_loss` divided by its corner `beta`."""
+    """`huber_loss` with `delta=beta`, divided by `beta`."""
     if beta < 0:
         raise ValueError(f"smooth_l1_loss: beta must not be negative, not {beta}")
     _check_pair("smooth_l1_loss", input, target)
@@ -149,7 +162,7 @@ def _label_weights(op: str, scores: Tensor, target: Tensor, weight: Tensor | Non
 def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
-    """Minus the log-probability of each label. The classes are along dim 1."""
+    """The negative log-likelihood of each label, from log-probabilities with the classes along dim 1."""
     check_tensors("nll_loss", input=input, target=target)
     scores = _classes_last("nll_loss", input, weight)
     counts = _label_weights("nll_loss", scores, target, weight, ignore_index)
@@ -168,7 +181,23 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The cross-entropy of softmax(input), with the classes along dim 1, against labels or probabilities."""
+    """The cross-entropy of softmax(input) against class indices or probabilities.
+
+    Args:
+        input: Logits of shape (batch, classes, ...), or (classes,) for one example.
+        target: Class indices of shape (batch, ...), or probabilities in the shape of `input`.
+        weight: A weight for each class, of shape (classes,).
+        ignore_index: A label that adds nothing to the loss and does not count in the mean.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of the target, from 0 to 1, that is spread evenly over all classes.
+
+    Returns:
+        A 0-d tensor, or with `reduction="none"` a loss of shape (batch, ...).
+
+    Example:
+        >>> F.cross_entropy(mg.tensor([[0.0, 0.0], [0.0, 100.0]]), mg.tensor([0, 0]), reduction="none")
+        tensor([  0.6931, 100.    ])
+    """
     op = "cross_entropy"
     check_tensors(op, input=input, target=target)
     if not 0 <= label_smoothing <= 1:

@@ -14,9 +14,20 @@ __all__ = ["cosine_similarity", "normalize", "pad", "pairwise_distance"]
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """Lengthen the last axis by pad[0] in front and pad[1] behind, the one before it by the next two, and so on.
+    """Pad the last dimensions of a tensor.
 
-    A negative amount cuts. `mode` is "constant" (`value`, or 0), "reflect", "replicate" or "circular".
+    Args:
+        input: The tensor.
+        pad: The amounts before and after the last dimension, then the one before it, and so on. Negative ones crop.
+        mode: "constant", "reflect", "replicate" or "circular".
+        value: The constant, by default 0.
+
+    Returns:
+        A tensor in which each padded dimension is longer by its two amounts.
+
+    Example:
+        >>> F.pad(mg.tensor([1, 2]), (1, 2))
+        tensor([0, 1, 2, 0, 0])
     """
     check_tensors("pad", input=input)
     amounts = sizes([pad])

@@ -59,7 +59,26 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Scale all gradients together so that their norm is at most `max_norm`. Returns the norm before."""
+    """Scale all gradients by one factor, in place, so that their joint norm is at most `max_norm`.
+
+    Args:
+        parameters: A tensor or several, such as `model.parameters()`.
+        max_norm: The largest norm allowed.
+        norm_type: The p of the p-norm. It may be inf.
+        error_if_nonfinite: Raise an error if the norm is NaN or infinite.
+        foreach: Accepted for PyTorch's sake, and ignored.
+
+    Returns:
+        The norm before clipping, as a 0-d tensor.
+
+    Example:
+        >>> w = nn.Parameter(mg.zeros(2))
+        >>> w.grad = mg.tensor([3.0, 4.0])
+        >>> nn.utils.clip_grad_norm_([w], max_norm=1.0).item()
+        5.0
+        >>> w.grad
+        tensor([0.6, 0.8])
+    """
     grads = _gradients(parameters)
     if not grads:
         return Tensor(0.0)

@@ -19,7 +19,7 @@ __all__ = [
 
 
 class PackedSequence(NamedTuple):
-    """The first entries of all sequences, longest first, then the second ones, and so on, with no padding."""
+    """Sequences of unequal length without padding: step 0 of all, longest first, then step 1, and so on."""
 
     data: Tensor
     #: On the CPU: how many sequences have an entry at each time.
@@ -44,7 +44,7 @@ class PackedSequence(NamedTuple):
 def pack_padded_sequence(
     input: Tensor, lengths: Tensor | Sequence[int], batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
-    """Padded sequences without their padding. With `enforce_sorted` they must come in order of decreasing length."""
+    """Pack padded sequences for an RNN. With `enforce_sorted` they must come in order of decreasing length."""
     padded, lengths = input.transpose(0, 1) if batch_first else input, as_tensor(lengths, dtype=int64, device="cpu")
     if lengths.shape != padded.shape[1:2] or not len(lengths) or lengths.min() < 1 or lengths.max() > len(padded):
         wanted = f"{padded.shape[1]} lengths from 1 to {len(padded)}"
@@ -62,7 +62,7 @@ def pack_padded_sequence(
 def pad_packed_sequence(
     sequence: PackedSequence, batch_first: bool = False, padding_value: float = 0.0, total_length: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The padded sequences in their first order, and their lengths."""
+    """The inverse of `pack_padded_sequence`: the padded sequences in their original order, and their lengths."""
     data, sizes, _, order = sequence
     if total_length is not None and total_length < len(sizes):
         raise ValueError(

@@ -204,7 +204,7 @@ class LogSigmoidFunctor(Functor, name="log_sigmoid"):
 
 
 class GluFunctor(Functor, name="glu"):
-    """x · sigmoid(y): the gated linear unit, on the two halves of its input."""
+    """x · sigmoid(y): the gated linear unit of a value x and a gate y."""
 
     def forward(self, x: Value, y: Value) -> Value:
         return x * sigmoid(y)

@@ -94,7 +94,7 @@ class ThresholdFunctor(Functor, name="threshold"):
 
     def _ambiguity(self) -> str | None:
         if self.value > self.threshold:
-            return f"value={self.value} is above threshold={self.threshold}, so it looks like a kept input"
+            return f"value={self.value} is above threshold={self.threshold}, so the output is ambiguous"
         return None
 
 

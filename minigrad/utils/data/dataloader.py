@@ -25,15 +25,24 @@ from .sampler import BatchSampler, RandomSampler, SequentialSampler
 from .snapshots import restore, snapshot
 from .workers import Exhausted, States, Workers
 
-_Sample = TypeVar("_Sample", covariant=True)
+T_co = TypeVar("T_co", covariant=True)
 _ROWS = Take((0,))
 _SETTINGS = ("batch_size", "drop_last", "shuffle", "replacement", "num_replicas", "num_samples")  # of samplers
 
 
 def default_collate(batch: Sequence[Tree]) -> Tree:
-    """Stack tensors, arrays and numbers, also inside tuples, lists, dicts and dataclasses.
+    """Combine a list of samples into a batch.
 
-    Strings stay a list. Python floats become float64, as in PyTorch.
+    Args:
+        batch: Samples of one structure: tensors, arrays and numbers, also inside tuples, lists, dicts and dataclasses.
+
+    Returns:
+        That structure, with the values stacked along a new first dimension. Strings stay a list. Python floats become
+        float64, as in PyTorch.
+
+    Example:
+        >>> mg.utils.data.default_collate([{"id": 1, "text": "a"}, {"id": 2, "text": "b"}])
+        {'id': tensor([1, 2]), 'text': ['a', 'b']}
     """
     first = batch[0]
     if isinstance(first, Tensor | np.ndarray):
@@ -97,10 +106,36 @@ class _Fetch:
 
 
 @completed
-class DataLoader(Generic[_Sample]):
-    """Iterates over a dataset in batches, with `shuffle` in a new order each time.
+class DataLoader(Generic[T_co]):
+    """Iterate over a dataset in batches.
 
-    `num_workers` processes make the batches, and deliver them in order. `pin_memory` changes nothing.
+    A batch has the structure of a sample, with a new first dimension of size `batch_size`. A `TensorDataset`, or a
+    `Subset` of one, is read with one gather for each tensor. `state_dict` saves the position within an epoch.
+
+    Args:
+        dataset: Anything with `__getitem__` and `__len__`, or an `IterableDataset`.
+        batch_size: The number of samples in a batch. None yields single samples.
+        shuffle: Use a new random order in each epoch.
+        sampler: The indices of an epoch, instead of `shuffle`.
+        batch_sampler: A list of indices for each batch, instead of `batch_size`, `shuffle`, `sampler` and `drop_last`.
+        num_workers: The number of processes that load batches. With 0, this process does. Batches always arrive in
+            order. A worker's exception is raised here, with the worker's traceback.
+        collate_fn: Makes a batch from a list of samples. By default `default_collate`.
+        pin_memory: Accepted for PyTorch's sake, and ignored.
+        drop_last: Leave out a last batch that is not full.
+        timeout: The seconds to wait for a worker's batch. 0 means no limit.
+        worker_init_fn: Called in each worker with its id, before it loads anything.
+        multiprocessing_context: How workers start, such as "spawn". By default as `multiprocessing` chooses.
+        generator: The source of the shuffled order and of the workers' seeds. By default the global generator.
+        prefetch_factor: How many batches each worker loads ahead. None means 2.
+        persistent_workers: Keep the workers alive between epochs.
+
+    Example:
+        >>> dataset = mg.utils.data.TensorDataset(mg.zeros(5, 3), mg.arange(5))
+        >>> for x, y in mg.utils.data.DataLoader(dataset, batch_size=3):
+        ...     print(x.shape, y)
+        (3, 3) tensor([0, 1, 2])
+        (2, 3) tensor([3, 4])
     """
 
     def __init__(
@@ -124,9 +159,9 @@ class DataLoader(Generic[_Sample]):
     ) -> None:
         orders = [bool(shuffle), sampler is not None, batch_sampler is not None, isinstance(dataset, IterableDataset)]
         if sum(orders) > 1:
-            raise ValueError("DataLoader: only one of shuffle, sampler, batch_sampler and a stream can set the order")
+            raise ValueError("DataLoader: shuffle, sampler, batch_sampler and an IterableDataset exclude each other")
         if batch_sampler is not None and (batch_size != 1 or drop_last):
-            raise ValueError("DataLoader: a batch_sampler leaves no choice of batch_size or drop_last")
+            raise ValueError("DataLoader: batch_sampler cannot be combined with batch_size or drop_last")
         if num_workers < 0 or timeout < 0 or (prefetch_factor is not None and prefetch_factor < 1):
             raise ValueError("DataLoader: num_workers and timeout must be at least 0, and prefetch_factor at least 1")
         self.dataset, self.shuffle, self.drop_last, self.generator = dataset, bool(shuffle), drop_last, generator
@@ -215,12 +250,33 @@ class DataLoader(Generic[_Sample]):
         return found | {name: x for part, name in pairs if isinstance(x := getattr(part, name, None), int)}
 
     def state_dict(self) -> dict[str, Tree]:
-        """The place of the latest loop over this loader, and the random state that the batches to come depend on."""
+        """Save the position within the current epoch, so that a run can resume there.
+
+        Returns:
+            A dict for `minigrad.save`. It holds the position of the latest loop over this loader, and the random state
+            that the remaining batches depend on.
+
+        Example:
+            >>> loader = mg.utils.data.DataLoader(range(6), batch_size=2)
+            >>> next(iter(loader))
+            tensor([0, 1])
+            >>> state = loader.state_dict()
+            >>> resumed = mg.utils.data.DataLoader(range(6), batch_size=2)
+            >>> resumed.load_state_dict(state)
+            >>> list(resumed)
+            [tensor([2, 3]), tensor([4, 5])]
+        """
         position = copy.deepcopy(vars(self._position or Position()))
         return {"settings": self._settings(), "position": position, "random": snapshot(vars(self))}
 
     def load_state_dict(self, state_dict: Mapping[str, Tree]) -> None:
-        """Have the next loop go on from a saved place. Sets the global generators too, also NumPy's and Python's."""
+        """Make the next loop over this loader continue from a saved position.
+
+        It also restores the global random state of minigrad, NumPy and Python. See `state_dict` for an example.
+
+        Args:
+            state_dict: What `state_dict` returned, for a loader with the same dataset length, batch size and sampler.
+        """
         if not isinstance(state_dict, Mapping) or state_dict.keys() != {"settings", "position", "random"}:
             raise ValueError("DataLoader: expected what DataLoader.state_dict() returned")
         position, now, order = Position(**copy.deepcopy(state_dict["position"])), state_dict["random"], self._order()

@@ -9,7 +9,7 @@ from .sampler import RandomSampler, Sampler
 
 
 class DistributedSampler(Sampler[int]):
-    """This rank's share of the indices. A few are repeated, or with `drop_last` left out, to make the shares equal."""
+    """This rank's share of the indices. To make the shares equal, a few are repeated, or with `drop_last` dropped."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class DistributedSampler(Sampler[int]):
         self.total_size = self.num_samples * self.num_replicas
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order. Without this call, every epoch has the same."""
+        """Set the epoch that seeds the shuffle. Without this call, every epoch has the same order."""
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[int]:

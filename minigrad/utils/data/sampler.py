@@ -10,14 +10,14 @@ from ...runtime.dtypes import float64
 from ...tensors.creation import as_tensor, multinomial, randint, randperm
 from ...tensors.tensor import Tensor
 
-_Index = TypeVar("_Index", covariant=True)
+T_co = TypeVar("T_co", covariant=True)
 _DRAWN_AT_ONCE = 1024  # an endless run asks for billions of samples
 
 
-class Sampler(Generic[_Index]):
+class Sampler(Generic[T_co]):
     """The indices of one epoch. Define `__iter__`, and `__len__` if the loader is to have a length."""
 
-    def __iter__(self) -> Iterator[_Index]:
+    def __iter__(self) -> Iterator[T_co]:
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
 
 
