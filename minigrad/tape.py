@@ -83,7 +83,7 @@ def _unpack(node: Node, retain: bool) -> Kept:
     saved, kept = node.saved, {}
     if saved is None:
         raise RuntimeError(
-            f"backward through {node.name()} a second time, but the arrays that it kept are freed; "
+            f"backward through {node.name()} a second time, but its saved tensors have been freed; "
             "pass retain_graph=True to the first backward"
         )
     for position, array, layout, memory, version in saved:
@@ -207,7 +207,7 @@ def _seed(output: Operand, grad: Operand | None) -> Operand:
     if grad is None:
         if output._layout.size != 1:
             raise ShapeError(
-                f"backward: an output of shape {output.shape} is no scalar; "
+                f"backward: an output of shape {output.shape} is not a scalar; "
                 "reduce it, as by .sum() or .mean(), or pass a gradient of that shape"
             )
         return Full(output._layout.like() if output._layout.batched else output._layout)(1.0)

@@ -185,7 +185,7 @@ def test_repeated_indices_ties_and_degenerate_shapes(target):
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda: leaf([1, 2]).backward(), r"shape \(2,\) is no scalar"),
+        (lambda: leaf([1, 2]).backward(), r"shape \(2,\) is not a scalar"),
         (lambda: leaf([1, 2]).backward(mg.ones(3)), r"\(3,\).*\(2,\)"),
         (lambda: mg.ones(1).backward(), "does not require grad"),
         (lambda: mg.tensor([1], requires_grad=True), "int64"),

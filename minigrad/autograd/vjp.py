@@ -72,7 +72,7 @@ class Pullback:
     def _variable(self, x: Tree) -> Tensor:
         if not isinstance(x, Tensor) or not x.is_floating_point():
             what = f"a tensor of {x.dtype}" if isinstance(x, Tensor) else described(x)
-            raise DTypeError(f"{self.name}: can only differentiate by floating-point tensors, not by {what}")
+            raise DTypeError(f"{self.name}: can only differentiate with respect to floating-point tensors, not {what}")
         return x.view(x.shape) if self._recording and x.requires_grad else x.detach().requires_grad_()
 
     def released(self, x: Tree) -> Tree:
@@ -156,7 +156,22 @@ def _gradients(
 
 
 def vjp(func: UserFunction, *primals: Tree, has_aux: bool = False) -> tuple[Tree, ...]:
-    """`func(*primals)`, and a function from a gradient of that to the tuple of the primals' gradients; then any aux."""
+    """Call a function, and return its output with a function for vector-Jacobian products (reverse mode).
+
+    Args:
+        func: It takes and returns tensors, or tuples, lists and dicts of them.
+        *primals: Its arguments.
+        has_aux: Whether `func` returns a pair `(output, aux)`, of which only the output is differentiated.
+
+    Returns:
+        `(output, vjp_fn)`, or with `has_aux` `(output, vjp_fn, aux)`. `vjp_fn` takes a gradient in the shape of the
+        output, and returns a tuple with the gradient of each primal.
+
+    Example:
+        >>> y, vjp_fn = mg.func.vjp(lambda x: x * x, mg.tensor([1.0, 3.0]))
+        >>> vjp_fn(mg.ones(2))
+        (tensor([2., 6.]),)
+    """
     call = Pullback("vjp", func, primals, has_aux)
 
     def pull(cotangents: Tree, retain_graph: bool = True, create_graph: bool | None = None) -> tuple[Tree, ...]:
@@ -171,7 +186,22 @@ def vjp(func: UserFunction, *primals: Tree, has_aux: bool = False) -> tuple[Tree
 def jvp(
     func: UserFunction, primals: Tree, tangents: Tree, *, strict: bool = False, has_aux: bool = False
 ) -> tuple[Tree, ...]:
-    """`func(*primals)`, and its derivative in the direction `tangents`; then any aux."""
+    """Call a function, and compute its directional derivative, the Jacobian-vector product (forward mode).
+
+    Args:
+        func: It takes and returns tensors, or tuples, lists and dicts of them.
+        primals: A tuple of its arguments.
+        tangents: The direction, as a tuple with the same structure and shapes.
+        strict: Raise an error if an output does not depend on the inputs, instead of returning zeros.
+        has_aux: Whether `func` returns a pair `(output, aux)`, of which only the output is differentiated.
+
+    Returns:
+        `(output, derivative)`, both of one shape, or with `has_aux` `(output, derivative, aux)`.
+
+    Example:
+        >>> mg.func.jvp(lambda x: x * x, (mg.tensor([1.0, 3.0]),), (mg.ones(2),))
+        (tensor([1., 9.]), tensor([2., 6.]))
+    """
     if not isinstance(primals, tuple):
         raise TypeError(f"jvp: primals must be a tuple of the function's arguments, not {type(primals).__name__}")
     call = Pullback("jvp", func, primals, has_aux, forward=True)

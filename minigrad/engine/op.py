@@ -1,4 +1,7 @@
-"""`Op`, and `apply`: the one place where work on tensors is allocated, run, recorded and observed."""
+"""`Op`, and `apply`: the one place where work on tensors is allocated, run, recorded and observed.
+
+Only `tensor(data)` and similar functions, which bring values in from Python, are not ops.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A tensor's autograd half: its array, and its place on the tape."""
+"""A tensor's autograd half: its array, and its place on the tape.
+
+Its values reach Python only through `_on_host`.
+"""
 
 from __future__ import annotations
 
@@ -126,7 +129,7 @@ class Operand(Value):
 
     @property
     def requires_grad(self) -> bool:
-        """Whether the tape records ops on this tensor. It can be set on a leaf."""
+        """Whether autograd records operations on this tensor. It can be set on a leaf."""
         return self._current_edge() is not None
 
     @requires_grad.setter
@@ -167,7 +170,7 @@ class Operand(Value):
         origin = self._origin
         if origin is None or origin.history == self._memory.history:
             if self._layout.traced:
-                untraceable("a question about the tape, such as requires_grad")
+                untraceable("a read of autograd state, such as requires_grad")
             return self._edge
         if origin.steps is None:
             raise InplaceError(

@@ -1,1 +1,1 @@
-"""Formulas: their primitives, symbols, derivatives and kernel programs. This room knows no op and no tensor."""
+"""Formulas: their primitives, symbols, derivatives and kernel programs. This package knows no op and no tensor."""

@@ -284,7 +284,7 @@ class Value:
         return self == -math.inf
 
     def nan_to_num(self, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None) -> Self:
-        """Numbers in the place of NaN and the infinities: by default 0, and the largest of each sign."""
+        """Replace NaN and the infinities: by default with 0, and with the dtype's largest and lowest numbers."""
         if not self.is_floating_point():
             return self.where(self == self, self)
         largest = dtypes.finfo(self.dtype).max
@@ -325,11 +325,11 @@ class Value:
     clip = clamp
 
     def clamp_min(self, min: Other) -> Self:
-        """self, raised to `min`."""
+        """The elementwise maximum of self and `min`."""
         return self.clamp(min=min)
 
     def clamp_max(self, max: Other) -> Self:
-        """self, lowered to `max`."""
+        """The elementwise minimum of self and `max`."""
         return self.clamp(max=max)
 
     maximum = _binary("maximum", "The larger of each pair.")
@@ -379,7 +379,7 @@ class Value:
         return -(-self).floor() if self.is_floating_point() else self.floor()
 
     def frac(self) -> Self:
-        """What `trunc` takes away."""
+        """The fractional part, x - trunc(x)."""
         return self - self.trunc()
 
     def exp2(self) -> Self:
@@ -395,7 +395,7 @@ class Value:
         return self * (180 / math.pi)
 
     def logit(self, eps: float | None = None) -> Self:
-        """ln(x / (1 - x)), the inverse of sigmoid. With `eps`, x first keeps that far from 0 and 1."""
+        """ln(x / (1 - x)), the inverse of sigmoid. With `eps`, x is first clamped to [eps, 1 - eps]."""
         x = self if eps is None else self._wide().clamp(eps, 1 - eps)
         return x._call("logit", (x,)).to(self._real().dtype)
 
@@ -453,7 +453,7 @@ class Value:
 
 
 def result_type(*operands: Value | float) -> DType:
-    """The dtype in which tensors and numbers meet."""
+    """The dtype of the result of an op on these tensors and numbers."""
     return dtypes.promote(
         *[
             (x.dtype, dtypes.DIMENSIONED if x.ndim else dtypes.ZERO_DIM)
@@ -473,7 +473,21 @@ def where(condition: Other, input: V, other: Other) -> V: ...
 @overload
 def where(condition: Other, input: Other, other: V) -> V: ...
 def where(condition: Any, input: Any = None, other: Any = None) -> Any:
-    """`input` where `condition` is true, else `other`; either may be a number. Alone, its `nonzero` positions."""
+    """Choose each element from one of two tensors.
+
+    Args:
+        condition: A bool tensor. If it is the only argument, the result is `condition.nonzero(as_tuple=True)`.
+        input: The values where `condition` is true, as a tensor or a number.
+        other: The values where it is false, as a tensor or a number.
+
+    Returns:
+        A tensor in the shape that all three broadcast to.
+
+    Example:
+        >>> x = mg.tensor([-1.0, 2.0])
+        >>> mg.where(x > 0, x, 0)
+        tensor([0., 2.])
+    """
     if input is None and other is None and isinstance(condition, Value):
         return condition.nonzero(as_tuple=True)  # type: ignore[attr-defined]  # a symbol has no positions
     for x in (condition, input, other):

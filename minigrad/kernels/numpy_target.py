@@ -40,7 +40,7 @@ def zero_divisor(value: int = 0) -> ZeroDivisionError:
 
 def negative_power(value: int = 0) -> ValueError:
     """The error of an integer power."""
-    return ValueError("pow: a negative power of an integer is no integer; call .float() first")
+    return ValueError("pow: a negative power of an integer is not an integer; call .float() first")
 
 
 def summed_axes(source: Shape, shape: Shape) -> Shape:

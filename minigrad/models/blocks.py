@@ -27,7 +27,7 @@ class Cache:
 
 @dataclasses.dataclass
 class ModelOutput:
-    """What a model returns; a field that it does not give is None. An index skips those, and `past_key_values`."""
+    """What a model returns. Unused fields are None. Indexing by position skips those, and `past_key_values`."""
 
     loss: Any = None
     logits: Any = None

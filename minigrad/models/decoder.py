@@ -75,7 +75,7 @@ class Decoder(Pretrained):
     ) -> ModelOutput:
         """The inputs are (batch, tokens). `attention_mask` is 0 at padding, and also covers `past_key_values`.
 
-        That is extended in place and returned. A new one is made if `use_cache`: by default, except in a training step.
+        That cache is extended in place and returned. `use_cache` starts a new one, and is on except in training steps.
         """
         x, cache = embed(self.get_input_embeddings(), input_ids, inputs_embeds), past_key_values
         if not isinstance(cache, Cache | None):

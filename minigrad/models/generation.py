@@ -66,7 +66,7 @@ class CausalLM(Task):
         self.generation_config = SimpleNamespace()
 
     def forward(self, *args: Any, labels: Tensor | None = None, logits_to_keep: int = 0, **kwargs: Any) -> ModelOutput:
-        """Takes the bare model's arguments. `labels` adds a `loss`. `logits_to_keep=n` scores only the last n."""
+        """Takes the base model's arguments. `labels` adds a `loss`. `logits_to_keep=n` scores only the last n."""
         encoded = self.base_model(*args, **kwargs)
         if logits_to_keep:
             encoded = dataclasses.replace(encoded, last_hidden_state=encoded.last_hidden_state[:, -logits_to_keep:])
@@ -84,11 +84,22 @@ class CausalLM(Task):
         return {name: value for name, value in config.items() if name in names}
 
     def generate(self, input_ids: Tensor, *, attention_mask: Tensor | None = None, **settings: object) -> Tensor:
-        """`input_ids`, padded on the left, with new tokens after them. A row that ends early is padded.
+        """Continue each prompt, greedily or by sampling.
 
-        The settings are transformers' `max_new_tokens`, `max_length`, `min_new_tokens`, `do_sample`, `temperature`,
-        `top_k`, `top_p`, `repetition_penalty`, `eos_token_id`, `forced_eos_token_id`, `pad_token_id`, `use_cache`,
-        `logits_processor` and `stopping_criteria`.
+        Args:
+            input_ids: The prompts, of shape (batch, tokens), padded on the left.
+            attention_mask: Of the same shape, and 0 at padding.
+            **settings: As in transformers: `max_new_tokens`, `max_length`, `min_new_tokens`, `do_sample`,
+                `temperature`, `top_k`, `top_p`, `repetition_penalty`, `eos_token_id`, `forced_eos_token_id`,
+                `pad_token_id`, `use_cache`, `logits_processor` and `stopping_criteria`.
+
+        Returns:
+            The prompts and their new tokens, of shape (batch, tokens + new tokens). A row that ends early is padded.
+
+        Example:
+            >>> model = mg.models.GPT2LMHeadModel(mg.models.GPT2Config(n_embd=8, n_layer=1, n_head=2)).eval()
+            >>> model.generate(mg.tensor([[1, 2, 3]]), min_new_tokens=2, max_new_tokens=2).shape
+            (1, 5)
         """
         steps = self.stream(input_ids, attention_mask=attention_mask, **settings)
         return cat([input_ids, stack(list(steps), 1)], 1)
@@ -96,7 +107,13 @@ class CausalLM(Task):
     def stream(
         self, input_ids: Tensor, *, attention_mask: Tensor | None = None, **settings: object
     ) -> Iterator[Tensor]:
-        """What `generate` adds, one step at a time: each is a tensor with a token for each row."""
+        """Like `generate`, but yield the new tokens as they are made, in one tensor of shape (batch,) per step.
+
+        Example:
+            >>> model = mg.models.GPT2LMHeadModel(mg.models.GPT2Config(n_embd=8, n_layer=1, n_head=2)).eval()
+            >>> [tokens.shape for tokens in model.stream(mg.tensor([[1, 2, 3]]), min_new_tokens=2, max_new_tokens=2)]
+            [(1,), (1,)]
+        """
         check_ids(input_ids)
         limit = {"max_new_tokens": None} if settings.get("max_length") else {}  # or a stored one would beat the call's
         chosen = _checked(self._for_generation(vars(self.config)) | vars(self.generation_config) | limit | settings)

@@ -126,11 +126,27 @@ class Pretrained(Module):
         ignore_mismatched_sizes: bool = False,
         **overrides: object,
     ) -> Self:
-        """The model in a folder or on the Hugging Face Hub, on the CPU and in eval mode.
+        """Load a model from a folder or from the Hugging Face Hub.
 
-        `overrides` replace settings of its config, such as `num_labels`, and `config` replaces them all. A head that
-        the checkpoint lacks starts at random, with a warning; with `ignore_mismatched_sizes`, so does a head that it
-        has in another size.
+        A head that the checkpoint lacks is initialised at random, with a warning.
+
+        Args:
+            name_or_folder: A local folder, or a model's name on the Hub.
+            config: A config to use instead of the model's config.json.
+            revision: A branch, tag or commit on the Hub.
+            dtype: The dtype of the parameters.
+            ignore_mismatched_sizes: Also initialise a head at random if the checkpoint has it in another size.
+            **overrides: Settings that replace those of the config, such as `num_labels`.
+
+        Returns:
+            The model, on the CPU and in evaluation mode.
+
+        Example:
+            >>> config = mg.models.GPT2Config(n_embd=8, n_layer=1, n_head=2)
+            >>> mg.models.GPT2LMHeadModel(config).save_pretrained("tiny")
+            >>> model = mg.models.GPT2LMHeadModel.from_pretrained("tiny")
+            >>> model(mg.tensor([[1, 2, 3]])).logits.shape
+            (1, 3, 50257)
         """
         source, random_state = name_or_folder, get_rng_state()
         if config is not None and overrides:
@@ -140,7 +156,7 @@ class Pretrained(Module):
         fresh, unused = model._adopt(source, revision, dtype, ignore_mismatched_sizes)
         if fresh:
             start = "random" if is_ours(cls.__module__) else "as the constructor made them"
-            message = f"{source} has no fitting weights for {_listed(fresh)}; they are {start} until trained"
+            message = f"{source} has no matching weights for {_listed(fresh)}; they are {start} until trained"
             warnings.warn(message, stacklevel=2)
         else:  # nothing that the constructor drew is left
             set_rng_state(random_state)

@@ -31,7 +31,7 @@ class Task(Pretrained):
     def forward(
         self, input_ids: Tensor | None = None, *args: Any, labels: Tensor | None = None, **kwargs: Any
     ) -> ModelOutput:
-        """Takes the bare model's arguments. `labels` adds a `loss`; a label of -100 does not count."""
+        """Takes the base model's arguments. `labels` adds a `loss`; a label of -100 does not count."""
         return self._scored(self.base_model(input_ids, *args, **kwargs), labels)
 
     def _scored(self, encoded: ModelOutput, labels: Tensor | None) -> ModelOutput:

@@ -19,10 +19,16 @@ _OPTIONS |= {"strip_accents": "strip_accents", "add_prefix_space": "add_prefix_s
 
 
 def load_tokenizer(name_or_folder: StrPath, *, max_length: int | None = None, revision: str | None = None) -> Any:
-    """The `tokenizers.Tokenizer` of a model. Whatever its file says, it pads a batch to its longest text.
+    """Load a model's tokenizer from a folder or from the Hugging Face Hub.
 
-    A decoder's pads on the left, as `generate` needs. It cuts texts at `max_length` tokens, or at as many as the model
-    takes if that is fewer.
+    Args:
+        name_or_folder: A local folder, or a model's name on the Hub.
+        max_length: Texts are truncated to this many tokens, or to the model's limit if that is lower.
+        revision: A branch, tag or commit on the Hub.
+
+    Returns:
+        A `tokenizers.Tokenizer` that pads a batch to its longest text, whatever its file says. For a decoder it pads on
+        the left, as `generate` needs.
     """
     tokenizers = hub.require("tokenizers")
     if not tokenizers.__version__.startswith("0."):
@@ -30,7 +36,7 @@ def load_tokenizer(name_or_folder: StrPath, *, max_length: int | None = None, re
     config = AutoConfig.from_pretrained(name_or_folder, revision=revision)
     most = config._most_tokens
     if max_length is not None and max_length < 3:
-        raise ValueError(f"max_length must be at least 3, for a word and the marks around it, not {max_length}")
+        raise ValueError(f"max_length must be at least 3, for one token and the special tokens, not {max_length}")
     path = hub.find(name_or_folder, "tokenizer.json", "vocab.txt", revision=revision)
     settings, added = hub.read_optional(name_or_folder, "tokenizer_config.json", revision), {}
     if "added_tokens_decoder" not in settings:  # older versions of transformers keep these in files of their own

@@ -76,13 +76,34 @@ class _Conv(Module):
 
 
 class Conv1d(_Conv):
-    """`functional.conv1d` with a learned weight and bias."""
+    """`Conv2d` for sequences: it maps (batch, in_channels, length) to (batch, out_channels, new length)."""
 
     _axes = 1
 
 
 class Conv2d(_Conv):
-    """`functional.conv2d` with a learned weight and bias."""
+    """A 2-D convolution with a learned weight and bias.
+
+    It maps (batch, in_channels, H, W) to (batch, out_channels, H', W'), where H' = (H + 2 · padding - dilation ·
+    (kernel_size - 1) - 1) // stride + 1, and likewise W'. The batch is optional. `weight` has shape (out_channels,
+    in_channels / groups, *kernel_size).
+
+    Args:
+        in_channels: The number of channels in the input.
+        out_channels: The number of channels in the output.
+        kernel_size: The size of the window. This and the next three take one integer, or a pair for H and W.
+        stride: The step between windows.
+        padding: The amount added on each side. It may also be "valid" for none, or at stride 1 "same".
+        dilation: The spacing between the window's elements.
+        groups: The number of groups of channels that are convolved separately.
+        bias: Whether to learn a bias, of shape (out_channels,).
+        padding_mode: "zeros", "reflect", "replicate" or "circular".
+
+    Example:
+        >>> conv = nn.Conv2d(3, 16, kernel_size=3, stride=2, padding=1)
+        >>> conv(mg.ones(2, 3, 8, 8)).shape
+        (2, 16, 4, 4)
+    """
 
     _axes = 2
 
@@ -154,7 +175,20 @@ class MaxPool1d(_MaxPool, function=F.max_pool1d):
 
 
 class MaxPool2d(_MaxPool, function=F.max_pool2d):
-    """`functional.max_pool2d` as a module."""
+    """Take the maximum of each window of (batch, channels, H, W). The output's size is as for `Conv2d`.
+
+    Args:
+        kernel_size: The size of the window. This and the next three take one integer, or a pair for H and W.
+        stride: The step between windows, by default `kernel_size`.
+        padding: The amount of -inf added on each side.
+        dilation: The spacing between the window's elements.
+        return_indices: Also return the position of each maximum in its flattened channel.
+        ceil_mode: Round the output's size up instead of down.
+
+    Example:
+        >>> nn.MaxPool2d(2)(mg.arange(8.0).view(1, 1, 2, 4))
+        tensor([[[[5., 7.]]]])
+    """
 
 
 class _AvgPool(Stateless):

@@ -1,4 +1,7 @@
-"""One op for many tensors, such as all the parameters of a model, in a few launches on a GPU."""
+"""One op for many tensors, such as all the parameters of a model, in a few launches on a GPU.
+
+An observer that needs to see each op gets them one by one.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence

@@ -79,5 +79,5 @@ def promote(*operands: tuple[DType, int]) -> DType:
 
 
 def promote_types(type1: DType, type2: DType) -> DType:
-    """The dtype in which tensors of two dtypes meet."""
+    """The dtype of the result of an op on tensors of these two dtypes."""
     return promote((as_dtype(type1), DIMENSIONED), (as_dtype(type2), DIMENSIONED))

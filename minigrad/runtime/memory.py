@@ -120,7 +120,15 @@ def empty(shape: Shape, dtype: DType) -> np.ndarray:
 
 
 def empty_cache() -> None:
-    """Return to the system the host memory that freed tensors have left for the next ones: at most 512 MiB."""
+    """Return cached host memory to the system.
+
+    minigrad keeps up to 512 MiB from freed CPU tensors, to reuse for new ones. For a GPU, see `cuda.empty_cache`.
+
+    Example:
+        >>> x = mg.zeros(1_000_000)
+        >>> del x
+        >>> mg.empty_cache()
+    """
     with _cache.lock:
         _cache.shrink(0)
         _cache.peak = 0

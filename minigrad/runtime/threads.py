@@ -2,6 +2,8 @@
 
 It runs tables of jobs: see `host_jobs.py`. Waking a sleeping thread takes longer than many jobs do, so after a table
 the workers poll in native code for a few milliseconds before they return to Python and sleep.
+
+A product that is left to `np.matmul` runs on the threads of NumPy's BLAS instead.
 """
 
 from __future__ import annotations

@@ -42,7 +42,19 @@ def _given(op: str, tensors: Sequence[object]) -> Sequence[Tensor]:
 
 @numpy_keywords
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Tensors joined along an existing axis."""
+    """Join tensors along an existing dimension.
+
+    Args:
+        tensors: Tensors whose shapes agree in all other dimensions.
+        dim: The dimension to join along.
+
+    Returns:
+        A tensor whose size in `dim` is the sum of theirs.
+
+    Example:
+        >>> mg.cat([mg.ones(2, 3), mg.zeros(2, 1)], dim=1).shape
+        (2, 4)
+    """
     dtype = promote(*{(x.dtype, DIMENSIONED) for x in _listed("cat", tensors)})
     # As in PyTorch, an empty vector may start a list that grows.
     return join([x.to(dtype) for x in [x for x in tensors if x.shape != (0,)] or tensors], dim)
@@ -50,7 +62,19 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 @numpy_keywords
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """Tensors of one shape, joined along a new axis."""
+    """Join tensors along a new dimension.
+
+    Args:
+        tensors: Tensors of one shape.
+        dim: The position of the new dimension.
+
+    Returns:
+        A tensor with one more dimension, of size `len(tensors)`.
+
+    Example:
+        >>> mg.stack([mg.ones(3), mg.zeros(3)]).shape
+        (2, 3)
+    """
     shapes = list(dict.fromkeys(x.shape for x in _listed("stack", tensors)))
     if len(shapes) != 1:
         raise ShapeError(f"stack: expected tensors of one shape, got {shapes}")

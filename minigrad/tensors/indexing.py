@@ -170,7 +170,7 @@ class Indexed(Viewed):
         return self._scatter(AddInto if reduce else Put, dim, index, value if src is None else src)
 
     def scatter_add_(self, dim: int, index: Indexed, src: Indexed) -> Self:
-        """Add `src` at the places that `gather` would read, at a repeated one every time."""
+        """Add `src` at the positions that `gather` would read. Repeated indices accumulate."""
         return self._scatter(AddInto, dim, index, src)
 
     def _write_entries(self, op: str, put: type[Put], dim: int, index: Indexed, source: Indexed) -> Self:
@@ -182,7 +182,7 @@ class Indexed(Viewed):
         return self._write(put((axis,), op), source, index.flatten())
 
     def index_add_(self, dim: int, index: Indexed, source: Indexed, *, alpha: float = 1) -> Self:
-        """Add `alpha · source` to the entries along `dim` that `index` lists, to a repeated one every time."""
+        """Add `alpha · source` to the slices along `dim` that `index` lists. Repeated indices accumulate."""
         return self._write_entries("index_add", AddInto, dim, index, source if is_one(alpha) else source * alpha)
 
     def index_copy_(self, dim: int, index: Indexed, source: Indexed) -> Self:

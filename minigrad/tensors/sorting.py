@@ -29,7 +29,7 @@ _RANKS: dict[str, Callable[[Any], Any]] = {
 
 
 class Selected(NamedTuple, Generic[_T]):
-    """What `max`, `min`, `sort`, `topk` and their kin return."""
+    """What `max`, `min`, `sort`, `topk` and similar methods return."""
 
     values: _T
     indices: _T
@@ -114,7 +114,7 @@ class Sorted(Reduced):
 
     @numpy_keywords
     def median(self, dim: int | None = None, keepdim: bool = False) -> Any:
-        """The lower of the middle elements; with `dim`, (values, indices) along it. NaN wins."""
+        """The median, or the lower of two middle elements. With `dim`, (values, indices). NaN propagates."""
         if dim is None:
             return self.flatten().median(0).values if self.numel() else self._real().mean()
         middle, nans = self.kthvalue((self.size(dim) + 1) // 2, dim, True).indices, self.isnan()
@@ -123,7 +123,7 @@ class Sorted(Reduced):
     def quantile(
         self, q: Sorted | float, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
     ) -> Self:
-        """The value below which the share `q` of the elements lies. A vector of shares gives a new first axis."""
+        """The `q`-th quantile, for `q` from 0 to 1. A vector `q` gives the result a new first dimension."""
         shares = q if isinstance(q, Sorted) else self.new_full((), q, dtype=dtypes.float64)
         if interpolation not in _RANKS or shares.ndim > 1 or not self.numel():
             raise ValueError(f"quantile: expected elements, a number or vector q, and one of {', '.join(_RANKS)}")
@@ -153,13 +153,13 @@ class Sorted(Reduced):
     def unique_consecutive(
         self, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
     ) -> Any:
-        """The first of each run of equal elements, or entries along `dim`; then each one's run, and their lengths."""
+        """Drop consecutive duplicates, of elements or along `dim`. Optionally also the inverse indices and counts."""
         return self._runs(False, return_inverse, return_counts, dim)
 
     def unique(
         self, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
     ) -> Any:
-        """The distinct elements, or entries along `dim`, in order; then each one's place there, and their counts."""
+        """The sorted distinct elements, or slices along `dim`. Optionally also the inverse indices and counts."""
         return self._runs(True, return_inverse, return_counts, dim)
 
     def _runs(self, sort: bool, return_inverse: bool, return_counts: bool, dim: int | None) -> Any:
@@ -194,7 +194,7 @@ class Sorted(Reduced):
     def repeat_interleave(
         self, repeats: Sorted | int, dim: int | None = None, *, output_size: int | None = None
     ) -> Self:
-        """A copy in which each entry along `dim` stands `repeats` times in a row: one count, or one for each."""
+        """Repeat each slice along `dim` consecutively. `repeats` is one count, or a tensor with one for each slice."""
         x = self.flatten() if dim is None else self
         axis = axis_of("repeat_interleave", dim or 0, x.ndim)
         if isinstance(repeats, Sorted):

@@ -363,7 +363,7 @@ def unreplayable():
         "uses random.random .*minigrad.rand": lambda x: x * 2 if random.random() < 2 else x,
         "uses rng .a Generator": lambda x: x + mg.tensor(rng.random(3)),
         "error is caught": catching,
-        "shares a list": hooking,
+        "shares a mutable object": hooking,
     }
 
 
@@ -393,7 +393,7 @@ def test_two_recordings_that_differ_name_the_line():
     line = function.__code__.co_firstlineno + 2
     with pytest.warns(UserWarning, match=f"test_following.py:{line}, mul gets other arguments"):
         called(function)
-    with pytest.warns(UserWarning, match="made from other data"):
+    with pytest.warns(UserWarning, match="made from different data"):
         called(lambda x: mg.tensor([id(x)]))
     with pytest.warns(UserWarning, match="NumPy array"):
         settled(lambda array: mg.tensor(array), np.ones(2))

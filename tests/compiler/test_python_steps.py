@@ -610,7 +610,7 @@ def test_a_mask_replays_while_it_selects_as_many_elements(values):
 
 def test_a_mask_that_selects_more_each_time_runs_eagerly():
     compiled = mg.compile(lambda x, bound: x[x < bound])
-    with pytest.warns(UserWarning, match="another number of true elements"):
+    with pytest.warns(UserWarning, match="different number of true elements"):
         assert [len(compiled(mg.arange(9), mg.tensor(i))) for i in range(9)] == [*range(9)]
 
 

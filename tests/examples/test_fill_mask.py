@@ -30,7 +30,7 @@ def test_each_mask_gets_its_own_words(main, capsys):
     [
         ("no gap", TINY, "has no .MASK."),
         ("word " * 600 + "[MASK]", TINY, "603 tokens"),
-        ("a [MASK]", MINILM, "no fitting weights for cls.predictions"),
+        ("a [MASK]", MINILM, "no matching weights for cls.predictions"),
     ],
     ids=["no mask", "too long", "no head"],
 )

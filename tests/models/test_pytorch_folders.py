@@ -96,7 +96,7 @@ def test_auto_config_and_passing_it_on(make, tmp_path):
     (model := make(models.RobertaModel)).save_pretrained(tmp_path)
     assert AutoConfig.from_pretrained(tmp_path) == model.config
     config = AutoConfig.from_pretrained(tmp_path, num_labels=5)
-    with pytest.warns(UserWarning, match="no fitting weights for classifier"):
+    with pytest.warns(UserWarning, match="no matching weights for classifier"):
         tagger = models.AutoModelForTokenClassification.from_pretrained(tmp_path, config=config)
     assert tagger(mg.tensor(IDS)).logits.shape == (2, 5, 5)
     tagger.resize_token_embeddings(60)

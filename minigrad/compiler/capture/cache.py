@@ -147,7 +147,7 @@ class Cache:
             entry.variants = entry.variants[1:]
             entry.rest, entry.dropped = (_FIRST_REST << min(entry.dropped, 8)) - _FIRST_REST, entry.dropped + 1
             if entry.dropped == _MOST_DROPPED:
-                what = "what a Python step returns or leaves, or to how many elements a mask selects"
+                what = "what a Python step returns or stores, or to how many elements a mask selects"
                 entry.reason = self._thrashes(
                     what, "move all that depends on it into a function under compiler.disable"
                 )
@@ -177,7 +177,7 @@ class Cache:
         self._budget.signatures += 1
         if self._new_in_a_row >= _MOST_NEW_IN_A_ROW:
             what = f"the shapes, Python values or objects of {differing(key, next(reversed(self.signatures), key))}"
-            self._thrashes(what, "pad to a few shapes, pass numbers as tensors, and leave out what is not read")
+            self._thrashes(what, "pad to a few shapes, pass numbers as tensors, and leave out unused arguments")
         while len(self.signatures) >= _MOST_SIGNATURES:  # halve all counts, and forget those that reach zero
             for entry in self.signatures.values():
                 entry.calls //= 2

@@ -252,4 +252,4 @@ class Capture(Follower):
         for first, second in zip(self.segments, other.segments):
             first.compare(second)
         if self.steps != other.steps:
-            raise Unreplayable(call_site(), "other Python steps run than in the call before", "decide that inside them")
+            raise Unreplayable(call_site(), "the Python steps differ from the last call's", "branch inside them")

@@ -230,7 +230,7 @@ class Recorder(Observer):
         if x._layout.batched:
             x = wrap(x._array.first, x._array.layout, x._memory, None)
         if self.buffer(x._memory) is None:
-            self.refuse("a tensor comes from where compile cannot see it", "pass it as an argument")
+            self.refuse("a tensor comes from a source that compile cannot track", "pass it as an argument")
             self._add(x)
         index, start = self._buffers[getattr(x._memory, "real", x._memory)]
         return Ref(index, address(x) - start if x._layout.size else 0, x._layout)

@@ -167,7 +167,7 @@ class Recording:
                 and any(np.may_share_memory(each, x._array) for each in arrays)
             ):
                 self.recorder.refuse(
-                    "a tensor is edited whose memory the code names as a NumPy array", "use the tensor"
+                    "a tensor is modified in place whose memory the code also uses as a NumPy array", "use the tensor"
                 )
             if x._grad is not (was.grad and was.grad()) or (x._grad is None and was.grad is not None):
                 self.grads.append((index, None if x._grad is None else self._number(x._grad)))
@@ -210,7 +210,7 @@ class Recording:
         ]
         templates = [x for x in (self.result, *(part.template for part in self.parts)) if isinstance(x, Template)]
         if share_state(self.parts, self.result.copied if isinstance(self.result, Template) else ()):
-            cause = "a hook or a Function shares a list or the like with the caller, or with another result's"
+            cause = "a hook or a Function shares a mutable object, such as a list, with the caller or another result"
             recorder.refuse(cause, "compile the backward pass with it")
         for template in templates:
             template.copied.clear()
@@ -238,14 +238,14 @@ class Recording:
             if first != second:
                 name = getattr(second.op, "name", None) or second.op.__name__
                 if first.op is second.op is int:
-                    raise Unreplayable(second.line, "a mask has another number of true elements", "use `where`")
+                    raise Unreplayable(second.line, "a mask has a different number of true elements", "use `where`")
                 what = f"{name} gets other arguments" if first.op == second.op else "another op runs"
-                raise Unreplayable(second.line, f"{what} than in the call before", remedy)
+                raise Unreplayable(second.line, f"{what} than in the previous call", remedy)
         for buffer, array in b.constants.items():
             if buffer not in a.constants or a.constants[buffer].tobytes() != array.tobytes():
-                raise Unreplayable(b.lines[buffer], "a tensor is made from other data than in the call before", remedy)
+                raise Unreplayable(b.lines[buffer], "a tensor is made from different data each call", remedy)
         if self._outline() != other._outline():
-            b.refuse("the call returns or stores something else than the call before", remedy)
+            b.refuse("the call returns or stores something different from the previous call", remedy)
             raise b.fault or AssertionError
 
     def _outline(self) -> object:

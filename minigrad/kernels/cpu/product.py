@@ -1,4 +1,4 @@
-"""The matrix product on the CPU, for float32 and the halves.
+"""The matrix product on the CPU, for float32 and half precision.
 
 Each chunk makes one tile of the result, and goes through all of k for it. So the order of the additions depends on
 neither the tiles nor the threads. Sums are float32, and the epilogue rounds them once.

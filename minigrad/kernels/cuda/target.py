@@ -1,4 +1,7 @@
-"""The GPU target: lay a grid of threads over a kernel's domain, and finish its sums with further kernels."""
+"""The GPU target: lay a grid of threads over a kernel's domain, and finish its sums with further kernels.
+
+A few very long rows, as in `x.sum()`, are shared among many blocks.
+"""
 
 import itertools
 import math

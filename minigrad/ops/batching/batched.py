@@ -52,7 +52,7 @@ class Batch(NamedTuple):
     def refuse_reading(self) -> NoReturn:
         raise BatchedReadError(
             f"vmap: {call_site()} reads a batched tensor in Python, but each example has its own value; "
-            "use where(condition, a, b) in the place of an `if`, and no .item() or indexing by a mask"
+            "use where(condition, a, b) instead of an `if`, and avoid .item() and indexing by a mask"
         )
 
     @staticmethod
@@ -204,7 +204,7 @@ class _Enter(Op):
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Sequence[Operand]:
         if self.is_argument and self.level in mode.levels:
-            raise RuntimeError("vmap: backward inside the function cannot go on to the whole batch; use func.grad")
+            raise RuntimeError("vmap: backward inside the function cannot reach the batched input; use func.grad")
         return [leave(grad, self.level)]
 
 

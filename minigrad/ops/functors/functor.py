@@ -58,11 +58,29 @@ _traces: dict[tuple[object, ...], _Traces] = {}
 
 
 class Functor:
-    """A formula with its derivative. Calling it runs one kernel forward and one backward.
+    """The base class of a formula with its derivative. Calling one runs one kernel forward and one backward.
 
-    Define `forward`, with a tensor's own operators and methods. For one input, add any of `use_x`,
-    `use_out` and `use_x_and_out`; for two, `dx` and `dy`. Each returns the derivative, not yet multiplied
-    by the upstream gradient. Without them the gradient is derived from `forward`.
+    Define `forward`. It may use elementwise maths, other functors, broadcasting, reductions along the last dimension,
+    and `size`, `isinstance` and `is_tensor`. It may take views of its inputs, which happens before the kernel runs. It
+    cannot branch on a tensor's values; use `where`. For a formula with parameters, subclass `minigrad.nn.Functor`.
+
+    The gradient is derived from `forward`, unless you write it. For one input, define any of `use_x(x)`, `use_out(out)`
+    and `use_x_and_out(x, out)`, the three gradient forms. For two inputs, define `dx(x, y)` or `dy(x, y)`, and a
+    missing one is derived. Each returns the derivative, not yet multiplied by the upstream gradient. A method that
+    would never run is an error: `backward`, for example, or `dx` without exactly two inputs.
+
+    Example:
+        >>> class Cube(mg.ops.Functor):
+        ...     def forward(self, x):
+        ...         return x * x * x
+        ...     def use_x(self, x):
+        ...         return 3 * x * x
+        >>> x = mg.tensor([1.0, 2.0], requires_grad=True)
+        >>> Cube()(x).sum().backward()
+        >>> x.grad
+        tensor([ 3., 12.])
+        >>> mg.autograd.gradcheck(Cube())
+        True
     """
 
     #: The formula. It takes as many inputs as the subclass likes.
@@ -98,15 +116,15 @@ class Functor:
         return self.use_x(x)
 
     def dx(self, x: Arg, y: Arg) -> Arg:
-        """The derivative by the first of two inputs."""
+        """The derivative with respect to the first of two inputs."""
         return _Slope(self, "x")(x, y)
 
     def dy(self, x: Arg, y: Arg) -> Arg:
-        """The derivative by the second of two inputs."""
+        """The derivative with respect to the second of two inputs."""
         return _Slope(self, "y")(x, y)
 
     def forms(self) -> tuple[str, ...]:
-        """The gradient forms that this functor defines, named as in `saves`."""
+        """The gradient forms that this functor defines, from "x", "out" and "x_and_out"."""
         forms = [form for form, method in _FORMS.items() if method in self._written()]
         return tuple(form for form in forms if form != "out" or self._ambiguity() is None)
 

@@ -202,7 +202,7 @@ class Trace(Observer):
             if any(x.primitive in ALONG_ROWS for x in steps):
                 untraceable(f"{op.name} along an axis that was not the last at first")
             if not all(self._is_dropped(x) or not symbol.shape for x, symbol in zip(args, symbols)):
-                untraceable("a reduction without keepdim beside other tensors", "pass keepdim=True")
+                untraceable("a reduction without keepdim combined with other tensors", "pass keepdim=True")
         values = [self.stand_in(y, y.shape[:-1] if dropped else y.shape) for y in results]
         for x, value in zip(out, values):
             self._overwrite(op.name, x, value)
