@@ -226,7 +226,10 @@ class Edited(Multiplied):
         return self.new_empty(self.shape).bernoulli_(self if p is None else p, generator=generator)
 
     def random_(self, low: int = 0, to: int | None = None, *, generator: Generator | None = None) -> Self:
-        """Fill with integers from [low, to). One argument is `to`. With none, all exact integers from 0 up."""
+        """Fill with integers from [low, to).
+
+        A single bound is taken as `to`. Without any, it is 0 up to the largest integer that the dtype holds exactly.
+        """
         if to is None:
             low, to = 0, low or dtypes.whole_range(self.dtype)[1] + 1
         check_whole("random_", low, to, self.dtype)
