@@ -30,6 +30,7 @@ _FEWEST_IN_BATCH = 4  # for fewer jobs the upload of their words costs more than
 _MOST_TABLES = 16  # of one queue: it has one for each way in which its arrays have been misaligned
 #: Queues jobs for their values: addresses, and the bits of numbers.
 Run = Callable[[np.ndarray], None]
+_Call = tuple[Callable[..., int | None], tuple[object, ...]]
 
 PRELUDE = """\
 typedef long long i64;
@@ -106,10 +107,15 @@ class KernelJob(GpuJob):
 
 @dataclass(frozen=True, kw_only=True)
 class ProductJob(GpuJob):
-    """A call of cuBLAS on the places of a, b and c, which have these layouts."""
+    """A call of cuBLAS on the places of a, b and c, which have these layouts.
+
+    With a `fill`, a bias and a workspace follow, and cuBLASLt adds the bias in the same launch. Where it cannot, `fill`
+    copies the bias to c's rows first. That kernel's places count the product's.
+    """
 
     gemm: cublas.Gemm
     layouts: tuple[Layout, ...]
+    fill: KernelJob | None = None
 
 
 class Queue:
@@ -209,6 +215,8 @@ class Table:
             for index, word in job.constants:
                 terms.insert(index, (-1, word))
             terms += [(-1, word) for word in job.words]
+        elif isinstance(job, ProductJob) and job.fill:
+            terms += self._words_of(job.fill.moved(job.places.__getitem__))
         return terms
 
     def _add_rows(self, terms: list[tuple[int, int]], batch: Sequence[GpuJob]) -> tuple[int, int]:
@@ -220,13 +228,18 @@ class Table:
             blocks += job.grid[0] * job.grid[1]
         return start, blocks
 
-    def _call(
-        self, job: GpuJob, start: int, blocks: int | None, aligned: bool
-    ) -> tuple[Callable[..., int | None], tuple[object, ...]]:
+    def _call(self, job: GpuJob, start: int, blocks: int | None, aligned: bool) -> _Call:
         address = self.words.ctypes.data + 8 * start
         if isinstance(job, ProductJob):
             assert self._blas is not None
-            return self._blas.call(job.gemm, *(ctypes.c_void_p.from_address(address + 8 * i) for i in range(3)))
+            addresses = [ctypes.c_void_p.from_address(address + 8 * i) for i in range(len(job.places))]
+            product = self._blas.call(job.gemm, *addresses)
+            if job.fill is None:
+                return product
+            fused = self._blas.with_bias(job.gemm, *addresses) if aligned else None
+            apart = self._call(job.fill, start + len(addresses), None, aligned), product
+            # cuBLASLt may refuse even the algorithm that it chose. An error of the device comes up again in `apart`.
+            return lambda: _make(*apart) if fused is None or fused() else None, ()
         assert isinstance(job, KernelJob)
         function = self.backend.function(job.source(aligned, from_table=blocks is not None))
         words = self.backend.xp.cuda.function.CPointer(address)
@@ -249,6 +262,10 @@ class Table:
             self.words[self._pointers] += address
         if self._blas is not None:
             self._blas.use_stream(self.backend.xp.cuda.get_current_stream().ptr)
-        for function, args in self._calls:
-            if status := function(*args):
-                cublas.check(status)
+        _make(*self._calls)
+
+
+def _make(*calls: _Call) -> None:
+    for function, args in calls:
+        if status := function(*args):
+            cublas.check(status)

@@ -45,7 +45,7 @@ def machine(session_machine, monkeypatch):
     machine, backends = session_machine
     monkeypatch.setitem(sys.modules, "cupy", machine.cupy)
     monkeypatch.setattr(cuda, "_backends", backends)
-    monkeypatch.setattr(cublas, "library", lambda: machine.cublas)
+    monkeypatch.setattr(cublas, "library", lambda name="cublas": machine.cublas)
     machine.forget()
     yield machine
     assert machine.current == 0, "another GPU was left current"

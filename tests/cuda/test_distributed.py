@@ -13,7 +13,7 @@ import cupy
 from minigrad.runtime import cublas
 from tests.cuda.conftest import new_machine
 machine = new_machine(cupy, pathlib.Path(tempfile.mkdtemp(dir=sys.argv[1])))
-sys.modules["cupy"], cublas.library = machine.cupy, lambda: machine.cublas
+sys.modules["cupy"], cublas.library = machine.cupy, lambda name="cublas": machine.cublas
 """
 
 JOB = """

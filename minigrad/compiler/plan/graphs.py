@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -20,7 +21,7 @@ from ...runtime.arrays import Array, Launch, Layout
 from ...runtime.cuda import CudaBackend
 from ...runtime.cuda_jobs import ProductJob, Queue, Run, Table
 from ...runtime.dtypes import int64, uint8
-from ...runtime.jobs import Dispatch, Job, Jobs, Piece, sequence
+from ...runtime.jobs import Dispatch, Job, Jobs, Piece, in_place, sequence
 
 _WORKSPACE_BYTES = 32 << 20  # what cuBLAS's manual advises for the largest GPUs
 
@@ -94,16 +95,19 @@ def _staged(job: Job, moving: Collection[int]) -> Launch:
     """The job, with a product's operands at the positions `moving` in scratch memory."""
     if not isinstance(job, ProductJob) or all(position not in moving for position, _ in job.places):
         return Jobs([job])
+    matrices = job.gemm.a, job.gemm.b
     given = [Piece(position, layout, offset) for (position, offset), layout in zip(job.places, job.layouts)]
     taken, scratch, before, after = list(given), list[Layout](), list[Dispatch](), list[Dispatch]()
-    for index, (x, matrices) in enumerate(zip(given, (job.gemm.a, job.gemm.b, job.gemm.c))):
+    for index, x in enumerate(given):
         if x.position in moving:
-            scratch.append(x.layout.like(order=(0, 2, 1) if matrices.transposed else ()))
+            scratch.append(x.layout.like(order=(0, 2, 1) if index < 2 and matrices[index].transposed else ()))
             copy = taken[index] = Piece(-len(scratch), scratch[-1])
-            if index < 2 or job.gemm.accumulate:
+            if index != 2 or (job.gemm.accumulate and not job.fill):
                 before.append((copier(job.backend, x.layout, copy.layout), (x, copy)))
             if index == 2:
                 after.append((copier(job.backend, copy.layout, x.layout), (copy, x)))
+    if job.fill:  # its operands are dense, so their copies have the same layouts
+        return sequence([*before, (Jobs([replace(job, places=in_place(len(taken)))]), taken), *after], scratch)
     a, b, c = (x.layout for x in taken)
     product = cuda_product.prepare(job.backend, a, b, c, job.gemm.accumulate, job.gemm.coarse)
     return sequence([*before, (product, taken), *after], scratch)

@@ -2,15 +2,17 @@
 
 import math
 import operator
+from dataclasses import replace
 
 import numpy as np
 
 from ...runtime import cublas
-from ...runtime.arrays import Layout, make_layout
+from ...runtime.arrays import Launch, Layout, make_layout
 from ...runtime.checks import ShapeError
 from ...runtime.cuda import CudaBackend
-from ...runtime.cuda_jobs import ARRAY, ProductJob
-from ...runtime.jobs import Jobs
+from ...runtime.cuda_jobs import ARRAY, PACKED, KernelJob, ProductJob
+from ...runtime.dtypes import uint8
+from ...runtime.jobs import Jobs, sequence
 from ..loops import broadcast_strides, merged_axes
 
 _INT_LIMIT = 1 << 31
@@ -62,3 +64,22 @@ def prepare(backend: CudaBackend, a: Layout, b: Layout, c: Layout, accumulate: b
         places = tuple(enumerate(offsets))
         jobs.append(ProductJob(backend=backend, places=places, kinds=(ARRAY,) * 3, gemm=gemm, layouts=layouts))
     return Jobs(jobs)
+
+
+def with_bias(fill: Launch, multiply: Launch, bias: Layout, out: Layout) -> Launch | None:
+    """`fill` on `(bias, out)` and then `multiply` on `(a, b, out)`, with cuBLASLt's epilogue in place of the first.
+
+    The launch takes `(a, b, bias, out)`. None unless they meet PyTorch's conditions, as they are for CUDA 12.0.
+    """
+    if not (isinstance(multiply, Jobs) and multiply.jobs and isinstance(job := multiply.jobs[-1], ProductJob)):
+        return None
+    _, m, n, k, a, b, c, *_ = job.gemm
+    is_dense = (a.pitch, b.pitch, c.pitch) == (m if a.transposed else k, k if b.transposed else n, n)
+    is_whole = job.places[2] == (2, 0) and m * n == out.size  # and not one of several, or a product into a copy
+    if not (is_dense and is_whole and bias == out.like((n,)) and min(n, k) > 1 and max(m, n, k) < 65535 * 32):
+        return None
+    workspace, copy = out.like((cublas.LT_WORKSPACE_BYTES,), uint8), sequence([(fill, (3, 2))])
+    assert isinstance(copy, Jobs) and len(copy.jobs) == 1 and isinstance(copy.jobs[0], KernelJob)
+    places, layouts = (*job.places, (3, 0), (~len(multiply.scratch), 0)), (*job.layouts, bias, workspace)
+    job = replace(job, places=places, kinds=(PACKED,) * 5, layouts=layouts, fill=copy.jobs[0])
+    return sequence([(Jobs([*multiply.jobs[:-1], job], [*multiply.scratch, workspace]), (0, 1, 3, 2))])
