@@ -8,6 +8,7 @@ from ..engine.operand import Operand
 from ..formula.symbol import untraceable
 from ..kernels.copies import copier
 from ..kernels.cpu.product import PLAIN
+from ..kernels.cuda.product import with_bias
 from ..kernels.products import Product, as_matrix
 from ..kernels.program import Expr, Program
 from ..kernels.spec import Output, Spec
@@ -67,7 +68,7 @@ class Matmul(Op):
         if not bias:
             return multiply
         fill = copier(backend, bias[0], out)  # BLAS would otherwise spend this pass on writing zeros
-        return sequence([(fill, (2, 3)), (multiply, (0, 1, 3))])
+        return with_bias(fill, multiply, bias[0], out) or sequence([(fill, (2, 3)), (multiply, (0, 1, 3))])
 
     def _product(self, b: Layout) -> Product:
         return Product(self.transpose_a, self.transpose_b, self._takes_rows(b))
