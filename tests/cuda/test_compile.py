@@ -158,7 +158,7 @@ def test_a_step_may_use_both_devices_and_cupys_own_work(mode, gpu, replays):
     assert len(replays) == 3
 
 
-def test_a_bias_joins_the_next_kernel(gpu):
+def test_a_layer_and_its_activation_are_two_calls(gpu):
     layer, x = nn.Sequential(nn.Linear(24, 32), nn.GELU()).to(gpu.name), mg.randn(2, 20, 24, device=gpu.name)
     compiled = mg.compile(mg.no_grad(layer.forward), fullgraph=True)
     for _ in range(4):

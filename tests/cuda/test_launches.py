@@ -177,7 +177,7 @@ def test_weights_and_their_gradients_are_cast_together(machine):
 
         return calls_of(machine, step).count("kernel")
 
-    assert kernels(7) - kernels(6) == 3  # a layer's own: it spreads its bias, and sums that one's gradient in two
+    assert kernels(7) - kernels(6) == 2  # a layer's own, which sum its bias's gradient
 
 
 def edits(model, x):

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from ...engine.op import Inputs, Op, backend_of_call
 from ...kernels import kernel
 from ...kernels.spec import KernelJobs
-from ...ops.fused import PRIMITIVE_OPS
 from ...ops.matmul import Matmul
 from ...ops.shape import Full, Move
 from ...runtime import memory
 from ...runtime.arrays import Array, Backend, Launch
-from ...runtime.dtypes import HALVES, float32
+from ...runtime.dtypes import float32
 from ...runtime.host import HOST
 from ...runtime.jobs import Jobs, sequence
 from .fusing import PRODUCT, Kernel, Walk, spliced
@@ -96,7 +95,7 @@ class Order:
 
 def optimized(steps: Sequence[Step], kept: Collection[int], constants: Collection[int]) -> list[Task]:
     """Tasks that leave in the buffers `kept` what the steps do."""
-    tasks = _alive(_tasks(_biases_apart(_merged(steps, {*kept, *constants}))), kept)
+    tasks = _alive(_tasks(_merged(steps, {*kept, *constants})), kept)
     return _alive(_fused(tasks, kept), kept)
 
 
@@ -136,17 +135,6 @@ def _merged(steps: Sequence[Step], kept: Collection[int]) -> list[Step]:
         edits.update(y.buffer for y in step.outs)
         result.append(step)
     return result
-
-
-def _biases_apart(steps: Sequence[Step]) -> Iterator[Step]:
-    """cuBLAS has no epilogue, so a kernel adds the bias, and can join the next one. Halves would be rounded twice."""
-    for step in steps:
-        out = step.outs[0] if isinstance(step.op, Matmul) and step.args[2:] else None
-        if out and out.layout.backend is not HOST and out.layout.dtype not in HALVES:
-            yield replace(step, args=step.args[:2])
-            yield replace(step, op=PRIMITIVE_OPS["add"], args=(out, step.args[2]))
-        else:
-            yield step
 
 
 def _tasks(steps: Iterable[Step]) -> list[Task]:
