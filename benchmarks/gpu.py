@@ -1,26 +1,28 @@
-"""Check a GPU's values against the CPU's, then time it with CUDA events beside eager PyTorch.
+"""Run the tests on a GPU, then time it with CUDA events beside eager PyTorch.
 
-The report is Markdown, to be pasted into a bug report as it is. The status is 1 if any value is wrong.
+The report is Markdown, to be pasted into a bug report as it is. The status is 1 if a test fails.
 """
 
 import argparse
 import gc
 import importlib
 import importlib.util
+import os
 import platform
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
-
-from tqdm import tqdm
+from xml.etree import ElementTree
 
 import minigrad as mg
 from minigrad import cuda
 
-sys.path.insert(0, str(Path(__file__).parent.parent))  # the values are those of the tests
-
+ROOT, TESTS = Path(__file__).resolve().parents[1], "tests/cuda"
 ELEMENTS = 1 << 27  # far more than a GPU's cache holds
 BATCH, TOKENS, WIDTH = 32, 512, 768
 BERT, BERT_BATCH, BERT_TOKENS = {}, 32, 128  # the default configuration is BERT-base
@@ -158,25 +160,39 @@ def verdict(met):
     return "met" if met else "missed"
 
 
-def checks():
-    """(name, workload, dtype) for the op table, the layouts of threads, whole models, compiled steps and graphs."""
-    workloads, programs = (importlib.import_module(f"tests.cuda.{name}") for name in ("workloads", "programs"))
-    ops = (workloads.OPS | workloads.LAYOUTS).items()
-    found = [(name, workload, getattr(mg, dtype)) for dtype in DTYPES for name, workload in ops]
-    return found + [(name, workload, mg.float32) for name, workload in programs.PROGRAMS.items()]
+def run_tests(index):
+    """Runs each test that takes the `gpu` fixture, with its parameter `real_gpu`. Returns pytest's status and report.
+
+    They get a process of their own, since a kernel's fault spoils a process, and their memory would count in the peaks.
+    """
+    environment = dict(os.environ)
+    if index is not None:  # the tests use GPU 0, and a few of them GPU 1
+        visible = environment.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        options = "-k", "real_gpu", "-q", "--tb=short", "--no-summary", "--continue-on-collection-errors"
+        command = sys.executable, "-m", "pytest", TESTS, *options, f"--junitxml={report}"
+        status = subprocess.run(command, cwd=ROOT, env=environment, stdout=sys.__stderr__).returncode
+        return status, list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
 
 
-def report_values(device):
-    """Returns whether all agree."""
-    compare, failures = importlib.import_module("tests.cuda.workloads").assert_matches_cpu, []
-    for name, workload, dtype in (listed := tqdm(checks(), "values", leave=False, disable=None)):
-        try:
-            compare(workload, dtype, device)
-        except Exception as error:
-            failures.append(f"- {name}, {dtype}: {type(error).__name__}: {' '.join(str(error).split())[:300]}")
-    print(f"\nValues: {listed.total - len(failures)} of {listed.total} workloads agree with the CPU", flush=True)
-    print(*failures[:MOST_FAILURES_SHOWN], sep="\n", end="\n" * bool(failures))
-    return not failures
+def report_values(index):
+    """Returns whether some tests passed and none failed."""
+    (status, cases), failures, skipped, passed = run_tests(index), [], Counter(), 0
+    for case in cases:
+        if errors := case.findall("failure") + case.findall("error"):
+            message = " ".join(errors[0].get("message").split())[:300]
+            failures.append(f"- {case.get('classname')}::{case.get('name')}: {message}")
+        elif (skip := case.find("skipped")) is not None:
+            skipped[skip.get("message")] += 1
+        else:
+            passed += 1
+    print(f"\nValues: {passed} tests passed, {len(failures)} failed, {skipped.total()} skipped (exit status {status})")
+    for line in failures[:MOST_FAILURES_SHOWN] + [f"- {count} skipped: {why}" for why, count in skipped.items()]:
+        print(line)
+    sys.stdout.flush()
+    return status == 0 and passed > 0
 
 
 def report_activations(cupy, torch, device):
@@ -226,8 +242,8 @@ def main(argv=()):
         cuda.set_device(args.device)
     except (ImportError, RuntimeError, ValueError) as error:
         raise SystemExit(f"error: {error}") from None
-    if "values" in args.only and not importlib.util.find_spec("pytest"):
-        raise SystemExit('error: the values are checked with the workloads of the tests; run pip install ".[test]"')
+    if "values" in args.only and not all(map(importlib.util.find_spec, ["pytest", "xdist"])):
+        raise SystemExit('error: the values are checked by the tests; run pip install ".[test]"')
     cupy, torch, device = importlib.import_module("cupy"), torch_with_cuda(), f"cuda:{cuda.current_device()}"
     runtime = cupy.cuda.runtime
     card = runtime.getDeviceProperties(cuda.current_device())["name"].decode()
@@ -235,7 +251,7 @@ def main(argv=()):
     print(f"{card}, driver {runtime.driverGetVersion()}, CuPy {cupy.__version__}, {rival}; TF32 off")
     print(f"minigrad {mg.__version__}, Python {platform.python_version()}, {platform.platform()}")
 
-    agrees = "values" not in args.only or report_values(device)
+    agrees = "values" not in args.only or report_values(mg.device(args.device).index)
     if "activations" in args.only:
         report_activations(cupy, torch, device)
     if "mlp" in args.only:

@@ -17,7 +17,7 @@ DESCRIPTORS = {
     "MatrixLayout": (64, {}),
     "MatmulDesc": (256, {3: ("form_a", 4, 0), 4: ("form_b", 4, 0), 7: ("epilogue", 4, 1), 8: ("bias", 8, 0)}),
     "MatmulPreference": (
-        80,
+        64,
         {1: ("workspace", 8, 0), 3: ("reductions", 4, 7)} | {5 + i: (x, 4, 256) for i, x in enumerate("abcd")},
     ),
 }

@@ -1,13 +1,12 @@
 """The command for whoever has a GPU runs from end to end, here on the stand-in, where each call takes a fixed time."""
 
 import importlib
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 import minigrad as mg
-
-from .workloads import OPS
 
 
 @pytest.fixture
@@ -27,17 +26,41 @@ def benchmark(machine, monkeypatch):
     return module
 
 
-def test_wrong_values_are_named_and_fail_the_command(benchmark, monkeypatch, capsys):
-    assert {"adamw", "vocabulary", "training as a graph"} < {name for name, *_ in benchmark.checks()}
-    right = "tanh", OPS["tanh"], mg.float32
-    monkeypatch.setattr(benchmark, "checks", lambda: [right])
-    benchmark.main(["--only", "values"])
-    assert "Values: 1 of 1 workloads agree" in capsys.readouterr().out
-    wrong = "spoiled", lambda dtype, device: [mg.full((2,), float(len(device)), device=device)], mg.float32
-    monkeypatch.setattr(benchmark, "checks", lambda: [right, wrong])
-    with pytest.raises(SystemExit, match="1"):
-        benchmark.main(["--only", "values"])
-    assert "1 of 2 workloads agree with the CPU\n- spoiled, float32: AssertionError" in capsys.readouterr().out
+SAMPLE = """
+import os, pytest, minigrad.cuda
+from tests.cuda.conftest import gpu
+
+@pytest.fixture
+def cupy(monkeypatch):
+    monkeypatch.setattr(minigrad.cuda, "is_available", lambda: True)
+
+def test_right(gpu):
+    assert gpu.machine is None and os.environ["CUDA_VISIBLE_DEVICES"] == "5"
+
+def test_other(gpu):
+    {}
+
+def test_without_the_fixture():
+    assert False
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "expected"),
+    [
+        ("pytest.skip('needs two')", 0, "1 tests passed, 0 failed, 1 skipped (exit status 0)\n- 1 skipped: needs two"),
+        ("assert 1 == 2", 1, "test_other[real_gpu]: assert 1 == 2"),
+        ("os._exit(0)", 1, "0 tests passed, 0 failed"),
+    ],
+    ids=["skipped", "wrong", "cut short"],
+)
+def test_it_runs_any_test_that_takes_a_gpu(body, status, expected, benchmark, monkeypatch, tmp_path, capsys):
+    (tmp_path / "test_sample.py").write_text(SAMPLE.format(body))
+    monkeypatch.setattr(benchmark, "TESTS", tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    with pytest.raises(SystemExit, match="1") if status else nullcontext():
+        benchmark.main(["--only", "values", "--device", "cuda:0"])
+    assert expected in capsys.readouterr().out
 
 
 def rows(report):
