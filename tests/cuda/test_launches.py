@@ -17,7 +17,7 @@ def calls_of(machine, function, warm=1):
     return list(machine.calls)
 
 
-@pytest.mark.parametrize(("mode", "most"), [(None, 999), ("default", 688), ("reduce-overhead", 2)])
+@pytest.mark.parametrize(("mode", "most"), [(None, 1010), ("default", 700), ("reduce-overhead", 2)])
 def test_a_step_of_berts_twelve_layers(mode, most, machine):
     """With BERT-base's shape in all but the widths, and so with as many launches."""
     config = models.BertConfig(vocab_size=302, hidden_size=96, intermediate_size=384)

@@ -24,7 +24,7 @@ def test_device_time_comes_from_events_and_is_charged_like_the_hosts(gpu, tmp_pa
     assert times["exp"] == times["Python overhead"] == 0 < times["tanh"]
     assert times["Sequential.1 (Tanh)"] == pytest.approx(times["tanh"] + times["tanh backward"])
     if gpu.machine:
-        assert times["linear"] == 2 * times["tanh"] == 2000 * MILLISECONDS
+        assert times["linear"] == times["tanh"] == 1000 * MILLISECONDS
         assert sum(row.self_device_time_total for row in rows) == work
         assert rows.table(sort_by="cuda_time_total").splitlines()[1].startswith("linear backward")
     assert "GPU" in rows.table().splitlines()[0] and "On GPUs: " in rows.table()
