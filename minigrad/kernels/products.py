@@ -11,7 +11,7 @@ from ..runtime.cuda import CudaBackend
 from ..runtime.dtypes import FLOATS, HALVES, DType, bfloat16, float32
 from ..runtime.jobs import Jobs, sequence
 from . import kernel
-from .copies import clearer, through_copies
+from .copies import clearer, copier, through_copies
 from .cpu import product as cpu_product
 from .cuda import product as cuda_product
 from .spec import Spec
@@ -43,6 +43,12 @@ def by_cublas(
         left, right, result = (x.like(dtype=float32) if x.dtype == bfloat16 else x for x in (left, right, result))
     launch = cuda_product.prepare(backend, left, right, result, accumulate, coarse)
     return through_copies(backend, launch, given, (left, right, result), range(2 + accumulate), [2])
+
+
+def with_bias(backend: Backend, multiply: Launch, bias: Layout, out: Layout) -> Launch:
+    """The launch on `(a, b, bias, out)`, from one on `(a, b, out)` that adds the product to `out`."""
+    fill = copier(backend, bias, out)  # BLAS would otherwise spend this pass on writing zeros
+    return cuda_product.with_bias(fill, multiply, bias, out) or sequence([(fill, (2, 3)), (multiply, (0, 1, 3))])
 
 
 def suits(x: Layout, work: int) -> bool:

@@ -6,16 +6,13 @@ from ..engine.node import Arg, Kept, Needs
 from ..engine.op import Inputs, Op, apply, as_operands, layout_of_arg
 from ..engine.operand import Operand
 from ..formula.symbol import untraceable
-from ..kernels.copies import copier
 from ..kernels.cpu.product import PLAIN
-from ..kernels.cuda.product import with_bias
-from ..kernels.products import Product, as_matrix
+from ..kernels.products import Product, as_matrix, with_bias
 from ..kernels.program import Expr, Program
 from ..kernels.spec import Output, Spec
 from ..runtime.arrays import Backend, Launch, Layout
 from ..runtime.checks import DTypeError, ShapeError, broadcast
 from ..runtime.dtypes import float32, float64
-from ..runtime.jobs import sequence
 from .autocast import autocast_state, narrowed
 from .shape import Grads, reshape, unbroadcast
 
@@ -65,10 +62,7 @@ class Matmul(Op):
         if jobs := self.prepare_with(self.epilogue(inputs, outputs), a, b, bias, outputs):
             return jobs
         multiply = self._product(b).by_library(backend, a, b, out, bool(bias))
-        if not bias:
-            return multiply
-        fill = copier(backend, bias[0], out)  # BLAS would otherwise spend this pass on writing zeros
-        return with_bias(fill, multiply, bias[0], out) or sequence([(fill, (2, 3)), (multiply, (0, 1, 3))])
+        return with_bias(backend, multiply, bias[0], out) if bias else multiply
 
     def _product(self, b: Layout) -> Product:
         return Product(self.transpose_a, self.transpose_b, self._takes_rows(b))
