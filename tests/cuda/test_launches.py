@@ -17,7 +17,7 @@ def calls_of(machine, function, warm=1):
     return list(machine.calls)
 
 
-@pytest.mark.parametrize(("mode", "most"), [(None, 1075), ("default", 800), ("reduce-overhead", 2)])
+@pytest.mark.parametrize(("mode", "most"), [(None, 1010), ("default", 700), ("reduce-overhead", 2)])
 def test_a_step_of_berts_twelve_layers(mode, most, machine):
     """With BERT-base's shape in all but the widths, and so with as many launches."""
     config = models.BertConfig(vocab_size=302, hidden_size=96, intermediate_size=384)
@@ -177,7 +177,7 @@ def test_weights_and_their_gradients_are_cast_together(machine):
 
         return calls_of(machine, step).count("kernel")
 
-    assert kernels(7) - kernels(6) == 3  # a layer's own: it spreads its bias, and sums that one's gradient in two
+    assert kernels(7) - kernels(6) == 2  # a layer's own, which sum its bias's gradient
 
 
 def edits(model, x):
