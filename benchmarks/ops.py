@@ -1,6 +1,7 @@
 """Time each op beside PyTorch's on about a million elements, forward only, and print the ratios from the worst down."""
 
 import argparse
+import statistics
 import time
 import warnings
 from types import SimpleNamespace
@@ -113,6 +114,10 @@ OPS = {
     "multinomial": lambda t: t.logits.multinomial(1),
 }
 
+#: One op of each kind that layers from recent papers need beside products and activations.
+TWELVE = """cumsum dim=1, cummax dim=1, prod dim=0, amax dim=0, gather, sin, scatter_add, index_add, embedding,
+    remainder, triu, log_softmax dim=0"""
+
 
 def operands(lib):
     rng = np.random.default_rng(0)
@@ -146,6 +151,9 @@ def main():
     print("| Op | minigrad, ms | PyTorch, ms | Ratio |\n|---|---|---|---|")
     for name, (ours, theirs) in sorted(times.items(), key=lambda item: item[1][1] / item[1][0]):
         print(f"| {name} | {1e3 * ours:.3f} | {1e3 * theirs:.3f} | {ours / theirs:.1f} |")
+    if times.keys() >= set(twelve := [name.strip() for name in TWELVE.split(",")]):
+        mean = statistics.geometric_mean(times[name][0] / times[name][1] for name in twelve)
+        print(f"\nThe geometric mean of the ratios for {', '.join(twelve)} is {mean:.2f}.")
 
 
 if __name__ == "__main__":

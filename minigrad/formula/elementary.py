@@ -2,6 +2,7 @@
 
 import math
 
+from ..runtime.dtypes import float64
 from .value import Value, where
 
 _LARGE = 1e9  # beside its square, 1 does not count
@@ -69,11 +70,11 @@ def erf_slope(x: Value) -> Value:
 
 
 def erfinv(x: Value) -> Value:
-    """Three steps of Halley's method from Winitzki's approximation, which is right to 2e-3."""
-    a, log = x.abs(), (-x.abs()).log1p() + x.abs().log1p()
+    """Steps of Halley's method from Winitzki's approximation, which is right to 2e-3."""
+    a, log = x.abs(), ((1 - x) * (1 + x)).log()
     t = 2 / (math.pi * 0.147) + log / 2
     y = where(a < 0.1, a * (math.sqrt(math.pi) / 2), ((t * t - log / 0.147).sqrt() - t).sqrt())
-    for _ in range(3):
+    for _ in range(3 if x.dtype == float64 else 1):  # each triples the digits
         change = where(a < 0.5, y.erf() - a, (1 - a) - y.erfc()) / erf_slope(y)
         y = y - change / (1 + y * change)
     return where(a == 1, math.inf, y).copysign(x)

@@ -175,6 +175,7 @@ _TABLE = [
     Primitive("pow", _pow_pullback),
     Primitive("sqrt", lambda g, out, x: [g * (0.5 / out)], _real),
     Primitive("exp", lambda g, out, x: [g * out], _real),
+    Primitive("exp2", lambda g, out, x: [g * (out * math.log(2))], _real),
     Primitive("expm1", lambda g, out, x: [g * x.exp()], _real),
     Primitive("log", lambda g, out, x: [g / x], _real),
     Primitive("log1p", lambda g, out, x: [g / (1 + x)], _real),
@@ -247,6 +248,8 @@ _TABLE = [
     _of_floats(
         "nan_to_num", lambda x, nan, high, low: where(x.isnan(), nan, where(x.isinf(), where(x > 0, high, low), x))
     ),
+    Primitive("ceil", _flat, body=lambda x: -(-x).floor() if x.is_floating_point() else x.floor()),
+    Primitive("frac", _passed, body=lambda x: x - x.trunc()),
     Primitive("trunc", _flat, body=lambda x: where(x < 0, x.ceil(), x.floor())),
     Primitive("sign", _flat, body=lambda x: where(x > 0, 1, where(x < 0, -1, x.floor())).to(x.dtype)),
     Primitive("trunc_divide", _flat, body=_truncated_quotient),

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
+from ..runtime import jit
 from ..runtime.dtypes import DType, float64
-from .program import BITS, Expr, Program, call, where
+from .program import BITS, BOOL, Expr, Program, call, where
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class _Precision:
     exp_terms: int
     log_terms: int
     erf_terms: int
+    sine_terms: int
+    half_pi: Sequence[float]  # each part is what the ones before it leave
     # Φ(-a) = exp(-a²/2) · t · P(t - 1/2) with t = 1 / (1 + tail_scale · a). P is mpmath's `chebyfit` up
     # to the a where Φ underflows: 14.5 and 39.
     tail_scale: float
@@ -24,11 +27,15 @@ class _Precision:
 
 
 # fmt: off
-_SINGLE = _Precision(24, 127, exp_terms=7, log_terms=5, erf_terms=7, tail_scale=0.3, tail=(
+_SINGLE = _Precision(24, 127, exp_terms=7, log_terms=5, erf_terms=7, sine_terms=5, half_pi=(
+    1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15,
+), tail_scale=0.3, tail=(
     0.2219706205, 0.3291584707, 0.3461998735, 0.2221212401, 0.02891270533, -0.07821534872,
     -0.03321898475, 0.03728450976,
 ))
-_DOUBLE = _Precision(53, 1023, exp_terms=13, log_terms=11, erf_terms=13, tail_scale=0.25, tail=(
+_DOUBLE = _Precision(53, 1023, exp_terms=13, log_terms=11, erf_terms=13, sine_terms=9, half_pi=(
+    1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33,
+), tail_scale=0.25, tail=(
     0.18882128260393788, 0.3039483209859455, 0.3871374007422045, 0.3730437159195472,
     0.2415862995655013, 0.06032151170484696, -0.05567507799056408, -0.052186188978941526,
     0.008534039262542729, 0.02958009900761498, -0.000488554912131091, -0.01799307711607577,
@@ -52,13 +59,13 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return terms[0]
 
 
-def _split_exp(x: Expr, p: _Precision) -> tuple[Expr, Expr]:
-    """(s, q) with exp(x) = 2s(1 + q). Halving the power of two keeps it finite up to the overflow."""
-    low, high = (1 - p.max_exponent) * math.log(2), (p.max_exponent + 1.25) * math.log(2)
+def _split_exp(x: Expr, p: _Precision, is_binary: bool = False) -> tuple[Expr, Expr]:
+    """(s, q) with exp(x), or 2ˣ, = 2s(1 + q). Halving the power of two keeps it finite up to the overflow."""
+    low, high = ((1 if is_binary else math.log(2)) * n for n in (1 - p.max_exponent, p.max_exponent + 1.25))
     x = where(x < low, low, x)
     x = where(x > high, high, x)
-    n = call("rint", x * math.log2(math.e))
-    r = call("muladd", n, -_LN2_LOW, call("muladd", n, -_LN2_HIGH, x))
+    n = call("rint", x if is_binary else x * math.log2(math.e))
+    r = (x - n) * math.log(2) if is_binary else call("muladd", n, -_LN2_LOW, call("muladd", n, -_LN2_HIGH, x))
     series = _polynomial(r, [1 / math.factorial(k + 1) for k in range(p.exp_terms)])
     return call("pow2", n - 1), r * series
 
@@ -68,6 +75,12 @@ def _exp(x: Expr, p: _Precision) -> Expr:
         return call("exp", x)
     s, q = _split_exp(x, p)
     return call("costly", call("muladd", q, 2, 2) * s)
+
+
+def _exp2(x: Expr, p: _Precision) -> Expr:
+    is_tiny = x < -64  # a last factor takes these down to the denormals, so that every power of two is exact
+    s, q = _split_exp(where(is_tiny, x + 64, x), p, is_binary=True)
+    return call("muladd", q, 2, 2) * replace(s, value="denormals") * where(is_tiny, 2.0**-64, 1)
 
 
 def _expm1(x: Expr, p: _Precision) -> Expr:
@@ -106,6 +119,28 @@ def _atan(x: Expr, p: _Precision) -> Expr:
     t = where(far, (x - 1) / (x + 1), x)
     series = _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in range(2 * p.log_terms - 1)])
     return call("muladd", t, series, where(far, math.pi / 4, 0))
+
+
+def _sine(x: Expr, p: _Precision, name: str) -> Expr:
+    """The "sin" or "cos", from the angle within an eighth of a turn of the nearest axis."""
+    r, n = x, call("rint", x * (2 / math.pi))
+    for part in p.half_pi:
+        r = call("muladd", n, -part, r)
+    square, terms = r * r, [(-1) ** (k // 2) / math.factorial(k) for k in range(2 * p.sine_terms + 1)]
+    sin = where(call("eq", x, 0), x, call("muladd", r * square, _polynomial(square, terms[3::2]), r))
+    cos = call("muladd", square, _polynomial(square, terms[2::2]), 1)
+    turns = (n + 1 if name == "cos" else n) * 0.25
+    turn = turns - call("floor", turns)
+    y = where(call("eq", call("abs", turn - 0.5), 0.25), cos, sin)
+    return Expr("patched", (where(turn < 0.5, y, call("neg", y)), call("abs", x) > 2.0 ** (p.digits - 6), x), name)
+
+
+def _fmod(x: Expr, y: Expr, p: _Precision) -> Expr:
+    """Exact, since one `muladd` takes the product away. The quotient may have been rounded up to a whole number."""
+    a, b = call("abs", x), call("abs", y)
+    rest = call("muladd", call("neg", call("floor", a / b)), b, a)
+    is_hard = Expr("or", (a / b > 2.0 ** (p.digits - 2), call("eq", b, math.inf)), kind=BOOL)
+    return Expr("patched", (call("copysign", where(rest < 0, rest + b, rest), x), is_hard, x, y), "fmod")
 
 
 def _log1p(x: Expr, p: _Precision) -> Expr:
@@ -163,7 +198,11 @@ def _uniform(key: Expr, other_key: Expr, offset: Expr, p: _Precision) -> Expr:
 
 COMPOSITES: dict[str, Callable[..., Expr]] = {
     "exp": _exp,
+    "exp2": _exp2,
     "expm1": _expm1,
+    "sin": partial(_sine, name="sin"),
+    "cos": partial(_sine, name="cos"),
+    "fmod": _fmod,
     "log": _log,
     "log1p": _log1p,
     "log2": _log2,
@@ -182,10 +221,13 @@ COMPOSITES: dict[str, Callable[..., Expr]] = {
 def expand(program: Program, dtype: DType, native: Collection[str] = ()) -> Program:
     """`program` without composites, except those that the target has as `native` functions."""
     precision = replace(_DOUBLE if dtype == float64 else _SINGLE, has_exp="exp" in native)
+    if not native and "sse" in jit.cpu_features() and "fma" not in jit.cpu_features():
+        native = "sin", "cos", "fmod"  # these need `muladd` to round once
     values: list[Expr] = []
-    for op, lines, value, kind in program.steps:
+    for step in program.steps:
+        op, lines, value, kind = step
         args = tuple(values[line] for line in lines)
-        if op in COMPOSITES and op not in native:
+        if op in COMPOSITES and op not in native and not step.is_integer(dtype):
             values.append(COMPOSITES[op](*args, precision))
         else:
             values.append(Expr(op, args, value, kind))

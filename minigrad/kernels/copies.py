@@ -1,8 +1,6 @@
 """The launches that fill, copy and convert arrays."""
 
-from collections.abc import Collection, Sequence
-
-import numpy as np
+from collections.abc import Callable, Collection, Sequence
 
 from ..runtime.arrays import Backend, Launch, Layout
 from ..runtime.dtypes import FLOATS, DType, bool_, float32, float64, int64
@@ -23,8 +21,6 @@ def copier(backend: Backend, source: Layout, out: Layout) -> Launch:
     """The launch that stores an array or a number in `out`, broadcast and converted."""
     is_number, dtypes = source.backend is None, (source.dtype, out.dtype)
     among_floats = out.dtype in FLOATS and (source.dtype in FLOATS or is_number)
-    if backend is HOST and not among_floats:
-        return lambda arrays: HOST.store(arrays[1], arrays[0])
     own, stored = (NUMBER if among_floats or x in FLOATS else BOOL if x == bool_ else WHOLE for x in dtypes)
     is_wide = float64 in dtypes or (is_number and source.dtype in FLOATS and not among_floats)
     precision = float64 if is_wide else int64 if FLOATS.isdisjoint(dtypes) else float32
@@ -57,14 +53,10 @@ def through_copies(
 
 def counter(backend: Backend, out: Layout) -> Launch:
     """The launch that stores 0, 1, 2, ... in a contiguous array."""
-    if backend is HOST:
-        return lambda arrays: HOST.store(arrays[0], np.arange(out.size).reshape(out.shape))
     return storing(Program([Expr("column")]), int64, backend, [], out.like((out.size,)))
 
 
-def through_float64(backend: Backend, launch: Launch, inputs: Sequence[Layout], out: Layout) -> Launch:
-    """A launch of the array library's. CuPy gets float64, since it flushes narrower denormals."""
-    wide = [
-        x.like(dtype=float64) if backend is not HOST and x.dtype in FLOATS - {float64} else x for x in (*inputs, out)
-    ]
-    return through_copies(backend, launch, (*inputs, out), wide, range(len(inputs)), [len(inputs)])
+def through_float64(backend: Backend, prepare: Callable[..., Launch], *layouts: Layout) -> Launch:
+    """A launch of the array library's, with one output. CuPy gets float64, since it flushes narrower denormals."""
+    wide = [x.like(dtype=float64) if backend is not HOST and x.dtype in FLOATS - {float64} else x for x in layouts]
+    return through_copies(backend, prepare(*wide), layouts, wide, range(len(wide) - 1), [len(wide) - 1])

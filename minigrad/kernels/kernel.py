@@ -9,12 +9,13 @@ from typing import Any
 
 from ..runtime import jit
 from ..runtime.arrays import Backend, Launch, Layout
-from ..runtime.dtypes import FLOATS, DType, float16
+from ..runtime.dtypes import DType, float16
 from ..runtime.host import HOST
 from ..runtime.jobs import Jobs
 from . import numpy_target
 from .cpu import target as llvm_target
 from .cuda import target as cuda_target
+from .program import SCANS
 from .spec import Spec
 
 _CPU_TARGETS = {"llvm": llvm_target, "numpy": numpy_target}
@@ -51,9 +52,9 @@ def cpu_target(name: str) -> Iterator[None]:
 def _target(spec: Spec, backend: Backend) -> ModuleType:
     if 0 in spec.shape:
         return numpy_target
-    if backend is not HOST:
-        return cuda_target
-    return numpy_target if spec.dtype not in FLOATS or spec.program.has_integers else _CPU_TARGETS[_cpu_target]
+    if backend is HOST:
+        return _CPU_TARGETS[_cpu_target]
+    return numpy_target if spec.program.ops & SCANS else cuda_target
 
 
 def compiles_for(backend: Backend, dtypes: Collection[DType]) -> bool:

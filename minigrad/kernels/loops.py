@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from ..runtime.arrays import Layout, Shape, dense_strides
 from ..runtime.dtypes import DType
-from .program import REDUCTIONS
+from .program import REDUCTIONS, SCANS
 from .spec import Spec
 
 # How an array is visited along the innermost loop.
 UNIFORM, CONTIGUOUS, STRIDED = "uniform", "contiguous", "strided"
 #: An output that gets one row of partial sums from each block of rows.
 PARTIAL = "partial"
-_ROW_OPS = REDUCTIONS | {"column", "columns"}
+_ROW_OPS = REDUCTIONS | SCANS | {"column", "columns"}
 
 
 class Access(NamedTuple):
@@ -22,6 +22,11 @@ class Access(NamedTuple):
     position: int
     dtype: DType
     walk: str
+
+
+def walk_of(stride: int, dtype: DType) -> str:
+    """How an array with this stride along the innermost loop is visited."""
+    return UNIFORM if stride == 0 else CONTIGUOUS if stride == dtype.itemsize else STRIDED
 
 
 def broadcast_strides(shape: Shape, strides: Shape, domain: Shape) -> Shape:
@@ -99,10 +104,7 @@ class Loops:
             strides.append(broadcast_strides(shape, own, spec.shape))
         self.sizes, self.strides = _collapse(spec, strides, memory_order(spec, [*outs, *arrays]))
         self.rows, self.columns = math.prod(self.sizes[:-1]), self.sizes[-1]
-        walks = [
-            UNIFORM if steps[-1] == 0 else CONTIGUOUS if steps[-1] == dtype.itemsize else STRIDED
-            for steps, dtype in zip(self.strides, dtypes)
-        ]
+        walks = [walk_of(steps[-1], dtype) for steps, dtype in zip(self.strides, dtypes)]
         for index, output in enumerate(spec.outputs, len(arrays)):
             if spec.is_column_sum(output):
                 walks[index] = PARTIAL

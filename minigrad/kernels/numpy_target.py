@@ -1,6 +1,6 @@
 """The reference target: evaluate a program one whole array at a time.
 
-It also serves integer arithmetic on the CPU, and sums over nothing on every device.
+It also serves running totals on a GPU, and sums over nothing on every device.
 """
 
 import math
@@ -15,7 +15,7 @@ from .composites import expand
 from .program import BITS, BOOL, WHOLE, Instruction, Program
 from .spec import Spec
 
-_NATIVE = ("exp", "expm1", "log", "log1p", "log2", "log10", "tanh")
+_NATIVE = ("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "exp2", "sin", "cos", "fmod")
 _RENAMED = {
     "sub": "subtract",
     "mul": "multiply",
@@ -79,6 +79,13 @@ def _operations(xp: ModuleType, shape: Shape, dtype: DType) -> dict[str, Callabl
             raise negative_power()
         return xp.power(a, b)
 
+    def cummax(x: Array) -> Array:
+        """Over stretches that double in length, since CuPy has no `maximum.accumulate`."""
+        x = rows(x).copy()
+        for span in (1 << bit for bit in range((columns - 1).bit_length())):
+            x[..., span:] = xp.maximum(x[..., :-span], x[..., span:])
+        return x
+
     return {
         "pow": power,
         "log10": lambda x: xp.log10(x.astype(float64)).astype(dtype),  # in float32 it may miss a whole number
@@ -94,6 +101,10 @@ def _operations(xp: ModuleType, shape: Shape, dtype: DType) -> dict[str, Callabl
         "whole": lambda x: x.astype(int64),
         "costly": lambda x: x,
         "sum": lambda x: sum_to(xp, rows(x), (*x.shape[:-1], 1)).astype(x.dtype),
+        "prod": lambda x: xp.prod(rows(x), axis=-1, keepdims=True),
+        "cumsum": lambda x: xp.cumsum(rows(x), axis=-1),
+        "cumprod": lambda x: xp.cumprod(rows(x), axis=-1),
+        "cummax": cummax,
         "max": lambda x: rows(x).max(axis=-1, keepdims=True) if columns else xp.full((), -math.inf, dtype),
     }
 

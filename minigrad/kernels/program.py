@@ -7,17 +7,20 @@ A program describes one element of a domain that all operands are broadcast to. 
     const            the literal `value`
     column, columns  the index along the last axis, and that axis's length
     position         the low 32 bits of the index in the flattened domain
-    add sub mul div neg abs sqrt floor rint fmod copysign pow sin cos
+    add sub mul div neg abs sqrt floor rint copysign pow
     muladd           a * b + c, in one rounding where the processor can
-    pow2             2 ** n for a whole n in the exponent range; 0 just below it
+    pow2             2 ** n for a whole n in the exponent range; 0 just below it. Unless it has a `value`, the
+                     kernel may round denormals to zero
     exponent, mantissa   e and m in [1, 2) of a positive normal m * 2 ** e
     lt le eq ne, and or xor not, where
     shr, real        a right shift of bits, and an integer or bits below 2 ** 31 as a number
     narrow           its argument as the dtype `value` would store it
-    whole            a number truncated to a 64-bit integer. Programs with these, and with floor_divide and
-                     remainder, which take them, run on the CPU through NumPy
+    whole            a number truncated to a 64-bit integer
+    floor_divide remainder fmod right_shift   of integers. These divisions and pow raise for a bad second operand
+    patched          a value, but where a condition holds the C library's function `value` of the other arguments
     costly           its argument, marked as better stored than computed twice
-    sum, max         along the last axis; the result is the same for the whole row
+    sum prod max     along the last axis; the result is the same for the whole row
+    cumsum cumprod cummax   the same up to and including each element. On a GPU, CuPy computes programs with these
 
 and `composites.py` writes everything else in terms of them.
 """
@@ -29,8 +32,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from ..runtime.dtypes import DType, int64
+
 NUMBER, BOOL, BITS, WHOLE = "number", "bool", "bits", "whole"
-REDUCTIONS = frozenset({"sum", "max"})
+REDUCTIONS = frozenset({"sum", "prod", "max"})
+SCANS = frozenset({"cumsum", "cumprod", "cummax"})
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 
 _Node = TypeVar("_Node")
@@ -122,6 +128,10 @@ class Instruction(NamedTuple):
     value: Any
     kind: str
 
+    def is_integer(self, precision: DType) -> bool:
+        """Whether it gives a 64-bit integer. In a kernel without floats, every number is one."""
+        return self.kind == WHOLE or (self.kind == NUMBER and precision == int64)
+
 
 class Program:
     """Expressions in order of evaluation, with equal ones computed once."""
@@ -156,6 +166,13 @@ class Program:
             if line in wanted and line not in have:
                 wanted.update(self.steps[line].args)
         return sorted(wanted - have)
+
+    def expressions(self) -> list[Expr]:
+        """The value of each line, to build other programs from."""
+        values: list[Expr] = []
+        for op, lines, value, kind in self.steps:
+            values.append(Expr(op, tuple(values[line] for line in lines), value, kind))
+        return values
 
     @cached_property
     def passes(self) -> list[list[int]]:

@@ -1,66 +1,86 @@
 """The launches of the sums and positions that are more than a formula along the last axis."""
 
+import math
 from types import ModuleType
 
 import numpy as np
 
 from ..runtime.arrays import Array, Backend, Launch, Layout, Shape, reshaped
-from ..runtime.cuda import CudaBackend
-from ..runtime.dtypes import FLOATS, compute_dtype, float32, float64, int64
-from ..runtime.host import HOST
-from ..runtime.jobs import Jobs
-from . import kernel
-from .copies import through_copies
-from .cuda import target as cuda_target
-from .numpy_target import sum_to
-from .program import BOOL, Expr, Program, call, where
+from ..runtime.dtypes import FLOATS, DType, compute_dtype, float32, float64, int64
+from ..runtime.jobs import Jobs, Piece, sequence
+from . import kernel, sums
+from .copies import through_float64
+from .program import BOOL, SCANS, Expr, Program, call, where
 from .spec import Output, Spec
+
+
+def _over_views(spec: Spec, backend: Backend, x: Piece, out: Piece) -> Launch:
+    """The launch of a kernel that sees its argument and its output in other layouts."""
+    launch = kernel.prepare(spec, backend, [x.layout], [out.layout])
+    # Jobs read no shapes. Given as they are, `compile` may fuse them, which it cannot do for running totals.
+    as_it_is = isinstance(launch, Jobs) and not (x.offset or out.offset or spec.program.ops & SCANS)
+    return launch if as_it_is else sequence([(launch, [x, out])])
 
 
 def summation(backend: Backend, x: Layout, out: Layout, kept: Shape, divisor: int) -> Launch:
     """The launch that sums over the axes along which the shape `kept` broadcasts to that of x, and divides."""
 
-    def by_library(arrays: tuple[Array, ...]) -> None:
-        with np.errstate(all="ignore"):
-            total = sum_to(backend.xp, arrays[0], kept).reshape(out.shape)
-            arrays[1][...] = total if divisor == 1 else backend.xp.divide(total, divisor)
+    def of_nothing(arrays: tuple[Array, ...]) -> None:
+        arrays[1][...] = 0 if divisor else math.nan
 
+    if not x.size:
+        return backend.selecting(of_nothing)
     summed = [own != target for own, target in zip(x.shape[::-1], kept[::-1] + (1,) * x.ndim) if own != 1]
     along_rows, size = summed == sorted(summed, reverse=True), out.size
-    # A kernel sums the trailing axes, or all but the last.
-    fits = x.dtype in FLOATS and (along_rows or (summed == sorted(summed) and size == x.shape[-1]))
-    if not x.size or (backend is HOST and not fits):
-        return backend.selecting(by_library)
     domain, total = ((size, x.size // size), (size, 1)) if along_rows else ((x.size // size, size), (size,))
-    term, rows = Expr("load", value=0), reshaped(x, domain)
-    if isinstance(backend, CudaBackend) and not (fits and rows):
-        return cuda_target.summation(backend, [x], [out.like(kept)], 1 / divisor)
-    term, precision = call("sum", term) if along_rows else term, compute_dtype(x.dtype)
+    # A sum of floats over the trailing axes, or over all but the last, is a kernel that `compile` can fuse with others.
+    fits = x.dtype in FLOATS and (along_rows or (summed == sorted(summed) and size == x.shape[-1]))
+    if not (fits and (rows := reshaped(x, domain))):
+        spec, (terms,), (totals,) = sums.summation([x], [out.like(kept)], divisor)
+        return _over_views(spec, backend, Piece(0, terms), Piece(1, totals))
+    term, precision = Expr("load", value=0), compute_dtype(x.dtype)
+    term = call("sum", term) if along_rows else term
     if divisor != 1:
         # A row's length is data, so that a new one compiles nothing.
         term, precision = term / Expr("columns") if along_rows else term * Expr("const", value=1 / divisor), float64
     spec = Spec(Program([term]), domain, precision, (Output(total, x.dtype, wide=not along_rows),))
-    launch = kernel.prepare(spec, backend, [rows or x.like(domain)], [x.like(total)])
-    if isinstance(launch, Jobs):  # they read no shapes
-        return through_copies(backend, launch, (x, out), (x if rows else x.like(), out), [0], ())
-    return lambda arrays: launch(((arrays[0] if rows else arrays[0].copy()).reshape(domain), arrays[1]))
+    return _over_views(spec, backend, Piece(0, rows), Piece(1, x.like(total)))
+
+
+def _along(backend: Backend, value: Expr, precision: DType, x: Layout, out: Layout, axis: int, step: int = 1) -> Launch:
+    """The launch of a program whose rows lie along an axis, or with a `step` of -1 against it."""
+    program = Program([value])
+
+    def prepare(*layouts: Layout) -> Launch:
+        rows, results = (Piece(*x).viewed(lambda y: np.moveaxis(y, axis, -1)[..., ::step]) for x in enumerate(layouts))
+        output = Output(results.layout.shape, results.layout.dtype, wide=value.op in SCANS)
+        return _over_views(Spec(program, rows.layout.shape, precision, (output,)), backend, rows, results)
+
+    if not out.size:
+        return Jobs([])
+    return through_float64(backend, prepare, x, out) if value.op in SCANS else prepare(x, out)
+
+
+def total(backend: Backend, x: Layout, out: Layout, which: str, axis: int, reverse: bool = False) -> Launch:
+    """The launch of "cumsum", "cumprod" or "prod" along an axis, which is kept. It computes in 64 bits."""
+    precision = float64 if x.dtype in FLOATS else int64
+    return _along(backend, call(which, Expr("load", value=0)), precision, x, out, axis, -1 if reverse else 1)
 
 
 def position(backend: Backend, x: Layout, out: Layout, which: str, axis: int) -> Launch:
-    """The launch that finds the "argmax" or "argmin" along an axis, which is kept."""
-    if backend is HOST:
-        find, wide = getattr(np, which), compute_dtype(x.dtype)
-        return lambda arrays: np.copyto(arrays[1], find(arrays[0].astype(wide, copy=False), axis, keepdims=True))
-    x, out = (each.viewed(lambda array: np.moveaxis(array, axis, -1)) for each in (x, out))
-    is_long = x.dtype == float64 or x.shape[-1] > 1 << 24  # float32 could not count the columns
+    """The launch that finds the "argmax" or "argmin" along an axis, or the positions of a "cummax" or "cummin"."""
+    value, is_running = Expr("load", value=0), which.startswith("cum")
+    # float32 could not count so many columns, and CuPy would flush its denormals.
+    is_long = is_running or x.dtype == float64 or x.shape[axis] > 1 << 24
     precision = int64 if x.dtype not in FLOATS else float64 if is_long else float32
-    value = Expr("load", value=0)
-    if which == "argmin":
+    if which.endswith("min"):
         value = call("neg" if x.dtype in FLOATS else "not", value)
-    tests = call("eq", value, call("max", value)), call("ne", value, value)
-    first = call("max", 0 - where(Expr("or", tests, kind=BOOL), Expr("column"), Expr("columns")))
-    spec = Spec(Program([0 - first]), x.shape, precision, (Output(out.shape, int64, wide=False),))
-    return kernel.prepare(spec, backend, [x], [out])
+    tests = call("eq", value, call("cummax" if is_running else "max", value)), call("ne", value, value)
+    is_record, column = Expr("or", tests, kind=BOOL), Expr("column")
+    # As in PyTorch, the first of equal extremes counts, but for a running one the latest.
+    if is_running:
+        return _along(backend, call("cummax", where(is_record, column, 0)), precision, x, out, axis)
+    return _along(backend, 0 - call("max", 0 - where(is_record, column, Expr("columns"))), precision, x, out, axis)
 
 
 def order(x: Array, xp: ModuleType, descending: bool, count: int) -> Array:
@@ -72,10 +92,14 @@ def order(x: Array, xp: ModuleType, descending: bool, count: int) -> Array:
 
 
 def _sorted(x: Array, xp: ModuleType, descending: bool, count: int) -> Array:
-    if xp is np and x.dtype == float32 and x.shape[-1] < 1 << 32:
-        # NumPy sorts integers many times sooner than it finds a stable order, so each gets its position as a tail.
+    keys = None
+    if xp is np and x.dtype == float32:
         bits = np.where(np.isnan(x), np.nan, x + 0).view(np.int32)
         keys = bits ^ (bits >> 31 & 0x7FFFFFFF)
+    elif xp is np and x.dtype.kind == "i" and x.min(initial=0) >= -(1 << 31) and x.max(initial=0) < 1 << 31:
+        keys = x
+    if keys is not None and x.shape[-1] < 1 << 32:
+        # NumPy sorts integers many times sooner than it finds a stable order, so each gets its position as a tail.
         packed = (~keys if descending else keys).astype(int64) << 32 | np.arange(x.shape[-1])
         return np.sort(packed)[..., :count] & 0xFFFFFFFF
     if not descending:

@@ -1,6 +1,7 @@
 """Sums, maxima and orders over any axes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -13,18 +14,21 @@ from ..formula.primitives import Primitive
 from ..formula.symbol import Symbol, call
 from ..formula.value import where
 from ..kernels.copies import through_float64
-from ..kernels.reductions import order, position
+from ..kernels.reductions import order, position, total
 from ..runtime.arrays import Array, Backend, Launch, Layout
 from ..runtime.checks import Dims, DTypeError, ShapeError, axes_of, axis_of
 from ..runtime.dtypes import FLOATS, compute_dtype, float64, int64
 from .fused import Fused, fused
 from .layers import nearly_centred, rescaling
-from .shape import Copy, Grads, Permute, reshape, summing, swap_axes
+from .shape import Cat, Copy, Grads, Permute, reshape, summing, swap_axes
 
+_MANY = 8
 _ALONG_ROWS = {
     "sum": fused(lambda x: x.sum(-1, keepdim=True), "sum"),
     "mean": fused(lambda x: x.mean(-1, keepdim=True), "mean"),
     "amax": fused(lambda x: x.amax(-1, keepdim=True), "amax"),
+    "amin": fused(lambda x: x.amin(-1, keepdim=True), "amin"),
+    "nansum": fused(lambda x: where(x.isnan(), 0, x).sum(-1, keepdim=True), "nansum"),
 }
 
 
@@ -34,8 +38,8 @@ def count_over(name: str, x: Operand, dim: Dims) -> int:
 
 
 def reduce(name: str, x: Operand, dim: Dims, keepdim: bool) -> Arg:
-    """The "mean" or "amax" of a tensor over `dim`, and inside a formula also the "sum"."""
-    if name == "amax" and count_over(name, x, dim) == 0:
+    """The "mean", "amax", "amin" or "nansum" of a tensor over `dim`, and inside a formula also the "sum"."""
+    if name in ("amax", "amin") and count_over(name, x, dim) == 0:
         raise ShapeError(f"{name}: cannot reduce an empty axis of shape {x.shape}")
     if name == "mean" and x.dtype not in FLOATS:
         raise DTypeError(f"mean: expected a floating-point tensor, got {x.dtype}; call .float() first")
@@ -46,13 +50,13 @@ def reduce(name: str, x: Operand, dim: Dims, keepdim: bool) -> Arg:
 
 
 def as_rows(name: str, x: Operand, dim: Dims) -> Arg:
-    """A matrix with a row for each result of a reduction over `dim`."""
+    """A row for each result of a reduction over `dim`, along the last axis."""
     axes = axes_of(name, dim, x.ndim)
     others = [axis for axis in range(x.ndim) if axis not in axes]
-    shape = math.prod(x.shape[axis] for axis in others), count_over(name, x, dim)
-    rows = reshape(Permute((*others, *axes))(x), shape)
-    # A kernel sweeps a row several times, so it pays to gather the elements once.
-    return rows if rows._layout.strides[1] == x.dtype.itemsize else Copy()(rows)
+    rows = reshape(Permute((*others, *axes))(x), (*(x.shape[axis] for axis in others), count_over(name, x, dim)))
+    # A kernel sweeps a row several times, so it pays to gather the elements once, unless many rows lie side by side.
+    sizes = [size for size, stride in zip(rows.shape, rows._layout.strides) if stride == x.dtype.itemsize]
+    return rows if rows._layout.strides[-1] == x.dtype.itemsize or max(sizes, default=0) >= _MANY else Copy()(rows)
 
 
 def over(op: Fused, x: Operand, dim: Dims, keepdim: bool, *numbers: float) -> Arg:
@@ -121,6 +125,7 @@ def along(op: Op, x: Operand, dim: int) -> Arg:
     if axis_of(op.name, dim, x.ndim) >= x.ndim - 1:
         return op(x)
     x._refuse_in_formula(f"{op.name} over dim={dim} of shape {x.shape}")
+    op = fused(op.function, op.name, op.saves, in_order=True) if isinstance(op, Fused) else op
     result = swap_axes(op(swap_axes(x, dim)), dim)
     return result if result._layout.contiguous else Copy()(result)
 
@@ -129,10 +134,11 @@ class _ByLibrary(Op):
     """An op whose `run` is the array library's work."""
 
     def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
-        return through_float64(backend, super().prepare(backend, inputs, outputs), inputs, *outputs)
+        launch = super().prepare(backend, inputs, outputs)
+        return through_float64(backend, lambda *_: launch, *inputs, *outputs)
 
 
-class Cumsum(_ByLibrary):
+class Cumsum(Op):
     """Running sums along an axis, from its front or its back."""
 
     axis: int
@@ -141,19 +147,53 @@ class Cumsum(_ByLibrary):
     def infer(self, x: Layout) -> Layout:
         return x.like(dtype=x.dtype if x.dtype in FLOATS else int64)
 
-    def run(self, backend: Backend, out: Array, x: Array) -> None:
-        xp = backend.xp
-        if self.reverse:
-            x, out = xp.flip(x, self.axis), xp.flip(out, self.axis)
-        with np.errstate(all="ignore"):
-            out[...] = xp.cumsum(x.astype(float64 if x.dtype in FLOATS else int64, copy=False), axis=self.axis)
+    def prepare(self, backend: Backend, inputs: Inputs, outputs: Inputs) -> Launch:
+        return total(backend, inputs[0], outputs[0], self.name, self.axis, self.reverse)
 
     def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
         return [replace(self, reverse=not self.reverse)(grad)]
 
 
+class Cumprod(Cumsum):
+    """Running products. Their gradient divides by nothing, so it is right at zeros too, to any order."""
+
+    def keeps(self, needs: Needs, inputs: Inputs) -> Sequence[int]:
+        return (0,)
+
+    def others(self, x: Arg, reverse: bool) -> Arg:
+        """The product of the elements before each one, or of those after it."""
+        return Cumprod(self.axis, reverse)(self.shifted(x, 1, 1.0, reverse))
+
+    def shifted(self, x: Arg, count: int, fill: float, reverse: bool) -> Arg:
+        """x, moved along the axis or against it, with a number in the places that become free."""
+        size, axis = x.shape[self.axis], self.axis
+        count = min(count, size)
+        parts = [x.new_full(x.narrow(axis, 0, count).shape, fill), x.narrow(axis, count * reverse, size - count)]
+        return Cat(axis)(*parts[:: -1 if reverse else 1])
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        # later[i] = grad[i] + x[i + 1] * later[i + 1], over stretches that double in length.
+        x, later, back = kept[0].double(), grad.double(), not self.reverse
+        factor = self.shifted(x, 1, 0.0, back)
+        for span in (1 << bit for bit in range((x.shape[self.axis] - 1).bit_length())):
+            later = later + factor * self.shifted(later, span, 0.0, back)
+            factor = factor * self.shifted(factor, span, 0.0, back)
+        return [(self.others(x, self.reverse) * later).to(grad.dtype)]
+
+
+class Prod(Cumprod):
+    """The product along an axis, which is kept."""
+
+    def infer(self, x: Layout) -> Layout:
+        return super().infer(x).like((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]))
+
+    def vjp(self, grad: Operand, kept: Kept, needs: Needs, inputs: Inputs) -> Grads:
+        x = kept[0].double()
+        return [(self.others(x, False) * self.others(x, True) * grad).to(grad.dtype)]
+
+
 class Position(Op):
-    """The "argmax" or "argmin" along an axis, which is kept."""
+    """The "argmax" or "argmin" along an axis, which is kept; or the positions of a "cummax" or "cummin"."""
 
     which: str
     axis: int
@@ -163,6 +203,8 @@ class Position(Op):
         return self.which
 
     def infer(self, x: Layout) -> Layout:
+        if self.which.startswith("cum"):
+            return x.like(dtype=int64)
         if x.shape[self.axis] == 0:
             raise ShapeError(f"{self.name}: cannot reduce an empty axis of shape {x.shape}")
         return x.like((*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :]), int64)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from ..engine.op import apply
+from ..engine.op import Op, apply
 from ..formula.value import numpy_keywords, result_type
 from ..ops import layers, reductions
 from ..ops.reductions import along, count_over, over
@@ -34,6 +33,11 @@ class Reduced(Indexed):
         if dtype is not None and as_dtype(dtype) not in dtypes.FLOATS:
             raise DTypeError(f"{op}: dtype must be a floating-point type, not {dtype}")
         return self._as(dtype)
+
+    @numpy_keywords
+    def amin(self, dim: Dims = None, keepdim: bool = False) -> Self:
+        """The minimum over `dim`. Ties share the gradient."""
+        return self._reduce("amin", dim, keepdim)
 
     @numpy_keywords
     def softmax(self, dim: int, dtype: DType | None = None) -> Self:
@@ -105,6 +109,8 @@ class Reduced(Indexed):
     @numpy_keywords
     def nansum(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Self:
         """`sum` without the NaNs."""
+        if dtype is None and self.is_floating_point():
+            return self._reduce("nansum", dim, keepdim)
         return self.masked_fill(self.isnan(), 0).sum(dim, keepdim, dtype=dtype)
 
     @numpy_keywords
@@ -115,56 +121,42 @@ class Reduced(Indexed):
 
     # Products and running totals
 
-    def _accumulating(self, dtype: DType | None) -> tuple[Self, DType]:
-        """This tensor in the widest dtype of its kind, and the dtype for its totals."""
-        x = self._as(dtype)
-        return (x.double(), x.dtype) if x.is_floating_point() else (x.long(), dtypes.int64 if dtype is None else dtype)
-
     @numpy_keywords
     def prod(self, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Self:
         """The product over `dim`, or over everything."""
-        x, dtype = self._accumulating(dtype)
-        rows = reductions.as_rows("prod", x, dim)
-        if rows.size(1) < 2:
-            rows = join([rows, rows.new_ones(len(rows), 2 - rows.size(1))], 1)
-        while (half := rows.size(1) // 2) > 0:  # by halves, which needs no division for its gradient
-            left, right, odd = rows.split([half, half, rows.size(1) % 2], 1)
-            rows = join([left * right, odd], 1) if odd.size(1) else left * right
-        return rows.reshape(summing("prod", self.shape, axes_of("prod", dim, self.ndim), keepdim).result).to(dtype)
+        rows = reductions.as_rows("prod", self._as(dtype), dim)
+        shape = summing("prod", self.shape, axes_of("prod", dim, self.ndim), keepdim).result
+        return reductions.Prod(rows.ndim - 1)(rows).reshape(shape)._as(dtype)
 
-    def _scan(self, op: str, dim: int, combine: Callable[[Self, Self], Self]) -> Self:
-        """Running totals along `dim`, over stretches that double in length."""
-        x, span, axis, size = self, 1, axis_of(op, dim, self.ndim), self.size(dim)
-        while span < size:
-            x = join(
-                [x.narrow(axis, 0, span), combine(x.narrow(axis, 0, size - span), x._sliced(axis, span, None))], axis
-            )
-            span *= 2
-        return x.clone() if x is self else x
+    def _running_total(self, name: str, op: Callable[[int], Op], dim: int, dtype: DType | None) -> Self:
+        x = self._as(dtype).reshape(self.shape or (1,))
+        return op(axis_of(name, dim, self.ndim))(x).reshape(self.shape)._as(dtype)
 
     @numpy_keywords
     def cumsum(self, dim: int, *, dtype: DType | None = None) -> Self:
         """Running sums along `dim`."""
-        x = self._as(dtype).reshape(self.shape or (1,))
-        return reductions.Cumsum(axis_of("cumsum", dim, self.ndim))(x).reshape(self.shape)._as(dtype)
+        return self._running_total("cumsum", reductions.Cumsum, dim, dtype)
 
     @numpy_keywords
     def cumprod(self, dim: int, *, dtype: DType | None = None) -> Self:
         """Running products along `dim`."""
-        x, dtype = self._accumulating(dtype)
-        return x._scan("cumprod", dim, operator.mul).to(dtype)
+        return self._running_total("cumprod", reductions.Cumprod, dim, dtype)
 
     def logcumsumexp(self, dim: int) -> Self:
         """ln of the running sums of exp x along `dim`, without overflow."""
-        x, dtype = self._real()._accumulating(None)
-        return x._scan("logcumsumexp", dim, Reduced.logaddexp).to(dtype)
+        x, axis, size = self._real().double(), axis_of("logcumsumexp", dim, self.ndim), self.size(dim)
+        for span in (1 << bit for bit in range(max(size - 1, 0).bit_length())):  # stretches that double in length
+            later = x.narrow(axis, 0, size - span).logaddexp(x._sliced(axis, span, None))
+            x = join([x.narrow(axis, 0, span), later], axis)
+        return x.clone() if x is self else x.to(self._real().dtype)
 
     def diff(self, n: int = 1, dim: int = -1, prepend: Reduced | None = None, append: Reduced | None = None) -> Self:
         """The differences of neighbours along `dim`, taken `n` times."""
         if n < 0 or not self.ndim:
             raise ShapeError(f"diff: cannot take n={n} differences of shape {self.shape}")
         parts: list[Any] = [each for each in (prepend, self, append) if each is not None and (n or each is self)]
-        x, axis = join([each.to(result_type(*parts)) for each in parts], dim), axis_of("diff", dim, self.ndim)
+        x = self if n and len(parts) == 1 else join([each.to(result_type(*parts)) for each in parts], dim)
+        axis = axis_of("diff", dim, self.ndim)
         for _ in range(n):
             later, earlier = x._sliced(axis, 1, None), x._sliced(axis, None, -1)
             x = later ^ earlier if x.dtype == dtypes.bool_ else later - earlier

@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
 from ..formula.value import Value, numpy_keywords, where
 from ..ops.checks import Refuse
-from ..ops.indexing import Arange, positions_along
+from ..ops.indexing import Arange
 from ..ops.reductions import Argsort, Position, Search, along, as_rows
 from ..ops.shape import summing
 from ..runtime import dtypes
@@ -128,25 +128,24 @@ class Sorted(Reduced):
         if interpolation not in _RANKS or shares.ndim > 1 or not self.numel():
             raise ValueError(f"quantile: expected elements, a number or vector q, and one of {', '.join(_RANKS)}")
         Refuse(ValueError, "quantile: q must be from 0 to 1, not {}")(~((shares >= 0) & (shares <= 1)), shares)
-        rows = as_rows("quantile", self._real(), dim).sort().values
+        rows = as_rows("quantile", self._real(), dim).unsqueeze(0).flatten(0, -2).sort().values
         rank = _RANKS[interpolation](shares.double().reshape(-1) * (rows.size(1) - 1))
         low, high = rows[:, rank.floor().long()], rows[:, rank.ceil().long()]
         found = where(low == high, low, low.lerp(high, rank.frac()).to(rows.dtype))
         found = found.masked_fill(rows[:, -1:].isnan(), math.nan).T.contiguous()
         return found.view(*shares.shape, *summing("quantile", self.shape, dim, keepdim).result)
 
-    def _running(self, op: str, dim: int, extreme: Callable[[Any, Any], Any]) -> Selected[Self]:
-        record = (self == self.detach()._scan(op, dim, extreme)) | self.isnan()
-        places = where(record, positions_along(self, dim) if self.ndim else 0, 0)
-        return self._selected(places._scan(op, dim, Value.maximum), dim)
+    def _running(self, op: str, dim: int) -> Selected[Self]:
+        places = Position(op, axis_of(op, dim, self.ndim))(self.reshape(self.shape or (1,)))
+        return self._selected(places.view(self.shape), dim)
 
     def cummax(self, dim: int) -> Selected[Self]:
         """(values, indices) of the running maximum along `dim`."""
-        return self._running("cummax", dim, Value.maximum)
+        return self._running("cummax", dim)
 
     def cummin(self, dim: int) -> Selected[Self]:
         """(values, indices) of the running minimum along `dim`."""
-        return self._running("cummin", dim, Value.minimum)
+        return self._running("cummin", dim)
 
     # Counting. The shapes of these results depend on the values.
 
@@ -168,10 +167,11 @@ class Sorted(Reduced):
         order: Any = Arange(x._layout.like((len(x),), dtypes.int64))()
         for column in reversed(range(rows.size(1)) if sort else ()):
             order = order[rows[order, column].argsort()]
-        rows = rows[order]
+        x = x[order] if sort else x
+        rows = x.reshape(rows.shape)
         starts = join([rows.new_ones(min(len(x), 1), dtype=dtypes.bool_), (rows[1:] != rows[:-1]).any(1)], 0)
         (places,) = starts.nonzero(as_tuple=True)
-        results = [x[order[places]].movedim(0, dim or 0).contiguous()]
+        results = [x[places].movedim(0, dim or 0).contiguous()]
         if return_inverse:
             inverse = order.scatter(0, order, starts.cumsum(0) - 1)
             results.append(inverse.view(self.shape) if dim is None else inverse)

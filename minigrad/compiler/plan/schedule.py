@@ -17,7 +17,7 @@ from ...runtime.cuda import CudaBackend
 from ...runtime.cuda_jobs import GpuJob
 from ...runtime.dtypes import uint8
 from ...runtime.host_jobs import HostJob
-from ...runtime.jobs import Job, Jobs, Place, aligned
+from ...runtime.jobs import Job, Jobs, Place, aligned, as_word
 from .fusing import Walk
 from .gathering import gathered
 from .graphs import Arena, Graph
@@ -88,17 +88,14 @@ class Schedule:
         for buffer, array in constants.items():
             self.places[buffer] = self._inputs + len(self._makers), 0
             self._makers.append(partial(_copy, layouts[buffer], array) if buffer in kept | written else array.view)
-        self._join(prepared, places | self.places, {self.places[buffer][0] for buffer in new if buffer in results})
-        self._find_checks(self._objects)
+        checks = [index for index, task in enumerate(self.tasks, 1) if _raises_at_once(task)]
+        before, new_results = self.tasks[: max(checks, default=0)], {self.places[x][0] for x in new if x in results}
+        self._join(prepared, places | self.places, new_results, len(before))
+        self._find_checks(before, self._objects)
         self.description, self.tasks = self._describe(), []
 
-    def _find_checks(self, objects: int) -> None:
-        """Note what a replay changes before the last op that may raise, since it must be able to undo that."""
-        python = [index for index, task in enumerate(self.tasks) if task.names and not task.is_native]
-        steps = [task.step for task in self.tasks]
-        #: How many stretches there are up to that op.
-        self.checked = max((n for n, i in enumerate(python, 1) if (step := steps[i]) and step.can_raise), default=0)
-        before = self.tasks[: python[self.checked - 1] + 1] if self.checked else []
+    def _find_checks(self, before: Sequence[Task], objects: int) -> None:
+        """Note what a replay changes up to the last op that may raise, since it must be able to undo that."""
         self.at_risk = {y for task in before for y in task.writes}
         self.objects_at_risk: set[Given | Fixed] = set()
         for step in (task.step for task in before if task.step and not task.names):
@@ -145,11 +142,13 @@ class Schedule:
         self.sizes = [a + b for a, b in zip(self.sizes, totals)]
         return places
 
-    def _join(self, prepared: Sequence[_Prepared], places: dict[int, Place], results: Collection[int]) -> None:
+    def _join(
+        self, prepared: Sequence[_Prepared], places: dict[int, Place], results: Collection[int], checked: int
+    ) -> None:
         def as_taken(launch: Launch | None, args: Sequence[Argument]) -> Sequence[Argument]:
             if not (isinstance(launch, Jobs) and any(isinstance(job, HostJob) for job in launch.jobs)):
                 return args
-            return [Fixed.of(float(x.value)) if isinstance(x, Fixed) else x for x in args]
+            return [_as_float(x, at in launch.words) if isinstance(x, Fixed) else x for at, x in enumerate(args)]
 
         taken = list(itertools.starmap(as_taken, prepared))
         fixed = dict.fromkeys(x for args in taken for x in args if isinstance(x, Fixed))
@@ -164,7 +163,9 @@ class Schedule:
             return self.numbers + x.number if isinstance(x, Given) else positions[x], 0
 
         self._stretches = [_Stretch()]
-        for task, (launch, _), args in zip(self.tasks, prepared, taken):
+        #: How many stretches there are up to the last op that may raise.
+        self.checked = 0
+        for count, (task, (launch, _), args) in enumerate(zip(self.tasks, prepared, taken), 1):
             stretch, found = self._stretches[-1], list(map(place_of, args))
             if launch is None:
                 assert task.step is not None
@@ -174,6 +175,9 @@ class Schedule:
             else:
                 stretch.python = launch
                 stretch.args = [(*at, x.layout if isinstance(x, Ref) else None) for at, x in zip(found, args)]
+            if count == checked:  # a stretch ends here, since its calls come before all of its jobs
+                self.checked = len(self._stretches)
+            if count == checked or stretch.python is not None:
                 self._stretches.append(_Stretch())
         for stretch in self._stretches:
             for gpu, run in itertools.groupby(
@@ -201,19 +205,19 @@ class Schedule:
             for function, positions in stretch.calls:
                 answers.append(function(*[values[position] for position in positions]))
                 values += numbers_in(answers[-1])
-            for launch in stretch.native:
-                launch(tuple(values))
-            if stretch.python is not None:
-                arrays = {
-                    (at, offset, layout): values[at] if layout is None else layout.window(values[at], offset)
-                    for at, offset, layout in stretch.args
-                }
-                try:
+            try:
+                for launch in stretch.native:
+                    launch(tuple(values))
+                if stretch.python is not None:
+                    arrays = {
+                        (at, offset, layout): values[at] if layout is None else layout.window(values[at], offset)
+                        for at, offset, layout in stretch.args
+                    }
                     stretch.python(tuple(map(arrays.__getitem__, stretch.args)))
-                except Exception as error:
-                    if number < self.checked:
-                        raise CheckFailed from error
-                    raise
+            except Exception as error:
+                if number < self.checked:
+                    raise CheckFailed from error
+                raise
 
     def _describe(self) -> str:
         """A line for each task, and one for the memory."""
@@ -231,6 +235,14 @@ class Schedule:
             f"{ops} ops in {len(lines)} launches",
             f"planned memory: {arena:,} bytes for temporary arrays of {apart:,} in all, and {results:,} for results",
         ])  # fmt: skip
+
+
+def _raises_at_once(task: Task) -> bool:
+    return task.checks_on_host if task.is_native else task.step is not None and task.step.can_raise
+
+
+def _as_float(x: Fixed, is_word: bool) -> Fixed:
+    return Fixed(("word", x.key), as_word(x.value)) if is_word else Fixed.of(float(x.value))
 
 
 def _copy(layout: Layout, constant: Array) -> Array:

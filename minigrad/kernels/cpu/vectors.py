@@ -1,22 +1,30 @@
 """LLVM IR for the primitives, loads and stores, on vectors of a fixed number of lanes."""
 
 import itertools
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
-from ...runtime.dtypes import INTEGERS, DType, bfloat16, bool_, float16, float32, float64
-from ..program import BITS, BOOL, NUMBER, Instruction
+from ...runtime.dtypes import FLOATS, INTEGERS, DType, bfloat16, bool_, float16, float32, float64, int64
+from ..program import BITS, BOOL, NUMBER, WHOLE, Instruction
 
 _REALS = {float16: "half", float32: "float", float64: "double"}
 _INSTRUCTIONS = {
-    NUMBER: {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "fmod": "frem"},
+    NUMBER: {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"},
+    WHOLE: {"add": "add", "sub": "sub", "mul": "mul", "and": "and", "or": "or", "xor": "xor"},
     BITS: {"add": "add", "mul": "mul", "xor": "xor", "shr": "lshr"},
     BOOL: {"and": "and", "or": "or", "xor": "xor"},
 }
-_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+_COMPARISONS = {
+    "lt": ("olt", "slt"),
+    "le": ("ole", "sle"),
+    "eq": ("oeq", "eq"),
+    "ne": ("une", "ne"),
+}  # floats, integers
+_FROM_INTEGER = ("uitofp", "sitofp"), ("zext", "sext")  # to a float or to i64; unsigned or signed
 _INTRINSICS = {"abs": "fabs", "muladd": "fmuladd"}  # the others have LLVM's names
 #: Without this LLVM would split 512-bit vectors in two on some processors.
 ATTRIBUTES = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
@@ -27,7 +35,7 @@ class Vectors:
 
     def __init__(self, dtype: DType, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
-        self.real = _REALS[dtype]
+        self.real = storage_type(dtype)
         self.lines: list[str] = []
         self.declarations: set[str] = set()
         self.block = "%start"
@@ -92,9 +100,14 @@ class Vectors:
         return x if result == type_of(x) else self.emit(result, f"{instruction} {x} to {result}")
 
     def resize(self, x: str, element: str) -> str:
-        """A cast from one float type to another."""
-        widths = list(_REALS.values())
-        return self.convert("fpext" if widths.index(element) > widths.index(element_of(x)) else "fptrunc", x, element)
+        """A cast from a float or a signed integer to a float or i64."""
+        widths, own = list(_REALS.values()), element_of(x)
+        if own not in widths:
+            return self.convert("sitofp", x, element)
+        if element == "i64":  # out of range the result is the processor's, and LLVM must not reason from it
+            x = self.convert("fptosi", x, element)
+            return self.emit(type_of(x), f"freeze {x}")
+        return self.convert("fpext" if widths.index(element) > widths.index(own) else "fptrunc", x, element)
 
     def select(self, condition: str, yes: str, no: str) -> str:
         """`yes` where the condition holds, else `no`."""
@@ -113,6 +126,10 @@ class Vectors:
         self.lines.append(f"  {text}")
         return result
 
+    def any(self, mask: str) -> str:
+        """Whether some lane is true."""
+        return self.intrinsic("vector.reduce.or", "i1", mask, overload=mask)
+
     def splat(self, scalar: str) -> str:
         """A vector with `scalar` in every lane."""
         result = self.vector(type_of(scalar))
@@ -130,10 +147,10 @@ class Vectors:
 
     def constant(self, value: float, kind: str = NUMBER, real: DType | None = None) -> str:
         """A literal in every lane."""
-        if kind != NUMBER:
-            element = "i1" if kind == BOOL else "i32"
-            return f"{self.vector(element)} splat ({element} {int(value)})"
         real = self.dtype if real is None else real
+        if kind != NUMBER or real == int64:
+            element = {BOOL: "i1", BITS: "i32"}.get(kind, "i64")
+            return f"{self.vector(element)} splat ({element} {-(1 << 63) if value == -math.inf else int(value)})"
         with np.errstate(over="ignore"):
             bits = struct.pack(">d", real.type(value)).hex()
         return f"{self.vector(_REALS[real])} splat ({_REALS[real]} 0x{bits})"
@@ -141,25 +158,65 @@ class Vectors:
     def primitive(self, step: Instruction, args: list[str]) -> str:
         """The value of an elementwise step."""
         op, x = step.op, args[0]
+        kind = WHOLE if element_of(x) == "i64" else step.kind
         if op in _COMPARISONS:
-            return self.binary(f"fcmp {_COMPARISONS[op]}", x, args[1])
-        if op in _INSTRUCTIONS[step.kind]:
-            return self.binary(_INSTRUCTIONS[step.kind][op], x, args[1])
-        info, integer = np.finfo(self.dtype), f"i{8 * self.dtype.itemsize}"
-        bias = info.maxexp - 1
+            return self.binary(f"{'icmp' if kind == WHOLE else 'fcmp'} {_COMPARISONS[op][kind == WHOLE]}", x, args[1])
+        if op in _INSTRUCTIONS[kind]:
+            return self.binary(_INSTRUCTIONS[kind][op], x, args[1])
         match op:
             case "costly":
                 return x
             case "narrow":
-                return self.decode(self.encode(x, step.value), step.value)
+                return self.decode(self.encode(x, step.value), step.value, step.kind)
             case "where":
                 return self.select(*args)
             case "not":
-                return self.binary("xor", x, 1)
+                return self.binary("xor", x, -1)
+            case "real" | "whole":
+                return self.resize(x, self.real if op == "real" else "i64")
+        return self.on_integers(op, *args) if kind == WHOLE else self.on_floats(step, *args)
+
+    def on_integers(self, op: str, x: str, y: str = "") -> str:
+        """They wrap, round and shift as NumPy's do. A check has refused a zero divisor or a negative exponent."""
+        negative = self.binary("sub", self.constant(0, WHOLE), x)
+        if op in ("neg", "abs"):
+            return negative if op == "neg" else self.select(self.binary("icmp slt", x, 0), negative, x)
+        if op == "right_shift":
+            return self.binary("ashr", x, self.select(self.binary("icmp ult", y, 63), y, self.constant(63, WHOLE)))
+        if op == "pow":
+            highest = self.intrinsic("vector.reduce.or", "i64", y, overload=y)
+            self.declarations.add("declare i64 @llvm.ctlz.i64(i64, i1)")
+            carried = [self.constant(1, WHOLE), x, y]
+            with self.loop(self.emit("i64", f"call i64 @llvm.ctlz.i64({highest}, i1 false)"), "i64 64", 1, carried):
+                power, square, bits = carried
+                power = self.select(self.convert("trunc", bits, "i1"), self.binary("mul", power, square), power)
+                carried[:] = power, self.binary("mul", square, square), self.binary("lshr", bits, 1)
+            return carried[0]
+        # The processor would trap at 0, which the lanes past a row's end hold, and at -1 for the least integer.
+        traps = self.binary("icmp ule", self.binary("add", y, 1), 1)
+        safe = self.select(traps, self.constant(1, WHOLE), y)
+        rest = self.binary("srem", x, safe)
+        differ = self.binary("icmp slt", self.binary("xor", rest, y), 0)
+        too_high = self.convert("sext", self.binary("and", differ, self.binary("icmp ne", rest, 0)), "i64")
+        if op == "floor_divide":
+            return self.select(traps, negative, self.binary("add", self.binary("sdiv", x, safe), too_high))
+        return rest if op == "fmod" else self.binary("add", rest, self.binary("and", y, too_high))
+
+    def on_floats(self, step: Instruction, *args: str) -> str:
+        """The steps on floats that are not one instruction of `_INSTRUCTIONS`."""
+        op, x, info, integer = step.op, args[0], np.finfo(self.dtype), f"i{8 * self.dtype.itemsize}"
+        bias = info.maxexp - 1
+        match op:
             case "neg":
                 return self.emit(type_of(x), f"fneg {x}")
-            case "real":
-                return self.convert("sitofp", x, self.real)
+            case "fmod":
+                return self.binary("frem", x, args[1])
+            case "patched":
+                value, wrong, *operands = args
+                result = [value]
+                with self.loop("i64 0", self.convert("zext", self.any(wrong), "i64"), 1, result):
+                    result[0] = self.select(wrong, self.on_floats(step._replace(op=step.value), *operands), value)
+                return result[0]
             case "pow2":
                 # Adding 2 ** nmant leaves the biased exponent in the low bits, and NaN is harmless.
                 biased = self.binary("fadd", x, self.constant(2.0**info.nmant + bias))
@@ -173,12 +230,15 @@ class Vectors:
                 return self.convert("bitcast", self.binary("or", bits, bias << info.nmant), self.real)
         return self.intrinsic(_INTRINSICS.get(op, op), type_of(x), *args)
 
-    def decode(self, x: str, dtype: DType) -> str:
-        """Stored elements as the kernel's numbers, or truth values."""
+    def decode(self, x: str, dtype: DType, kind: str = NUMBER) -> str:
+        """Stored elements as values of a kind."""
         if dtype == bool_:
-            return self.binary("icmp ne", x, 0)
-        if dtype in INTEGERS:
-            return self.convert("uitofp" if dtype.kind == "u" else "sitofp", x, self.real)
+            x = self.binary("icmp ne", x, 0)
+        if dtype == bool_ and kind == BOOL:
+            return x
+        if dtype not in FLOATS:
+            element = "i64" if kind == WHOLE else self.real
+            return self.convert(_FROM_INTEGER[element == "i64"][dtype.kind == "i"], x, element)
         if dtype == float16:
             x = self.convert("bitcast", x, "half")
         if dtype == bfloat16:
@@ -190,7 +250,7 @@ class Vectors:
         if dtype == bool_:
             return self.convert("zext", x, "i8")
         if dtype in INTEGERS:
-            return self.convert("trunc", self.convert("fptosi", x, "i64"), storage_type(dtype))
+            return self.convert("trunc", self.resize(x, "i64"), storage_type(dtype))
         if dtype == float64:
             return self.resize(x, "double")
         x = self.resize(x, "float")
