@@ -35,11 +35,6 @@ class Reduced(Indexed):
         return self._as(dtype)
 
     @numpy_keywords
-    def amin(self, dim: Dims = None, keepdim: bool = False) -> Self:
-        """The minimum over `dim`. Ties share the gradient."""
-        return self._reduce("amin", dim, keepdim)
-
-    @numpy_keywords
     def softmax(self, dim: int, dtype: DType | None = None) -> Self:
         """exp x over its sum along `dim`."""
         return along(layers.softmax, self._as_float("softmax", dtype), dim)
