@@ -19,21 +19,10 @@ from minigrad import get_num_threads
 
 ENGINES = ("mg.compile", "jax.jit", "torch.compile", "numpy target")
 ON_THE_NUMPY_TARGET = ("gelu", "mlp_128", "mlp_768")
-# torch.compile cannot differentiate twice, and would unroll the loop. The others have no translation for JAX.
-NOT_ON = {"second_order": ["torch.compile"], "indexed_loop": ["torch.compile", "jax.jit"]} | {
-    name: ["jax.jit"]
-    for name in (
-        "minilm",
-        "mlp_768_bf16",
-        "conv",
-        "attention",
-        "window",
-        "per_sample",
-        "jacobian",
-        "own_optimizer",
-        "lstm",
-    )
-}
+# torch.compile cannot differentiate twice and would unroll the loop, and the shapes of `experts` change with every step.
+NOT_ON = {"second_order": ["torch.compile"], "indexed_loop": ["torch.compile", "jax.jit"], "experts": ENGINES}
+_NO_JAX = "minilm mlp_768_bf16 conv attention window per_sample jacobian own_optimizer lstm"
+NOT_ON |= {name: ["jax.jit"] for name in _NO_JAX.split()}
 
 
 def launch(engine, name, args, log, cache):
@@ -142,7 +131,7 @@ def main():
     with tempfile.TemporaryDirectory() as cache:
         for name in args.names or names:
             skipped = extras if name == "cold" else NOT_ON.get(name, [])
-            skipped = skipped + ([] if name in ON_THE_NUMPY_TARGET else ["numpy target"])
+            skipped = [*skipped, *([] if name in ON_THE_NUMPY_TARGET else ["numpy target"])]
             results, floor = measure(name, ["torch", "minigrad", *(e for e in extras if e not in skipped)], args, cache)
             measured[name] = ratios(results, "minigrad")
             print(describe(name, results, floor, extras), flush=True)

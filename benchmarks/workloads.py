@@ -6,6 +6,7 @@ the libraries can be compared.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -349,6 +350,32 @@ def conv(setup):
     return training(setup, model, lambda: model(images).square().mean())
 
 
+def experts(setup):
+    """Each of 1,024 tokens goes to 2 of 8 MLPs. The tokens change from step to step, and so do the routes."""
+    lib, nn = setup.lib, setup.lib.nn
+    gate = nn.Linear(128, 8, bias=False)
+    mlps = [nn.Sequential(nn.Linear(128, 512), nn.GELU(), nn.Linear(512, 128)) for _ in range(8)]
+    model = nn.ModuleList([gate, *mlps])
+    seed_matrices(lib, model)
+    pool, starts = lib.tensor(normal(100, 4096 * setup.scale, 128)), itertools.cycle(range(0, 3072, 7))
+    optimizer = lib.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+
+    def step():
+        x = pool.narrow(0, next(starts), 1024 * setup.scale)
+        weights, chosen = gate(x).softmax(-1).topk(2)
+        weights, result = weights / weights.sum(-1, keepdim=True), lib.zeros_like(x)
+        for number, expert in enumerate(mlps):
+            token, place = lib.where(chosen == number)
+            result.index_add_(0, token, expert(x[token]) * weights[token, place, None])
+        loss = nn.functional.mse_loss(result, x)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
 def minilm(setup):
     if setup.ours:
         from minigrad.models import BertForSequenceClassification
@@ -373,6 +400,7 @@ TRAINING = {
     "mlp_768_bf16": functools.partial(mlp, 768, halves=True),
     "encoder": encoder,
     "conv": conv,
+    "experts": experts,
     "minilm": minilm,
 }
 WORKLOADS = {

@@ -77,6 +77,8 @@ class Symbol(Value):
         return other  # nothing is rounded on its way through a kernel
 
     def _reduce(self, name: str, dim: Dims, keepdim: bool) -> Symbol:
+        if name == "amin":
+            return -(-self).amax(dim, keepdim) if self.is_floating_point() else ~(~self).amax(dim, keepdim)
         assert dim == -1 and keepdim
         result = self._call("max" if name == "amax" else "sum", (self,))
         return result / self._call("columns", (self.zeros(),)) if name == "mean" else result

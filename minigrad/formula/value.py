@@ -97,7 +97,7 @@ class Value:
         raise NotImplementedError
 
     def _reduce(self, name: str, dim: Dims, keepdim: bool) -> Self:
-        """The "sum", "mean" or "amax" over `dim`."""
+        """The "sum", "mean", "amax" or "amin" over `dim`."""
         raise NotImplementedError
 
     @property
@@ -373,18 +373,9 @@ class Value:
     erf = _unary("erf", "The error function.")
     erfc = _unary("erfc", "1 - erf x, exact in the tail.")
     floor = _unary("floor", "The largest whole number that is not above x.")
-
-    def ceil(self) -> Self:
-        """The smallest whole number that is not below x."""
-        return -(-self).floor() if self.is_floating_point() else self.floor()
-
-    def frac(self) -> Self:
-        """The fractional part, x - trunc(x)."""
-        return self - self.trunc()
-
-    def exp2(self) -> Self:
-        """2ˣ."""
-        return 2.0**self
+    ceil = _unary("ceil", "The smallest whole number that is not below x.")
+    frac = _unary("frac", "The fractional part, x - trunc(x).")
+    exp2 = _unary("exp2", "2ˣ.")
 
     def deg2rad(self) -> Self:
         """Degrees as radians."""
@@ -419,9 +410,7 @@ class Value:
     @numpy_keywords
     def amin(self, dim: Dims = None, keepdim: bool = False) -> Self:
         """The minimum over `dim`. Ties share the gradient."""
-        if self.is_floating_point():
-            return -(-self).amax(dim, keepdim)
-        return ~(~self).amax(dim, keepdim)
+        return self._reduce("amin", dim, keepdim)
 
     # Conversions. They come last, since some of their names hide Python's own types.
 

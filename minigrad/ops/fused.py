@@ -50,6 +50,8 @@ class Fused(Op, eq=False):
     origin: type | CodeType | None
     #: Given for a gradient, whose results are summed to the shapes of the arguments that they are for.
     fixed: Outline | None
+    #: Whether the results lie in memory as the first argument does, even if that makes their rows strided.
+    in_order: bool
 
     @property
     def name(self) -> str:
@@ -59,6 +61,7 @@ class Fused(Op, eq=False):
         backend, outline = common_backend(self.name, inputs), outline_of(self, inputs)
         spec = self.spec(inputs, [y.dtype for y in outline.outputs])
         order = memory_order(spec, [inputs[position] for position in spec.program.arrays])
+        order = inputs[0].order if self.in_order else order
         results = tuple(dense(y.shape, y.dtype, backend, order if y.shape == spec.shape else ()) for y in spec.outputs)
         return results if outline.several else results[0]
 
@@ -117,9 +120,10 @@ def fused(
     saves: frozenset[DType] = frozenset(),
     origin: type | CodeType | None = None,
     fixed: Outline | None = None,
+    in_order: bool = False,
 ) -> Fused:
     """The op for a function of symbols. It serves as a decorator too."""
-    fields = name or function.__name__, function, saves, origin, fixed
+    fields = name or function.__name__, function, saves, origin, fixed, in_order
     with _lock:
         known = _made.get(fields)
         if known is None or (op := known()) is None:
@@ -217,7 +221,8 @@ def backward_of(op: Fused, inputs: Inputs, needs: Needs, *grads: Layout | None) 
         routes[position] = places[line, shape, dtype]
     # Forward and backward compute in one precision, so that they take the same branches.
     fixed = Outline(outline.domain, tuple(outputs), True, op.spec(inputs, [y.dtype for y in outline.outputs]).dtype)
-    backward = fused(_with_outputs(derived.formula, outputs=tuple(lines)), f"{op.name} backward", fixed=fixed)
+    formula = _with_outputs(derived.formula, outputs=tuple(lines))
+    backward = fused(formula, f"{op.name} backward", fixed=fixed, in_order=op.in_order)
     route = itemgetter(*routes) if len(routes) > 1 else itemgetter(slice(routes[0], routes[0] + 1 or None))
     direct = routes == [len(derived.reads) + index for index in range(len(inputs))]
     return Backward(backward if lines else None, reads, upstream, None if direct else route)

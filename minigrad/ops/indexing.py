@@ -84,11 +84,13 @@ class Nonzero(Op):
         return True
 
     def run(self, backend: Backend, out: Array, mask: Array) -> None:
-        found = mask.reshape(mask.shape or (1,)).nonzero()
-        if found[0].size != self.count:  # as a replay may find
-            raise ShapeError(f"nonzero: the mask has {found[0].size} true elements, but had {self.count}")
-        for each, positions in zip(out if mask.ndim > 1 else [out], found):
-            each[...] = positions
+        (flat,), outs = mask.reshape(-1).nonzero(), out if mask.ndim > 1 else [out]  # quick only along one axis
+        if flat.size != self.count:  # as a replay may find
+            raise ShapeError(f"nonzero: the mask has {flat.size} true elements, but had {self.count}")
+        for each, size in zip(outs[:0:-1], mask.shape[::-1]):
+            rest = flat // size
+            each[...], flat = flat - rest * size, rest
+        outs[0][...] = flat
 
 
 def nonzero(mask: Operand) -> tuple[Arg, ...]:

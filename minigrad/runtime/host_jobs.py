@@ -9,7 +9,7 @@ from functools import cache, partial
 from . import jit, threads
 from .arrays import Array, Launch
 from .host import HOST
-from .jobs import Job, Jobs, with_scratch
+from .jobs import Job, Jobs, as_word, with_scratch
 
 _MOST_STACK = 1 << 15  # bytes of scratch memory that are not worth an array
 
@@ -35,6 +35,9 @@ class HostJob(Job):
     brief: bool
     #: For a brief job that shares work among the threads itself: how many others it can use. It needs the pool then.
     helpers: int = -1
+    #: For a check, what makes its error from a value. It fails by storing this object's `id` and the value in the two
+    #: words before its arguments, and then no later job runs.
+    error: Callable[[int], Exception] | None = None
 
     def link(self, jobs: Jobs) -> Launch:
         packed, stack = jobs.packed(HOST.alignment) if jobs.scratch else (jobs.jobs, 0)
@@ -45,19 +48,19 @@ class HostJob(Job):
             assert isinstance(job, HostJob)
             head = job.code, job.chunks, job.brief, len(job.places), len(job.plan) // 8
             parts += [struct.pack("Q4q", *head), *(struct.pack("2q", *place) for place in job.places), job.plan]
-            helpers = max(helpers, job.helpers if job.brief else max(job.chunks - 1, 0))
+            helpers = max(helpers, job.helpers if job.brief else max(job.chunks - 1, 0), 0 if job.checks else -1)
         table = _Table(b"".join(parts))
         table.jobs = listed
         run = _built_in()(table) if helpers < 0 else partial(threads.pool.run, table, helpers)
-        if jobs.integers:
-            run = partial(_with_floats, run, jobs.integers)
+        if jobs.integers or jobs.words:
+            run = partial(_with_floats, run, dict.fromkeys(jobs.integers, float) | dict.fromkeys(jobs.words, as_word))
         return partial(with_scratch, run, [x.allocator() for x in scratch[::-1]]) if scratch else run
 
 
-def _with_floats(run: Launch, integers: Sequence[int], arrays: tuple[Array, ...]) -> None:
+def _with_floats(run: Launch, conversions: dict[int, Callable[[int], float]], arrays: tuple[Array, ...]) -> None:
     converted = list(arrays)
-    for position in integers:
-        converted[position] = float(converted[position])
+    for position, convert in conversions.items():
+        converted[position] = convert(converted[position])
     run(tuple(converted))
 
 
@@ -65,7 +68,7 @@ def _with_floats(run: Launch, integers: Sequence[int], arrays: tuple[Array, ...]
 _BUILT_IN_IR = """
 define ptr @launch(ptr %self, ptr %tuple) {{
   %table = getelementptr i8, ptr %self, i64 {contents}
-  call void inttoptr (i64 {runner} to ptr)(ptr %table, ptr %tuple)
+  call void inttoptr (i64 {runner} to ptr)(ptr %table, ptr %tuple, ptr null)
   %none = call ptr inttoptr (i64 {new_reference} to ptr)(ptr inttoptr (i64 {none} to ptr))
   ret ptr %none
 }}

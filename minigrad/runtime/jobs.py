@@ -23,6 +23,11 @@ def in_place(count: int) -> tuple[Place, ...]:
     return tuple((position, 0) for position in range(count))
 
 
+def as_word(number: int) -> float:
+    """The float with the bits of an int64."""
+    return np.int64(number).view(np.float64)
+
+
 def aligned(size: int, alignment: int) -> int:
     """The size that keeps the next buffer aligned."""
     return size + -size % alignment
@@ -63,6 +68,8 @@ class Jobs:
     scratch: Sequence[Layout] = ()
     #: The positions of the numbers that may be Python integers, since a job on the host reads every number as a float.
     integers: Sequence[int] = ()
+    #: The positions of the integers that it reads exactly, from a float with their bits: see `as_word`.
+    words: Sequence[int] = ()
 
     def __call__(self, arrays: tuple[Array, ...]) -> None:
         self.launch(arrays)
@@ -103,7 +110,7 @@ def sequence(steps: Sequence[Dispatch], scratch: Sequence[Layout] = (), independ
     native = [(launch, args) for launch, args in steps if isinstance(launch, Jobs)]
     if len(native) < len(steps):
         return partial(with_scratch, partial(_in_turn, steps), [x.allocator() for x in scratch[::-1]])
-    members, arrays, integers = [], list(scratch), []
+    members, arrays, integers, words = [], list(scratch), [], []
     for launch, args in native:
         jobs, places = launch.jobs, {~index: (~(len(arrays) + index), 0) for index in range(len(launch.scratch))}
         for position, x in enumerate(args):
@@ -114,10 +121,11 @@ def sequence(steps: Sequence[Dispatch], scratch: Sequence[Layout] = (), independ
         members.append([job.moved(places.__getitem__) for job in jobs])
         arrays += launch.scratch
         integers += [places[position][0] for position in launch.integers]
+        words += [places[position][0] for position in launch.words]
     if independent:
         stages = [list(filter(None, stage)) for stage in itertools.zip_longest(*members)]
         members = [[replace(job, beside=index > 0) for index, job in enumerate(stage)] for stage in stages]
-    return Jobs(list(itertools.chain.from_iterable(members)), arrays, integers)
+    return Jobs(list(itertools.chain.from_iterable(members)), arrays, integers, words)
 
 
 def with_scratch(run: Launch, makers: Sequence[Callable[[], Array]], arrays: tuple[Array, ...]) -> None:

@@ -25,6 +25,7 @@ from .interrupts import uninterrupted
 from .locks import fork_safe
 
 _POLLS_BEFORE_SLEEP = 4000
+_Fault = ctypes.c_int64 * 2
 
 # Chunks are claimed by counting `unclaimed` down. The caller takes them from the front and the workers
 # from the back, so that from job to job each core meets the data that is already in its cache.
@@ -114,9 +115,9 @@ done:
   ret void
 }
 
-define void @run(ptr %table, ptr %tuple) {
+define void @run(ptr %table, ptr %tuple, ptr %fault) {
   store atomic i64 1, ptr @busy monotonic, align 8
-  call void @brief(ptr %table, ptr %tuple)
+  call void @brief(ptr %table, ptr %tuple, ptr %fault)
   store atomic i64 0, ptr @busy monotonic, align 8
   ret void
 }
@@ -125,10 +126,11 @@ define void @run(ptr %table, ptr %tuple) {
 # A table is the number of jobs, the most arguments of any, and the bytes of scratch memory to take from the stack, in
 # which case position -1 stands for that. Then for each job come its code, chunks, briefness, number of arguments and
 # words of plan, then a position and an offset for each argument, and then the plan.
+# A check that fails ends the table, and its report is copied to `fault`.
 # An array's address and a float's value are both the first field of their object, where C extensions read them too.
 # Asking for the address from Python would cost more than a whole small kernel.
 _TABLE_IR = f"""
-define void @brief(ptr %table, ptr %tuple) {{
+define void @brief(ptr %table, ptr %tuple, ptr %fault) {{
 start:
   %counts = load [3 x i64], ptr %table, align 1
   %jobs = extractvalue [3 x i64] %counts, 0
@@ -136,7 +138,10 @@ start:
   %bytes = extractvalue [3 x i64] %counts, 2
   %scratch = alloca i8, i64 %bytes, align 64
   %stack = ptrtoint ptr %scratch to i64
-  %args = alloca i64, i64 %most, align 64
+  %room = add i64 %most, 2
+  %report = alloca i64, i64 %room, align 64
+  store i64 0, ptr %report
+  %args = getelementptr i64, ptr %report, i64 2
   %first = getelementptr i64, ptr %table, i64 3
   %length.at = getelementptr i8, ptr %tuple, i64 {object.__basicsize__}
   %length = load i64, ptr %length.at
@@ -197,7 +202,13 @@ work:
 finished:
   %fewer = sub i64 %left, 1
   %following = getelementptr i64, ptr %place.at, i64 %words
-  br label %next
+  %reported = load [2 x i64], ptr %report
+  %error = extractvalue [2 x i64] %reported, 0
+  %passed = icmp eq i64 %error, 0
+  br i1 %passed, label %next, label %failed
+failed:
+  store [2 x i64] %reported, ptr %fault
+  br label %done
 done:
   ret void
 }}
@@ -209,7 +220,7 @@ class _Native(NamedTuple):
     brief: jit.Code
     #: Runs the chunks of one job on all threads, from within a table.
     share: jit.Code
-    run: Callable[[bytes, tuple[Array, ...]], None]
+    run: Callable[[bytes, tuple[Array, ...], object], None]
     serve: Callable[[int], None]
 
 
@@ -223,8 +234,8 @@ def native() -> _Native:
     source = _POOL_IR.replace("YIELD", f"inttoptr (i64 {ctypes.cast(give_way, ctypes.c_void_p).value} to ptr)")
     brief, share, run, serve = jit.compile_ir(source + _TABLE_IR, "brief", "share", "run", "serve")
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(brief))
-    runs, serves = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object), ctypes.CFUNCTYPE(None, ctypes.c_int64)
-    return _Native(brief, share, runs(run), serves(serve))
+    runs = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, ctypes.c_void_p)
+    return _Native(brief, share, runs(run), ctypes.CFUNCTYPE(None, ctypes.c_int64)(serve))
 
 
 def _default_size() -> int:
@@ -252,7 +263,9 @@ class _Pool:
             for alarm in self.alarms[:helpers]:
                 if alarm.locked():
                     alarm.release()
-            run(table, args)
+            run(table, args, fault := _Fault())
+        if fault[0]:
+            raise ctypes.cast(fault[0], ctypes.py_object).value(fault[1])
 
     @staticmethod
     def _serve(alarm: threading.Lock) -> None:

@@ -25,8 +25,8 @@ from .shim import row_length, word_count
 CAPACITY = 1 << 30
 UFUNCS = """abs add bitwise_and bitwise_or bitwise_xor copysign cos divide equal exp expm1 floor floor_divide fmod
     invert ldexp less less_equal log log1p log2 log10 multiply negative not_equal power remainder right_shift rint sign
-    sin sqrt subtract tanh""".split()  # noqa: SIM905
-OPERATORS = ["add", "sub", "mul", "lt", "gt", "eq"]
+    maximum sin sqrt subtract tanh""".split()  # noqa: SIM905
+OPERATORS = ["add", "sub", "mul", "floordiv", "lt", "gt", "eq"]
 MILLISECONDS = 0.25  # what every call takes on the device
 
 
@@ -335,7 +335,7 @@ class Machine:
         def as_strided(x, shape, strides):  # its result has no base
             return self.construct(shape, x.dtype, x.data, strides)
 
-        others = "where", "sum", "cumsum", "arange", "ones_like", "searchsorted", "zeros", "full"
+        others = "where", "sum", "prod", "cumsum", "cumprod", "arange", "ones_like", "searchsorted", "zeros", "full"
         for function in (*(getattr(np, name) for name in others), matmul, argsort):
             self.expose(function.__name__, self.computed(function))
         for name in UFUNCS:

@@ -14,7 +14,7 @@ float from_half(unsigned short bits);
 unsigned short to_half(float value);
 #define UNARY(name) double name(double); float name##f(float);
 #define BINARY(name) double name(double, double); float name##f(float, float);
-UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(tanh) UNARY(erf) UNARY(erfc)
+UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p) UNARY(tanh) UNARY(erf) UNARY(erfc)
 UNARY(fabs) UNARY(sqrt) UNARY(floor) UNARY(rint) UNARY(sin) UNARY(cos)
 BINARY(fmod) BINARY(copysign) BINARY(pow)
 double fma(double, double, double);

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...engine.trees import Tree
 from ...kernels.loops import broadcast_strides
-from ...kernels.program import REDUCTIONS, Expr, Program
+from ...kernels.program import REDUCTIONS, Expr, Program, converted
 from ...kernels.spec import Output, Spec
 from ...runtime.arrays import Backend, Shape, make_layout, reshaped
 from ...runtime.dtypes import FLOATS, INTEGERS, DType
@@ -108,7 +108,7 @@ class Kernel:
             if op not in _READS:
                 values[line] = Expr(op, tuple(values[each] for each in operands), value, kind)
             elif isinstance(arg := self.args[value], Walk) and arg in known:
-                values[line] = known[arg]
+                values[line] = converted(known[arg], kind)
             else:
                 values[line] = Expr(op, (), args.setdefault(arg, len(args)), kind)
         return [values[line] for line in lines]
@@ -153,7 +153,7 @@ def _pays(joined: Kernel, *parts: Kernel) -> bool:
     if sum(isinstance(x, Walk) for x in (*joined.args, *joined.outs)) > _MOST_ARRAYS:
         return False
     if joined.is_epilogue:
-        return joined.is_elementwise  # it sees a tile at a time
+        return joined.is_elementwise and not joined.program.has_integers  # it sees a tile at a time
     # A kernel that works on rows gives each a vector of its own, and never shares one among threads.
     *outer, columns = joined.domain
     rows, size = math.prod(outer), math.prod(joined.domain)

@@ -17,6 +17,7 @@ from ...runtime import memory
 from ...runtime.arrays import Array, Backend, Launch
 from ...runtime.dtypes import float32
 from ...runtime.host import HOST
+from ...runtime.host_jobs import HostJob
 from ...runtime.jobs import Jobs, sequence
 from .fusing import PRODUCT, Kernel, Walk, spliced
 from .recording import Argument, Ref, Step, layouts_of
@@ -55,6 +56,11 @@ class Task:
         """Whether it is sure to do nothing but write its outputs."""
         checks = isinstance(self.launch, Jobs) and any(job.checks for job in self.launch.jobs)
         return self.is_native and not checks
+
+    @property
+    def checks_on_host(self) -> bool:
+        """Whether it has a job that raises at once, and not at the next read as one on a GPU does."""
+        return isinstance(self.launch, Jobs) and any(job.checks and type(job) is HostJob for job in self.launch.jobs)
 
     def prepared(self) -> tuple[Launch, Sequence[Argument]]:
         """The launch, and what it takes."""
@@ -188,7 +194,7 @@ def _fused(tasks: Sequence[Task], kept: Collection[int]) -> list[Task]:
     """Each kernel joins the last task that it must wait for, or else a sibling just before it."""
     result: list[Task] = []
     order = Order()
-    floor = 0  # nothing moves across a return to Python, which may raise
+    floor = 0  # nothing moves across an op that may raise at once
     for task in tasks:
         place = len(result)
         if task.step is None:
@@ -199,7 +205,7 @@ def _fused(tasks: Sequence[Task], kept: Collection[int]) -> list[Task]:
                     break
         if place == len(result):
             result.append(task)
-            floor = len(result) if task.launch is not None and not task.is_native else floor
+            floor = len(result) if task.launch is not None and (not task.is_native or task.checks_on_host) else floor
         order.put(task, place)
     return result
 

@@ -16,12 +16,15 @@ class _Plan(bytes):
 def _job(ir: Routine) -> None:
     plan, args, part = ir.parameters(3)
     count, jobs, most, share = ir.words(plan, 4)
-    own = ir.stack(most * 8)
+    report = ir.stack(most * 8 + 16)
+    ir.put(report, "i64 0")
+    own = report + 16
     with ir.range(0, count) as iteration:
         following = [(plan + 32).value]
         with ir.range(0, jobs, 1, following):
             job = Word(ir, following[0])
             code, chunks, is_shared, places, size = ir.words(job, 5)
+            chunks = ir.choose(ir.words(report, 1)[0] < 1, chunks, 0)  # nothing runs after a check has failed
             with ir.range(0, places) as index:
                 position, offset, step, apart = ir.words(job + 40 + index * 32, 4)
                 start = ir.choose(position < 0, 0, ir.words(args + position.at_least(0) * 8, 1)[0])
@@ -32,6 +35,8 @@ def _job(ir: Routine) -> None:
             with ir.range(0, ir.choose(is_shared > 0, 0, chunks)) as chunk:
                 ir.call(code, inner, own, chunk)
             following[0] = (inner + size).value
+    with ir.when(ir.words(report, 1)[0] > 0):
+        ir.put(args - 16, ir.get(report, "i128"))
 
 
 def repeat(
@@ -48,7 +53,8 @@ def repeat(
     The parts of the first scratch arrays lie so many bytes `apart`. Each part has the others to itself.
     """
     jobs, taken = [job for job in launch.jobs if isinstance(job, HostJob)], 1 + max(x[0] for x in arrays)
-    places = [*arrays, *((-1, *struct.unpack("q", struct.pack("d", x)), 0, 0) for x in numbers)]
+    given = [struct.pack("q" if at in launch.words else "d", x) for at, x in enumerate(numbers, len(arrays))]
+    places = [*arrays, *((-1, *struct.unpack("q", x), 0, 0) for x in given)]
     private = launch.scratch[len(apart) :]
     scratch = [*launch.scratch[: len(apart)], *(x.like((parts, x.size)) for x in private)]
     places += [(position, 0, 0, size) for position, size in enumerate([*apart, *(x.nbytes for x in private)], taken)][
@@ -67,4 +73,5 @@ def repeat(
     plan = _Plan(b"".join(words))
     plan.jobs = jobs
     own = *in_place(taken), *((~index, 0) for index in range(len(launch.scratch)))
-    return Jobs([HostJob(compiled(_job, Processor.this()), plan, parts, parts == 1, helpers, places=own)], scratch)
+    code, checks = compiled(_job, Processor.this()), any(job.checks for job in jobs)
+    return Jobs([HostJob(code, plan, parts, parts == 1, helpers, places=own, checks=checks)], scratch)

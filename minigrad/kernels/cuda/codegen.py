@@ -21,7 +21,7 @@ from ..program import BITS, BOOL, NUMBER, REDUCTIONS, WHOLE, Instruction, Progra
 from .prelude import BODY, PRELUDE, STORED, declared
 
 #: The composites that we take from CUDA's maths library. Its `normcdf` takes more instructions than our Φ.
-NATIVE = ("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "erf", "erfc")
+NATIVE = ("exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "erf", "erfc", "exp2", "sin", "cos", "fmod")
 
 _KINDS = {NUMBER: "real", BOOL: "bool", BITS: "unsigned", WHOLE: "i64"}
 _OPERATORS = {
@@ -51,19 +51,15 @@ class Variant(NamedTuple):
     one_pack: bool  # a thread has at most one pack of a row, so values stay in registers between sweeps
 
 
-def _is_integer(step: Instruction, dtype: DType) -> bool:
-    return step.kind == WHOLE or (step.kind == NUMBER and dtype == dtypes.int64)
-
-
 def number_kinds(program: Program, dtype: DType) -> dict[int, str]:
     """The positions of the arguments that a kernel takes as numbers, and how it takes each."""
     steps = [step for step in program.steps if step.op in ("number", "word")]
-    return {step.value: INTEGER if _is_integer(step, dtype) else FLOAT for step in steps}
+    return {step.value: INTEGER if step.is_integer(dtype) else FLOAT for step in steps}
 
 
 def may_fail(program: Program, dtype: DType) -> bool:
     """Whether a kernel takes `faults`."""
-    return any(_is_integer(step, dtype) and "faults" in _ON_INTEGERS.get(step.op, "") for step in program.steps)
+    return any(step.is_integer(dtype) and "faults" in _ON_INTEGERS.get(step.op, "") for step in program.steps)
 
 
 class _Writer:
@@ -162,7 +158,7 @@ class _Writer:
         steps = {line: self.program.steps[line] for line in reductions}
         for line, step in steps.items():
             # The packs of a long row are added up in float64, so that it loses nothing.
-            widens = step.op == "sum" and not self.variant.one_pack and not _is_integer(step, self.variant.dtype)
+            widens = step.op == "sum" and not self.variant.one_pack and not step.is_integer(self.variant.dtype)
             self.emit(f"{'double' if widens else _KINDS[step.kind]} total{line} = {self.identity(step)};")
         with self.sweep([step.args[0] for step in steps.values()]):
             for line, step in steps.items():
@@ -178,9 +174,9 @@ class _Writer:
         self.known.update(reductions)
 
     def identity(self, reduction: Instruction) -> str:
-        if reduction.op == "sum":
-            return "0"
-        return "(i64)(1ULL << 63)" if _is_integer(reduction, self.variant.dtype) else self.constant(-math.inf)
+        if reduction.op != "max":
+            return "0" if reduction.op == "sum" else "1"
+        return "(i64)(1ULL << 63)" if reduction.is_integer(self.variant.dtype) else self.constant(-math.inf)
 
     def evaluate_uniform(self, lines: Sequence[int]) -> None:
         """Compute what `lines` need that is the same for the whole row."""
@@ -241,7 +237,7 @@ class _Writer:
 
     def expression(self, step: Instruction) -> str:
         args, kind = [self.name(arg) for arg in step.args], _KINDS[step.kind]
-        is_integer = _is_integer(step, self.variant.dtype)
+        is_integer = step.is_integer(self.variant.dtype)
         match step.op:
             case "load":
                 slot = self.slot[step.value]

@@ -92,20 +92,20 @@ def refuse(
 
 
 def move(
-    backend: CudaBackend, how: str, x: Layout, values: Layout, indices: dict[int, Layout], shape: Shape, place: int
+    backend: CudaBackend,
+    how: str,
+    arrays: Sequence[Layout],
+    strides: Sequence[Shape],
+    axes: Sequence[int],
+    shape: Shape,
 ) -> Jobs:
-    """The launch on `(x, values, *indices)` that does "take", "put" or "add" between `x[indices]` and the values.
+    """The launch on the arrays `(x, values, *indices)` that does "take", "put" or "add": see `indexing.move`.
 
-    `indices` are by the axis of x. They select `shape`, in which their own axes start at `place`. An index that is out
-    of range takes zeros and writes nothing. What is added to is float32, float64 or int64.
+    They are visited with `strides` over `shape`. An index that is out of range takes zeros and writes nothing.
     """
-    others = [stride for axis, stride in enumerate(x.strides) if axis not in indices]
-    stop = place + len(shape) - len(others)
-    strides = [(*others[:place], *[0] * (stop - place), *others[place:])]
-    strides.append(broadcast_strides(values.shape, values.strides, shape))
+    x, values, *indices = arrays
     statements, words = ["bool inside = true;"], dict[str, int]()
-    for slot, (axis, index) in enumerate(indices.items(), 2):
-        strides.append(broadcast_strides(index.shape, index.strides, shape[:stop]) + (0,) * (len(shape) - stop))
+    for slot, (axis, index) in enumerate(zip(axes, indices), 2):
         words |= {f"length{slot}": x.shape[axis], f"step{slot}": x.strides[axis]}
         statements += [
             f"i64 id{slot} = {_at(slot, index.dtype)};",

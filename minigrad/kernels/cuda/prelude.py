@@ -56,6 +56,7 @@ __device__ inline i64 whole_pow(u64 a, i64 b, const i64* faults) {
 }
 
 struct Sum { template <class T> __device__ static T of(T a, T b) { return a + b; } };
+struct Prod { template <class T> __device__ static T of(T a, T b) { return a * b; } };
 struct Max { template <class T> __device__ static T of(T a, T b) { return a > b || a != a ? a : b; } };
 
 // Every thread of the block must call this. blockDim.x is a power of two, or a multiple of 32.

@@ -9,16 +9,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...runtime.arrays import Launch, Layout, dense, make_layout
+from ...runtime.arrays import Launch, Layout, dense
 from ...runtime.cuda import CudaBackend
 from ...runtime.cuda_jobs import ARRAY, MOST_THREADS, PACK_BYTES, PACKED, KernelJob
-from ...runtime.dtypes import FLOATS, float64, int64
+from ...runtime.dtypes import FLOATS, int64
 from ...runtime.jobs import Dispatch, Jobs, sequence
 from ..composites import expand
-from ..loops import CONTIGUOUS, PARTIAL, STRIDED, UNIFORM, Loops, broadcast_strides, merged_axes
+from ..loops import CONTIGUOUS, PARTIAL, STRIDED, UNIFORM, Loops
 from ..numpy_target import negative_power, zero_divisor
-from ..program import NUMBER, WHOLE, Expr, Program
+from ..program import WHOLE, Expr, Program
 from ..spec import KernelJobs, Output, Spec
+from ..sums import summation
 from .codegen import NATIVE, Variant, generate, may_fail, number_kinds
 
 # The grid does not depend on the GPU, so neither does the order of a sum.
@@ -146,8 +147,8 @@ def _in_one(loops: Loops, plan: _Plan, backend: CudaBackend, count: int, outs: S
     steps: list[Dispatch] = [(Jobs([_job(loops, plan, backend)]), positions)]
     for places in alike.values():
         parts = [positions[place] for place in places]
-        finish = summation(backend, [buffers[~at] for at in parts], [outs[place - count] for place in places])
-        steps.append((finish, (*parts, *places)))
+        finish, *layouts = summation([buffers[~at] for at in parts], [outs[place - count] for place in places])
+        steps.append((prepare(finish, backend, *layouts), (*parts, *places)))
     return sequence(steps, buffers)
 
 
@@ -162,28 +163,6 @@ def prepare(spec: Spec, backend: CudaBackend, args: Sequence[Layout], outs: Sequ
         launch = _in_one(loops, plan, backend, len(args), outs)
     assert isinstance(launch, Jobs)
     return KernelJobs(launch.jobs, launch.scratch, spec=spec, args=args, outs=outs)
-
-
-def summation(backend: CudaBackend, terms: Sequence[Layout], totals: Sequence[Layout], scale: float = 1) -> KernelJobs:
-    """Sum arrays of one shape, in 64 bits, along the axes where their `totals` broadcast to them.
-
-    The kernel takes the longest such axis for its rows. The others are summed as any output's are.
-    """
-    shape, arrays = terms[0].shape, [*terms, *totals]
-    strides = [broadcast_strides(x.shape, x.strides, shape) for x in arrays]
-    axes = merged_axes(shape, strides, terms[0].order)
-    summed = [index for index, (_, steps) in enumerate(axes) if not steps[-1]]
-    axes.append(axes.pop(max(summed, key=lambda index: axes[index][0])) if summed else (1, [0] * len(arrays)))
-    domain, kept = tuple(size for size, _ in axes), tuple(size if steps[-1] else 1 for size, steps in axes)
-    seen = [
-        make_layout(domain if index < len(terms) else kept, x.dtype, tuple(steps[index] for _, steps in axes), backend)
-        for index, x in enumerate(arrays)
-    ]
-    kind, dtype = (NUMBER, float64) if totals[0].dtype in FLOATS else (WHOLE, int64)
-    sums = [Expr("sum", (Expr("load", value=index, kind=kind),), kind=kind) for index in range(len(terms))]
-    program = Program(sums if scale == 1 else [x * scale for x in sums])
-    spec = Spec(program, domain, dtype, tuple(Output(kept, y.dtype, wide=False) for y in totals))
-    return prepare(spec, backend, seen[: len(terms)], seen[len(terms) :])
 
 
 def source(spec: Spec, backend: CudaBackend, args: Sequence[Layout], outs: Sequence[Layout]) -> str:
