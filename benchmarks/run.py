@@ -19,7 +19,7 @@ from minigrad import get_num_threads
 
 ENGINES = ("mg.compile", "jax.jit", "torch.compile", "numpy target")
 ON_THE_NUMPY_TARGET = ("gelu", "mlp_128", "mlp_768")
-# torch.compile cannot differentiate twice and would unroll the loop, and the shapes of `experts` change with every step.
+# torch.compile cannot differentiate twice and would unroll the loop. The shapes of `experts` change in every step.
 NOT_ON = {"second_order": ["torch.compile"], "indexed_loop": ["torch.compile", "jax.jit"], "experts": ENGINES}
 _NO_JAX = "minilm mlp_768_bf16 conv attention window per_sample jacobian own_optimizer lstm"
 NOT_ON |= {name: ["jax.jit"] for name in _NO_JAX.split()}
