@@ -157,7 +157,7 @@ class CausalLM(Task):
                 cache, scores = None, logits(None)
             barred = ends if ids.shape[1] - prompt < chosen.min_new_tokens else []
             best = _choose(scores := _processed(scores.clone(), ids, mask, chosen, barred), chosen)
-            if ends and (ended.any() or any(token in ends for token in best.tolist())):
+            if ends:
                 best = best.masked_fill(ended, ends[0] if chosen.pad_token_id is None else chosen.pad_token_id)
                 ended = ended | stack([best == end for end in ends]).any(0)
             ids = cat([ids, best.clamp(min=0)[:, None]], 1)  # the id for padding may be -1

@@ -23,6 +23,7 @@ import sys
 import threading
 import time
 import types
+import typing
 import warnings
 import weakref
 
@@ -629,3 +630,12 @@ def test_the_garbage_collector_is_no_part_of_the_function(replays):
         gc.callbacks.pop()
         gc.set_threshold(*thresholds)
     assert runs and replays and gc.isenabled()
+
+
+def test_a_guard_leaves_a_protocol_as_it_is():
+    @typing.runtime_checkable
+    class Real(typing.Protocol):
+        def __float__(self): ...
+
+    compiled = mg.compile(lambda x: x * (Real is not None))
+    assert [compiled(mg.ones(1)).item() for _ in range(4)] == [1] * 4 and isinstance(1.0, Real)

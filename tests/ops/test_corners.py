@@ -168,7 +168,8 @@ def test_an_empty_tuple_of_dims_means_what_it_does_in_pytorch(name, torch):
 
 @pytest.mark.parametrize("name", taking("dtype"))
 def test_the_dtype_is_the_one_asked_for(name):
-    settings = {"dim": 0} if name in taking("dim") else {}
+    required = {"full_like": {"fill_value": 1}, "randint_like": {"high": 3}}
+    settings = {"dim": 0} if name in taking("dim") else required.get(name, {})
     for source in (mg.ones(2, 2), mg.ones(2, 2).bool()):
         assert getattr(mg, name)(source, dtype=mg.float64, **settings).dtype == mg.float64
         found = in_minigrad(getattr(mg, name), source, dtype=mg.int32, **settings)

@@ -200,7 +200,7 @@ class Cache:
         # Two variants are usual, with and without earlier gradients. More come from a Python step, such as a router.
         if changed.endswith(".grad") and len(entry.variants) > 2 and len(self._guards) > 1:
             self.promoted.setdefault(Gradients, USES_GRADIENTS)
-        if promote_for_change(self.promoted, coverage, roots, changed):
+        if promote_for_change(self.promoted, coverage, changed):
             self.reset()
             return eager()
         capture = Capture(coverage, self.promoted, self._guards, first, self.options.strict)
@@ -209,7 +209,7 @@ class Cache:
                 raise Unreplayable(call_site(), "an argument is a NumPy array", "pass minigrad.from_numpy(array)")
             capture.start(roots, numbers)
         except Unreplayable as fault:
-            if promote_for_fault(self.promoted, coverage, roots, fault):
+            if promote_for_fault(self.promoted, coverage, fault):
                 self.reset()
                 return eager()
             self._fail(entry, fault, tolerated=not entry.failures)
@@ -247,7 +247,7 @@ class Cache:
             entry.failures = entry.wasted = entry.incomplete = 0
             entry.calls += _WORTH_OF_PLAN
         except Unreplayable as fault:
-            if promote_for_fault(self.promoted, coverage, roots, fault):
+            if promote_for_fault(self.promoted, coverage, fault):
                 self.reset()
             else:  # what a Python step does only now and then may just have fallen on one of two recordings
                 self._fail(entry, fault, entry.failures < (3 if first and capture.steps else variant is None))

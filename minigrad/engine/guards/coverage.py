@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import importlib.util
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from types import CodeType, FrameType, FunctionType
@@ -48,6 +49,8 @@ class Coverage(Observer):
         #: The function that is running, of those that may become a Python step, and the one in which each line ran.
         self.inside: object = None
         self.owners: dict[Site | None, object] = {}
+        #: The classes of the objects whose method `step` has run.
+        self.stepped = weakref.WeakSet[type]()
         # Classes and code go by their `id`. Should another class take over an id, it only watches more.
         self._names: set[tuple[Use, str, int | None]] = {(Use.ATTRIBUTE, name, None) for name in attributes}
         self._ran: dict[int, CodeType] = {}
@@ -170,6 +173,8 @@ class Coverage(Observer):
         self._ran[id(code)] = self._followed[id(code)] = code
         self.size += is_new
         owner = _class_of_self(frame)
+        if owner and code.co_name == "step":
+            self.stepped.add(type(frame.f_locals[code.co_varnames[0]]))
         self._cover(code, frame.f_globals, owner, [None, frame.f_lineno])
         return lambda frame, *_: self._cover(code, frame.f_globals, owner, [frame.f_lineno])
 

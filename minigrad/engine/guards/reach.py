@@ -25,7 +25,9 @@ _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 def _slot_names(cls: type) -> list[str]:
     # For an immutable class copyreg runs into a bare `except`, which would swallow a Ctrl-C.
-    return [] if cls.__flags__ & rules.IMMUTABLE_TYPE else copyreg._slotnames(cls)  # type: ignore[attr-defined]
+    # And it stores its answer in the class, which in a `Protocol` would count as one more required member.
+    is_closed = cls.__flags__ & rules.IMMUTABLE_TYPE or vars(cls).get("_is_protocol")
+    return [] if is_closed else copyreg._slotnames(cls)  # type: ignore[attr-defined]
 
 
 class Reach:
