@@ -13,7 +13,7 @@ _FEW_SIGNATURES = 8
 #: Otherwise a signature must have come this often,
 _FEWEST_CALLS = 8
 #: and earlier eager calls must have paid for the work. So it takes about a tenth of their time, and ends with them.
-_RECORDING, _PLANNING, _KERNEL, _MOST_CREDIT = 29, 24, 28, 25
+_RECORDING, _PLANNING, _KERNEL, _MOST_CREDIT = 25, 20, 22, 25
 
 
 class Budget:
