@@ -13,7 +13,7 @@ import time
 import warnings
 from pathlib import Path
 
-from workloads import TRAINING, WORKLOADS, Setup, normal
+from workloads import ACTIVATIONS, TRAINING, WORKLOADS, Setup, normal
 
 
 def build(engine, name, scale, dropout):
@@ -62,10 +62,11 @@ def floor(name, step, scale):
     from minigrad.kernels import kernel
     from minigrad.ops.matmul import Matmul
 
-    if name not in TRAINING:
+    if name in (*ACTIVATIONS, "rms_norm", "swiglu"):
         x = mg.tensor(normal(0, 1024 * scale, 3072))
-        no_floor = "chain", "indexed_loop", "attention", "window", "per_sample", "jacobian"
-        return None if name in no_floor else seconds(lambda: x.clone().clone())
+        return seconds(lambda: x.clone().clone())
+    if name not in TRAINING or name == "conv":  # whose products are no ops of their own
+        return None
     original, spent = Matmul.prepare, []
 
     def timed(launch, arrays):
